@@ -1,0 +1,3 @@
+"""loom: Compose for coding agents."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from loomfile.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module per agent CLI: settings in, argv out; output lines in, a reply out."""

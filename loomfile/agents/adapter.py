@@ -1,0 +1,75 @@
+"""What loom needs from an agent CLI. An adapter does no I/O; the engine spawns, retries and times."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from loomfile.model.status import Reason
+from loomfile.model.usage import Usage
+
+Permissions = Literal["read-only", "edit", "full"]
+
+
+class Call(NamedTuple):
+    """One request for a reply."""
+
+    prompt: str
+    cwd: Path
+    scratch: Path  # where the launch's `files` are written
+    permissions: Permissions = "edit"
+    model: str | None = None
+    effort: str | None = None
+    system: str | None = None  # added to the CLI's own system prompt
+    flags: tuple[str, ...] = ()
+    schema: Mapping[str, Any] | None = None  # the stage's outputs; the prompt asks for them too
+    session: str | None = None  # the conversation to continue; it began in this same cwd
+    commands: tuple[str, ...] = ()  # verify commands, which `edit` may run
+    readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
+    root: Path | None = None  # the top of the workspace, where cwd is below it
+
+
+class Launch(NamedTuple):
+    argv: tuple[str, ...]  # the first is the executable
+    stdin: str = ""
+    env: Mapping[str, str] = {}
+    files: Mapping[str, str] = {}  # name in the scratch folder: content
+
+
+class Reply(NamedTuple):
+    text: str = ""
+    structured: Any = None  # the value given through the CLI's own schema flag
+    session: str | None = None  # set only if the conversation can be continued
+    usage: Usage = Usage()  # of this call alone
+    totals: Usage = Usage()  # as the CLI reported them; the next reader in this conversation gets them
+    model: str | None = None
+    version: str | None = None
+    denied: tuple[str, ...] = ()  # every refused tool call, a line each
+    edits_denied: bool = False  # one of them was an edit
+    failure: Reason | None = None
+    error: str = ""
+    hint: str = ""
+    session_lost: bool = False  # it failed because the conversation to continue is unknown
+
+
+class Reader(Protocol):
+    """Reads one call's stdout."""
+
+    hopeless: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
+
+    def feed(self, line: bytes) -> list[str]:
+        """Take one line; return what the agent was seen doing, a short line each."""
+
+    def finish(self, exit_code: int, stderr: str) -> Reply:
+        """The verdict. Success needs exit 0 and a good end to the stream."""
+
+
+class Adapter(Protocol):
+    executable: str
+
+    def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """(key, why) for each of model, effort, system, permissions and flags that it cannot honour."""
+
+    def launch(self, call: Call) -> Launch: ...
+
+    def reader(self, earlier: Usage) -> Reader:
+        """`earlier` is the `totals` of the last reply in the conversation being continued."""

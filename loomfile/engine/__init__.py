@@ -1,0 +1,1 @@
+"""Scheduling, and one module per stage kind."""

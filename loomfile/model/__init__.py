@@ -1,0 +1,1 @@
+"""Statuses, results and errors: plain data that every other package shares."""

@@ -1,0 +1,71 @@
+"""loom's one exception tree, sorted by what the caller can do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loomfile.model.status import Reason
+
+
+class LoomError(Exception):
+    """A failure that loom can explain. `hint` says what to do next."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+
+class UsageError(LoomError):
+    """The command cannot be carried out as given; nothing has run."""
+
+    exit_code = 2
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """One thing wrong in a file. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int
+    source: str
+    message: str
+    hint: str = ""
+
+    def __str__(self) -> str:
+        lines = [f"{self.file}:{self.line}:{self.column}: {self.message}"]
+        if self.source.strip():
+            start = max(0, self.column - 80)
+            shown = self.source[start : start + 160].replace("\t", " ")
+            lines += [f"  | {shown}", f"  | {' ' * (self.column - 1 - start)}^"]
+        if self.hint:
+            lines.append(f"  {self.hint}")
+        return "\n".join(lines)
+
+
+class FileError(UsageError):
+    """Every mistake found in a pipeline or rehearsal file."""
+
+    def __init__(self, mistakes: Sequence[Mistake]) -> None:
+        super().__init__("\n\n".join(map(str, mistakes)))
+        self.mistakes = tuple(mistakes)
+
+
+class StageError(LoomError):
+    """Fails one stage; the run goes on."""
+
+    def __init__(self, reason: Reason, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.reason = reason
+
+
+class TemplateError(StageError):
+    """A template could not be rendered, or gave a value that its key does not take."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(Reason.TEMPLATE, message, hint)

@@ -1,0 +1,40 @@
+"""How a stage or a run stands, and why."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    WAITING = "waiting"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    REJECTED = "rejected"
+    SKIPPED = "skipped"
+    BLOCKED = "blocked"
+    CANCELLED = "cancelled"
+
+
+class Reason(StrEnum):
+    EXIT = "exit"
+    TIMEOUT = "timeout"
+    VERIFY = "verify"
+    OUTPUTS = "outputs"
+    WRITES = "writes"
+    UNTIL = "until"
+    CONFLICT = "conflict"
+    DENIED = "denied"
+    AUTH = "auth"
+    QUOTA = "quota"
+    SERVER = "server"
+    MISSING = "missing"
+    TEMPLATE = "template"
+    LOST = "lost"
+    SETUP = "setup"
+    SERVICE = "service"
+    WORKSPACE = "workspace"
+    CANCELLED = "cancelled"
+
+
+# A verdict judges the work, so it would fall the same way again; any other failure is an outage.
+VERDICTS = frozenset({Reason.EXIT, Reason.VERIFY, Reason.OUTPUTS, Reason.WRITES, Reason.UNTIL})

@@ -1,0 +1,28 @@
+"""What agent calls consumed."""
+
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    """None means that the CLI did not say; loom never estimates."""
+
+    input_tokens: int | None = None  # cached ones included
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    usd: float | None = None
+
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
+
+    def plus(self, other: "Usage") -> "Usage":
+        return self._combine(other, 1)
+
+    def minus(self, other: "Usage") -> "Usage":
+        return self._combine(other, -1)
+
+    def _combine(self, other: "Usage", sign: int) -> "Usage":
+        return Usage._make(
+            None if a is None and b is None else round((a or 0) + sign * (b or 0), 9)
+            for a, b in zip(self, other, strict=True)
+        )

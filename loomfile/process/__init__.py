@@ -1,0 +1,1 @@
+"""Start, follow, take over and stop a process tree."""

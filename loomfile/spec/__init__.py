@@ -1,0 +1,1 @@
+"""The pipeline file: YAML with positions, models, templates and graph checks."""

@@ -1,0 +1,55 @@
+"""A loaded pipeline, as the engine sees it: checked, with shorthand and defaults expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from loomfile.spec.models import PipelineFile, Stage
+    from loomfile.spec.templates import Templates
+
+Kind = Literal["agent", "shell", "approval", "group"]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One pipeline file: the root, with its overrides merged, or one that a group `uses`."""
+
+    path: Path
+    file: PipelineFile
+    templates: Templates
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A stage in its graph. Its values are still templates; `spec.settings` renders them."""
+
+    name: str
+    path: str  # with its groups' names: "group.stage"
+    kind: Kind
+    stage: Stage
+    source: Source
+    needs: tuple[str, ...]  # as written: siblings, or stages of an enclosing graph
+    waits: tuple[str, ...]  # siblings that it, or a stage inside it, needs or names in a template
+    quotes: frozenset[str]  # stages whose text or handoff its prompt uses itself
+    revise: str | None = None
+    graph: Graph | None = None  # a group's stages
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    source: Source  # differs from the group's own under `uses`
+    nodes: Mapping[str, Node]  # every stage after those it waits for, else in file order
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    path: Path  # absolute, of the first file
+    graph: Graph
+    nodes: Mapping[str, Node]  # at every depth, by path
+    own_files: frozenset[Path]  # absolute: YAML, override, prompt and included files
+    digest: str  # of the definition, less an override file's personal choices of CLI and model
+    config: Mapping[str, Any]  # what `loom config` prints

@@ -1,0 +1,1 @@
+"""What loom keeps on disk: journals, recorded work and the lock file."""

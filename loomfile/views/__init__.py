@@ -1,0 +1,1 @@
+"""Listeners of the journal's events, and tables."""
