@@ -1,0 +1,199 @@
+"""Puts values into a bash script as text, never as code.
+
+The script gets a reference to a shell variable where each value stood, and bash does not parse what a
+variable expands to. Quoting the values instead would turn any misreading of the script into an injection;
+this way it costs a stray quote. The exception is arithmetic, which evaluates text, and so takes only integers.
+"""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from loomfile.model.errors import TemplateError
+from loomfile.spec.bash_commands import CommandReader
+from loomfile.spec.bash_words import HOLE, Patch, Quoting, Slot, escape_for_backticks
+
+_LARGEST_INLINE_VALUE = 4096
+_INTEGER = re.compile(r"[-+]?[0-9]+")
+_NEEDS_OCTAL = re.compile(rb"[^ -~]|['\\]")
+_CODE_HINT = "If the value is meant as code, and you trust it, write {{ value | shell }}."
+
+_REFERENCES = {
+    Quoting.BARE: '"${NAME}"',
+    Quoting.SEQUENCE: '"${NAME}"',
+    Quoting.SINGLE: "'\"${NAME}\"'",
+    Quoting.ANSI_C: "'\"${NAME}\"$'",
+    # Bash 5.2 needs quotes here to keep `&` as it is, and up to 4.2 prints them unless they are nested.
+    Quoting.REPLACEMENT: '${NAME+"${NAME}"}',
+}
+
+
+class Code(str):
+    """Text that is spliced into a script as code: what the `shell` filter returns."""
+
+    __slots__ = ()
+
+
+class Script(NamedTuple):
+    code: str  # refers to an unexported shell variable for each of `values`
+    values: tuple[str, ...]
+    shown: str  # with the values written in, for people and allow-lists; loom never runs it
+
+    def files(self, folder: Path, name: str) -> dict[str, bytes]:
+        """What to write into `folder`, by file name, for `bash -e -o pipefail folder/name` to run this."""
+        files: dict[str, bytes] = {}
+        prelude: list[bytes] = []
+        for index, value in enumerate(self.values):
+            variable, content = _variable(index).encode(), _encode(value)
+            # Bash marks quoted text with these two bytes, and old versions mangle them in $'...'.
+            if len(content) <= _LARGEST_INLINE_VALUE and b"\x01" not in content and b"\x7f" not in content:
+                prelude.append(b"%s=%s; " % (variable, _ansi_c(content)))
+                continue
+            file = f"{name}.value{index + 1}"
+            # With its delimiter there, `read` fails only if the file is missing or cut short.
+            files[file] = content + b"\0"
+            path = _ansi_c(os.fsencode(folder.absolute() / file))
+            # In a multibyte locale `read` takes the delimiter for part of a broken character.
+            prelude.append(b"LC_ALL=C IFS= read -r -d '' %s <%s || exit; " % (variable, path))
+        # The prelude shares the first line, so that bash's errors give the script's own line numbers.
+        files[name] = b"".join(prelude) + _encode(self.code)
+        return files
+
+
+class Weaver:
+    """Serves one rendering: `mark` each value as it is output, then `finish` the result."""
+
+    def __init__(self) -> None:
+        self._values: list[str] = []
+        # Unguessable, so that no value can pose as a placeholder; digits survive filters such as `upper`.
+        self._secret = ""
+
+    def mark(self, text: str) -> str:
+        if isinstance(text, Code):
+            return text
+        self._values.append(self.expand(text))
+        self._secret = self._secret or f"{int.from_bytes(os.urandom(12)):029}"
+        return f"{HOLE}{self._secret}{len(self._values) - 1}{HOLE}"
+
+    def expand(self, text: str) -> str:
+        """`text`, which a macro or a `set` block may have made, with the values for its placeholders."""
+        pieces, values = self._split(text)
+        return "".join(piece + value for piece, value in zip(pieces, [*values, ""], strict=True))
+
+    def finish(self, rendered: str) -> Script:
+        pieces, values = self._split(rendered)
+        if any("\0" in text for text in (*pieces, *values)):
+            raise TemplateError(
+                "a bash script cannot hold a NUL character, nor can a value in it",
+                "Pass the value as a file instead: {{ value | file }}.",
+            )
+        if not values:
+            return Script(rendered, (), rendered)
+        return _weave(HOLE.join(pieces), values)
+
+    def _split(self, text: str) -> tuple[list[str], list[str]]:
+        """The pieces of `text` around its placeholders, and the values between them."""
+        if not self._secret or self._secret not in text:
+            return [text], []
+        first, *rest = text.split(HOLE + self._secret)
+        pieces, values = [first], []
+        for part in rest:
+            index, closed, piece = part.partition(HOLE)
+            if not (closed and index.isdecimal() and int(index) < len(self._values)):
+                raise _mangled()
+            values.append(self._values[int(index)])
+            pieces.append(piece)
+        if any(self._secret in piece for piece in pieces):
+            raise _mangled()
+        return pieces, values
+
+
+def _mangled() -> TemplateError:
+    return TemplateError(
+        "in a script, a filter cannot rewrite the text of a macro or block that holds values",
+        "Apply the filter to the values themselves, or build the text with `~`.",
+    )
+
+
+def _weave(text: str, values: list[str]) -> Script:
+    reader = CommandReader(text)
+    try:
+        reader.commands()
+    except RecursionError:
+        raise TemplateError("the script nests quotes or brackets too deeply") from None
+    indexes: dict[str, int] = {}
+    references, written = [], []
+    for slot, value in zip(sorted(reader.slots, key=lambda slot: slot.at), values, strict=True):
+        _check(slot, value)
+        if slot.quoting is Quoting.SEQUENCE and _INTEGER.fullmatch(value):
+            reference = value  # bash expands {1..5} before it expands variables
+        else:
+            variable = _variable(indexes.setdefault(value, len(indexes)))
+            reference = _REFERENCES.get(slot.quoting, "${NAME}").replace("NAME", variable)
+        references.append(Patch(slot.at, slot.at + 1, reference))
+        written.append(Patch(slot.at, slot.at + 1, _written(slot, value)))
+    return Script(_patched(text, references + reader.patches), tuple(indexes), _patched(text, written))
+
+
+def _check(slot: Slot, value: str) -> None:
+    if slot.arithmetic and not _INTEGER.fullmatch(value):
+        problem = f"a value in {slot.arithmetic} must be an integer"
+    elif slot.names_variable and "[" in value.partition("=")[0]:
+        problem = "a value that names a shell variable cannot have a subscript"
+    else:
+        return
+    excerpt = repr(value) if len(value) <= 200 else f"a text of {len(value)} characters"
+    raise TemplateError(f"{problem}, but got {excerpt}", f"Bash would evaluate it. {_CODE_HINT}")
+
+
+def _written(slot: Slot, value: str) -> str:
+    """The value as a person would have typed it there."""
+    match slot.quoting:
+        case Quoting.BARE | Quoting.REPLACEMENT | Quoting.SEQUENCE:
+            value = shlex.quote(value)
+        case Quoting.SINGLE:
+            value = value.replace("'", "'\\''")
+        case Quoting.ANSI_C:
+            value = _backslashed(value, "\\'")
+        case Quoting.DOUBLE | Quoting.DEFAULT:
+            value = _backslashed(value, '\\$`"')
+        case Quoting.HEREDOC:
+            value = _backslashed(value, "\\$`")
+        case Quoting.COMMENT:
+            value = value.replace("\n", " ")
+    for _ in range(slot.backticks):
+        value = escape_for_backticks(value)
+    return value
+
+
+def _backslashed(text: str, chars: str) -> str:
+    for char in chars:
+        text = text.replace(char, "\\" + char)
+    return text
+
+
+def _patched(text: str, patches: list[Patch]) -> str:
+    parts, at = [], 0
+    for patch in sorted(patches):
+        parts += text[at : patch.start], patch.text
+        at = patch.end
+    return "".join([*parts, text[at:]])
+
+
+def _variable(index: int) -> str:
+    return f"__loom_{index + 1}"
+
+
+def _ansi_c(content: bytes) -> bytes:
+    """One line of ASCII that bash reads as `content` in any locale."""
+    return b"$'%s'" % _NEEDS_OCTAL.sub(lambda match: b"\\%03o" % match[0][0], content)
+
+
+def _encode(text: str) -> bytes:
+    try:
+        return text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError as error:
+        half = f"U+{ord(text[error.start]):04X}"
+        raise TemplateError(f"a script cannot hold {half}, which is half of a Unicode character") from error
