@@ -8,6 +8,7 @@ from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 
 Permissions = Literal["read-only", "edit", "full"]
+Schema = Mapping[str, Any]
 
 
 class Call(NamedTuple):
@@ -71,5 +72,8 @@ class Adapter(Protocol):
 
     def launch(self, call: Call) -> Launch: ...
 
-    def reader(self, earlier: Usage) -> Reader:
-        """`earlier` is the `totals` of the last reply in the conversation being continued."""
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        """`earlier` is the `totals` of the last reply in the conversation being continued.
+
+        `schema` is the call's, for a CLI whose stream does not tell a typed answer from prose.
+        """

@@ -1,0 +1,211 @@
+"""Claude Code, as of 2.1.358."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.settings import (
+    BREAKS_STREAM,
+    OWN_FOLDER,
+    OWN_SESSION,
+    flags_of,
+    option,
+    refused_flags,
+    stray_word,
+    unicode,
+    unknown_effort,
+    use,
+)
+from loomfile.agents.stream import EventReader, Fields, one_line, since
+from loomfile.model.usage import Usage
+
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_REFUSED = {
+    "-- -p --print --output-format --input-format --bg --background -h --help -v --version": BREAKS_STREAM,
+    "-r --resume -c --continue --session-id --fork-session --from-pr --teleport": OWN_SESSION,
+    "--no-session-persistence": OWN_SESSION,
+    "-w --worktree --tmux --cloud --environment --desktop --remote-control": OWN_FOLDER,
+    "--permission-mode --dangerously-skip-permissions": use("permissions"),
+    "--model": use("model"),
+    "--effort": use("effort"),
+    "--append-system-prompt --append-system-prompt-file": use("system"),
+    "--json-schema": use("outputs"),
+}
+_REFUSED_IF_READ_ONLY = {"--tools": "a read-only stage has a fixed set of tools"}
+_READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch")
+_EDITING_TOOLS = ("Edit", "Write", "NotebookEdit")
+_ANSWER_TOOL = "StructuredOutput"
+_SYSTEM_FILE = "claude-system.md"
+_MAX_SCHEMA = 100_000  # it must fit in one argument
+
+
+class Claude:
+    executable = "claude"
+
+    def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        flags = flags_of(settings)
+        refused = _REFUSED | (_REFUSED_IF_READ_ONLY if settings.get("permissions") == "read-only" else {})
+        return [
+            *unknown_effort("claude", settings.get("effort"), _EFFORTS),
+            *stray_word("claude", flags),
+            *refused_flags("claude", flags, refused),
+        ]
+
+    def launch(self, call: Call) -> Launch:
+        argv = [
+            self.executable,
+            "--print",
+            "--verbose",
+            "--input-format=stream-json",
+            "--output-format=stream-json",
+            *option("--model", call.model),
+            *option("--effort", call.effort),
+            *option("--resume", call.session),
+            *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
+            *option("--json-schema", _schema(call.schema)),
+            *option("--add-dir", call.root if call.root != call.cwd else None),
+            *_permissions(call),
+            *call.flags,
+        ]
+        # `client_composed` delivers the text as written: no `/command` is run, no `@file` inlined.
+        message = {
+            "type": "user",
+            "message": {"role": "user", "content": unicode(call.prompt)},
+            "client_composed": True,
+        }
+        files = {_SYSTEM_FILE: unicode(call.system)} if call.system else {}
+        return Launch(tuple(argv), stdin=json.dumps(message) + "\n", files=files)
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader(earlier)
+
+
+def _schema(schema: Schema | None) -> str:
+    # It becomes a tool's input schema, which the API wants to be a plain object at the top.
+    if not schema or schema.get("type") != "object" or schema.keys() & {"anyOf", "oneOf", "allOf"}:
+        return ""
+    text = json.dumps(dict(schema))
+    return text if len(text) <= _MAX_SCHEMA else ""
+
+
+def _permissions(call: Call) -> list[str]:
+    # Not --add-dir, which would make these folders writable.
+    allowed = [_rule("Read", _below(folder)) for folder in call.readable]
+    if call.permissions == "read-only":
+        # Tools that are absent stay absent, whatever the user's or the project's settings allow.
+        flags = ["--permission-mode=dontAsk", f"--tools={','.join(_READING_TOOLS)}", "--strict-mcp-config"]
+    elif call.permissions == "edit":
+        flags = ["--permission-mode=acceptEdits"]
+        allowed += [_rule("Bash", command.strip()) for command in call.commands]
+    elif os.geteuid() != 0:
+        return ["--permission-mode=bypassPermissions"]
+    else:
+        # Root is refused bypassPermissions, so the tools are allowed by name.
+        flags = ["--permission-mode=acceptEdits"]
+        allowed = ["Bash", *_READING_TOOLS, *_EDITING_TOOLS]
+    return [*flags, *(f"--allowedTools={rule}" for rule in allowed)]
+
+
+def _below(folder: Path) -> str:
+    return "/" + re.sub(r"[\\*?\[\]]", r"\\\g<0>", str(folder)) + "/**"
+
+
+def _rule(tool: str, pattern: str) -> str:
+    return tool + "(" + re.sub(r"[\\()]", r"\\\g<0>", pattern) + ")"
+
+
+class _Reader(EventReader):
+    name = "claude"
+    login = "Run `claude auth login` or set ANTHROPIC_API_KEY"
+    unknown_session = "No conversation found"
+
+    def __init__(self, earlier: Usage) -> None:
+        super().__init__()
+        self._earlier = earlier
+        self._init = Fields()
+        self._result = Fields()
+        self._prose: list[str] = []  # the latest texts with no work between them
+        self._worked_since = False
+        self._model_spoke = False
+
+    def read(self, event: Fields) -> list[str]:
+        match event.text("type"), event.text("subtype"):
+            case "system", "init":
+                self._init = event
+            case "system", "api_retry":
+                status = event.count("error_status")
+                return self.retrying(f"{status or ''} {event.text('error')}".strip(), status)
+            case "system", "permission_denied":
+                return [f"denied: {event.text('tool_name')}"]
+            case "assistant", _ if event["message"].text("model") != "<synthetic>":
+                return self._message(event)
+            case "result", _:
+                self._end(event)
+        return []
+
+    def _message(self, event: Fields) -> list[str]:
+        self.answered()
+        self._model_spoke, self.succeeded = True, False  # a background task can start another turn
+        from_subagent = bool(event.text("parent_tool_use_id"))
+        seen = []
+        for block in event["message"].each("content"):
+            if block.text("type") == "tool_use" and block.text("name") != _ANSWER_TOOL:
+                seen.append(self._describe(block.text("name"), block["input"]))
+                self._worked_since |= not from_subagent
+            elif (text := block.text("text")) and not from_subagent:
+                seen.append(text)
+                self._prose = [text] if self._worked_since else [*self._prose, text]
+                self._worked_since = False
+        return seen
+
+    def _end(self, result: Fields) -> None:
+        self._result = result
+        # An API failure has subtype "success" too.
+        good = result.text("subtype") == "success" and result.raw.get("is_error") is False
+        self.succeeded = good and self._model_spoke
+        self.status = result.count("api_error_status")
+        errors = [error for error in result.values("errors") if isinstance(error, str)]
+        if not good:
+            self.error = "\n".join(errors) or result.text("result") or result.text("subtype")
+        elif not self._model_spoke:
+            self.error = f"claude ended without asking the model\n{result.text('result')}".strip()
+
+    def _describe(self, tool: str, arguments: Fields) -> str:
+        names = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
+        subject = next(filter(None, map(arguments.text, names)), "")
+        return one_line(f"{tool} {subject.removeprefix(self._init.text('cwd') + '/')}")
+
+    def reply(self) -> Reply:
+        result = self._result
+        denials = result.each("permission_denials")
+        # With a schema, `result` is the JSON or the answer to a reminder; the prose came earlier.
+        typed = _ANSWER_TOOL in self._init.values("tools") or "structured_output" in result.raw
+        prose, final = "\n\n".join(self._prose), result.text("result") if self.succeeded else ""
+        totals = self._totals()
+        return Reply(
+            text=(prose or final) if typed else (final or prose),
+            structured=result.raw.get("structured_output"),
+            session=self._init.text("session_id") or None,
+            usage=since(self._earlier, totals),
+            totals=self._earlier if totals == Usage() else totals,
+            model=self._init.text("model") or None,
+            version=self._init.text("claude_code_version") or None,
+            denied=tuple(self._describe(each.text("tool_name"), each["tool_input"]) for each in denials),
+            edits_denied=any(each.text("tool_name") in _EDITING_TOOLS for each in denials),
+        )
+
+    def _totals(self) -> Usage:
+        """Of the whole conversation. Unlike `usage`, `modelUsage` includes subagents."""
+        totals = Usage(usd=self._result.number("total_cost_usd"))
+        for model in map(Fields, self._result["modelUsage"].raw.values()):
+            cached = model.count("cacheReadInputTokens") or 0
+            fresh = (model.count("inputTokens") or 0) + (model.count("cacheCreationInputTokens") or 0)
+            totals = totals.plus(Usage(fresh + cached, model.count("outputTokens"), cached))
+        return totals
+
+
+ADAPTER = Claude()

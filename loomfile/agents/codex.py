@@ -1,0 +1,198 @@
+"""OpenAI's Codex CLI, as of 0.177.4."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.settings import (
+    BREAKS_STREAM,
+    OWN_FOLDER,
+    OWN_SESSION,
+    flags_of,
+    option,
+    refused_flags,
+    stray_word,
+    unicode,
+    unknown_effort,
+    use,
+    with_system,
+)
+from loomfile.agents.stream import EventReader, Fields, one_line, parse, since
+from loomfile.agents.strict_schema import strict, without_filler
+from loomfile.model.usage import Usage
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
+_REFUSED = {
+    "-- --json --experimental-json -h --help -V --version": BREAKS_STREAM,
+    "--ephemeral --last": OWN_SESSION,
+    "-C --cd --worktree --cloud --remote": OWN_FOLDER,
+    "-s --sandbox --full-auto --approve-for-me": use("permissions"),
+    "--yolo --dangerously-bypass-approvals-and-sandbox": use("permissions"),
+    "-m --model": use("model"),
+    "--output-schema": use("outputs"),
+    "--skip-git-repo-check": "loom passes it already",
+}
+_KEY_FOR_CONFIG = {
+    "model": "model",
+    "model_reasoning_effort": "effort",
+    "developer_instructions": "system",
+    "sandbox_mode": "permissions",
+    "approval_policy": "permissions",
+    "default_permissions": "permissions",
+}
+_SCHEMA_FILE = "codex-schema.json"
+_MAX_ARGUMENT_BYTES = 100_000
+
+
+class Codex:
+    executable = "codex"
+
+    def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        flags = flags_of(settings)
+        return [
+            *unknown_effort("codex", settings.get("effort"), _EFFORTS),
+            *stray_word("codex", flags),
+            *refused_flags("codex", flags, _REFUSED),
+            *_refused_config(flags),
+        ]
+
+    def launch(self, call: Call) -> Launch:
+        prompt, instructions = call.prompt, _config("developer_instructions", call.system)
+        # The only file that Codex takes instructions from replaces its own, so long ones join the prompt.
+        if len("".join(instructions).encode()) > _MAX_ARGUMENT_BYTES:
+            prompt, instructions = with_system(None if call.session else call.system, prompt), []
+        schema = strict(call.schema) if call.schema else None
+        argv = [
+            self.executable,
+            "exec",
+            *call.flags,
+            "--json",  # ends a variadic flag of the user's, which would swallow `resume` and `-`
+            "--skip-git-repo-check",
+            *option("--model", call.model),
+            *_config("model_reasoning_effort", call.effort),
+            *instructions,
+            *option("--output-schema", schema and call.scratch / _SCHEMA_FILE),
+            *_permissions(call),
+            *(["resume", call.session] if call.session else []),
+            "-",
+        ]
+        files = {_SCHEMA_FILE: json.dumps(schema)} if schema else {}
+        return Launch(tuple(argv), stdin=unicode(prompt), files=files)
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader(earlier, schema if schema and strict(schema) else None)
+
+
+def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
+    names = re.findall(r"(?:^|\0)(?:-c|--config)[\0=]?\s*(\w+)\s*=", "\0".join(flags))
+    return [
+        ("flags", f"codex cannot be given -c {name}: {use(_KEY_FOR_CONFIG[name])}")
+        for name in names
+        if name in _KEY_FOR_CONFIG
+    ]
+
+
+def _config(name: str, value: str | None) -> list[str]:
+    if not value:
+        return []
+    # A JSON string is a TOML one, except that TOML has no surrogate pairs and wants DEL escaped.
+    quoted = json.dumps(unicode(value), ensure_ascii=False).replace("\x7f", r"\u007f")
+    return [f"--config={name}={quoted}"]
+
+
+def _permissions(call: Call) -> list[str]:
+    """The sandbox lets any command run and any file be read, so `commands` and `readable` need nothing."""
+    # With "never", no automatic reviewer in the user's settings can let a command out of the sandbox.
+    flags = [f"--sandbox={_SANDBOXES[call.permissions]}", *_config("approval_policy", "never")]
+    if call.permissions == "read-only" and "--ignore-rules" not in call.flags:
+        flags.append("--ignore-rules")  # a command that a rule allows runs outside the sandbox
+    if call.permissions == "edit" and call.root != call.cwd:
+        flags += option("--add-dir", call.root)
+    return flags
+
+
+class _Reader(EventReader):
+    name = "codex"
+    login = "Run `codex login` or set CODEX_API_KEY"
+    unknown_session = "no rollout found"
+
+    def __init__(self, earlier: Usage, schema: Schema | None) -> None:
+        super().__init__()
+        self._earlier = earlier
+        self._schema = schema
+        self._session = ""
+        self._totals = Usage()
+        self._message = ""
+        self._prose = ""  # the last message that was not JSON
+        self._denied: list[str] = []
+        self._edits_denied = False
+
+    def read(self, event: Fields) -> list[str]:
+        match event.text("type"):
+            case "thread.started":
+                self._session = event.text("thread_id")
+            case "turn.started":
+                self.succeeded = False
+            case "item.started":
+                self.answered()
+                return [_describe(event["item"])]
+            case "item.completed":
+                return self._completed(event["item"])
+            case "error":
+                return self.retrying(event.text("message"))
+            case "turn.failed":
+                self.succeeded, self.error = False, event["error"].text("message") or "the turn failed"
+            case "turn.completed":
+                self.succeeded = not self.error
+                counts = map(event["usage"].count, ("input_tokens", "output_tokens", "cached_input_tokens"))
+                self._totals = Usage(*counts)
+        return []
+
+    def _completed(self, item: Fields) -> list[str]:
+        kind, status = item.text("type"), item.text("status")
+        if kind == "error":
+            return [f"warning: {item.text('message')}"]
+        if kind == "agent_message":
+            self.answered()
+            self._message = item.text("text")
+            if parse(self._message) is None:
+                self._prose = self._message
+            return [self._message]
+        if status == "declined" or (kind, status) == ("file_change", "failed"):
+            self._denied.append(_describe(item))
+            self._edits_denied |= kind == "file_change"
+            return [f"denied: {self._denied[-1]}"]
+        return []
+
+    def reply(self) -> Reply:
+        text, structured = self._message, None
+        if self._schema and (answer := parse(text)) is not None:
+            text, structured = self._prose or text, without_filler(answer, self._schema)
+        return Reply(
+            text=text,
+            structured=structured,
+            session=self._session or None,
+            usage=since(self._earlier, self._totals),
+            totals=self._earlier if self._totals == Usage() else self._totals,
+            denied=tuple(self._denied),
+            edits_denied=self._edits_denied,
+        )
+
+
+def _describe(item: Fields) -> str:
+    match item.text("type"):
+        case "command_execution":
+            return one_line("Run " + re.sub(r"(?s)^\S+ -l?c (['\"]?)(.*)\1$", r"\2", item.text("command")))
+        case "file_change":
+            return one_line("Edit " + ", ".join(change.text("path") for change in item.each("changes")))
+        case "mcp_tool_call":
+            return one_line(f"{item.text('server')}.{item.text('tool')}")
+        case "web_search":
+            return one_line(f"Search {item.text('query')}")
+    return ""
+
+
+ADAPTER = Codex()

@@ -1,0 +1,38 @@
+"""The agent CLIs that loom knows by name."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from loomfile.agents.adapter import Adapter, Call, Launch, Reader, Schema
+from loomfile.model.usage import Usage
+
+# Each module has an ADAPTER, and is imported only when a stage uses it.
+BUILTIN = {
+    "claude": "loomfile.agents.claude",
+    "codex": "loomfile.agents.codex",
+}
+
+
+def builtin(name: str) -> Adapter:
+    adapter: Adapter = import_module(BUILTIN[name]).ADAPTER
+    return adapter
+
+
+class Renamed:
+    """A known CLI started by another command, such as a wrapper script or `npx`."""
+
+    def __init__(self, adapter: Adapter, command: tuple[str, ...]) -> None:
+        self.adapter = adapter
+        self.command = command
+        self.executable = command[0]
+
+    def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        return self.adapter.objections(settings)
+
+    def launch(self, call: Call) -> Launch:
+        launch = self.adapter.launch(call)
+        return launch._replace(argv=(*self.command, *launch.argv[1:]))
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return self.adapter.reader(earlier, schema)

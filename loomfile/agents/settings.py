@@ -1,0 +1,58 @@
+"""Checks and conversions of a stage's settings that every adapter needs."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+BREAKS_STREAM = "loom could not read the reply"
+OWN_SESSION = "loom starts and continues conversations itself"
+OWN_FOLDER = "the agent must work in the stage's own folder; see `cwd`"
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def use(key: str) -> str:
+    return f"use the stage's `{key}` key"
+
+
+def refused_flags(cli: str, flags: Iterable[str], refusals: Mapping[str, str]) -> list[tuple[str, str]]:
+    """`refusals` maps space-separated flags to the reason. `--flag=value` and `-fvalue` count too."""
+    reasons = {name: why for names, why in refusals.items() for name in names.split()}
+    found = (_flag_name(flag) for flag in flags)
+    return [("flags", f"{cli} cannot be given {name}: {reasons[name]}") for name in found if name in reasons]
+
+
+def _flag_name(word: str) -> str:
+    return word.partition("=")[0] if word.startswith("--") else word[:2] if word.startswith("-") else ""
+
+
+def flags_of(settings: Mapping[str, Any]) -> list[str]:
+    return [str(flag) for flag in settings.get("flags") or ()]
+
+
+def stray_word(cli: str, flags: Sequence[str]) -> list[tuple[str, str]]:
+    """A word before any flag would be taken for the prompt or a subcommand."""
+    if flags and not flags[0].startswith("-"):
+        return [("flags", f"{cli} would not take {flags[0]!r} for a flag; flags start with - or --")]
+    return []
+
+
+def unknown_effort(cli: str, effort: Any, levels: Sequence[str]) -> list[tuple[str, str]]:
+    if effort is None or effort in levels:
+        return []
+    return [("effort", f"{cli} has no effort {effort!r}; it takes {', '.join(levels)}")]
+
+
+def option(flag: str, value: object) -> list[str]:
+    """One word, so that a value starting with `-` is no flag and a variadic flag takes no more."""
+    return [f"{flag}={value}"] if value else []
+
+
+def with_system(system: str | None, prompt: str) -> str:
+    """For a CLI that has no other way to take a system prompt."""
+    return f"{system}\n\n{prompt}" if system else prompt
+
+
+def unicode(text: str) -> str:
+    """Models take only Unicode, so each byte that was not UTF-8 becomes U+FFFD."""
+    return _SURROGATE.sub("\ufffd", text)
