@@ -1,0 +1,64 @@
+"""What a job is, and how to tell from its folder how it ended."""
+
+import fcntl
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, cast, get_args
+
+from loomfile.process import status_file
+
+Cause = Literal["exit", "timeout", "stopped", "lost", "unstarted"]
+
+
+class Job(NamedTuple):
+    folder: Path  # exists; gets the files `stdout`, `stderr` and `status`
+    argv: Sequence[str]  # argv[0] is looked up on the job's PATH, relative to its cwd
+    cwd: Path
+    env: Mapping[str, str]  # on top of the keeper's; PWD is set for it
+    stdin: Path | None = None
+    timeout: float | None = None
+    merge_stderr: bool = False
+    tied: bool = False  # stopped if the engine dies, unless a running job lists it in `companions`
+    companions: Sequence[Path] = ()  # folders of jobs that are stopped before this one's end is recorded
+    hold: Sequence[int] = ()  # locked descriptors that stay open until the job's end; it inherits none
+
+
+class End(NamedTuple):
+    """How a job ended. Only `exit` with code 0 is a success: a script may exit 0 when it is told to stop.
+
+    A program that could not be executed ends as it does in a shell: `exit`, with 127 or 126 and the reason in
+    its stderr. `lost` means that it began and its keeper died; `unstarted`, that no keeper got as far as that.
+    """
+
+    code: int  # 128+n for a signal
+    cause: Cause
+    seconds: float
+
+
+LOST = End(137, "lost", 0.0)
+UNSTARTED = End(126, "unstarted", 0.0)
+
+
+def probe(folder: Path) -> End | None:
+    """How the job in `folder` ended, or None while it runs."""
+    try:
+        with open(folder / status_file.NAME, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            lines = file.read().splitlines(keepends=True)
+    except BlockingIOError:
+        return None
+    except FileNotFoundError:
+        return UNSTARTED
+    if status_file.STARTED not in lines:
+        return UNSTARTED
+    return parse_end(lines[-1]) or LOST
+
+
+def parse_end(line: bytes) -> End | None:
+    """None for any other line, and for one that was cut short."""
+    try:
+        word, code, cause, seconds = line.decode().split()
+        end = End(int(code), cast(Cause, cause), float(seconds))
+    except ValueError:
+        return None
+    return end if word == "ended" and cause in get_args(Cause) and line.endswith(b"\n") else None

@@ -1,0 +1,246 @@
+"""The engine's side of the keeper: start a job, wait for it, stop it, or take over a dead engine's."""
+
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trio
+
+from loomfile.model.errors import LoomError
+from loomfile.process import marks, status_file, wire
+from loomfile.process.jobs import End, Job, parse_end, probe
+
+# Without `site`, Python starts in half the time. The engine's paths go last, and only find loom and psutil.
+_BOOT = "import sys; sys.path += sys.argv[1:]; from loomfile.process.keeper import main; main()"
+_SEND_BUFFER = 32 * 1024  # bounds the descriptors in flight, which count against the user's limit
+_POLL_SECONDS = 0.05
+_LOCK_TRIES = 20
+
+
+@dataclass(slots=True)
+class _Started:
+    folder: Path
+    marker: str
+    link: "_Link"
+    end: End | None = None
+    ended: trio.Event = field(default_factory=trio.Event)
+
+    def finish(self, end: End | None) -> None:
+        self.end = end
+        self.ended.set()
+
+
+class _Link:
+    """One keeper process, and the jobs whose ends it has yet to report."""
+
+    def __init__(self, env: dict[str, str]) -> None:
+        self.running: dict[str, _Started] = {}
+        self.unsent_env: dict[str, str] | None = env
+        self.socket, theirs = socket.socketpair()
+        self.socket.setblocking(True)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        paths = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _BOOT, *paths],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+        threading.Thread(target=process.wait, name="keeper's reaper", daemon=True).start()
+
+    def send(self, kind: str, content: object, fds: list[int]) -> bool:
+        """Returns whether the keeper is still there. It always reads on, so this blocks only briefly, and
+        no cancellation can leave half a message."""
+        try:
+            if self.unsent_env is not None:
+                wire.send(self.socket, "env", self.unsent_env)
+                self.unsent_env = None
+            wire.send(self.socket, kind, content, fds)
+        except ConnectionError:
+            return False
+        return True
+
+    async def read_reports(self) -> None:
+        """Returns when the keeper has died or the socket is closed."""
+        unread = b""
+        with suppress(ConnectionError, trio.ClosedResourceError):
+            while self.socket.fileno() >= 0:
+                await trio.lowlevel.wait_readable(self.socket)
+                if self.socket.fileno() < 0 or not (data := self.socket.recv(65536)):
+                    return
+                *lines, unread = (unread + data).split(b"\n")
+                for line in lines:
+                    marker, _, end = line.partition(b" ")
+                    self.running.pop(marker.decode()).finish(parse_end(end + b"\n"))
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            with suppress(RuntimeError):  # outside trio nobody waits on it
+                trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()
+
+
+class Keeper:
+    """Runs jobs that outlive this process. Their ends are heard only while `serve` runs."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = _plain(env)
+        self._jobs: dict[Path, _Started] = {}
+        self._link: _Link | None = None
+        self._unserved: list[_Link] = []
+        self._changed = trio.Event()
+        self._closed = False
+
+    def warm(self) -> None:
+        """Starts the keeper's process, so that it is ready by the time of the first job."""
+        self._connect()
+
+    async def serve(self) -> None:
+        """Reads the keeper's reports until `close`. Cancelling it stops no job."""
+        async with trio.open_nursery() as nursery:
+            while not self._closed:
+                while self._unserved:
+                    nursery.start_soon(self._serve_link, self._unserved.pop())
+                await self._changed.wait()
+                self._changed = trio.Event()
+
+    async def start(self, job: Job) -> None:
+        """Hands the job over; its files exist on return, or OSError says why not. If cancelled, it has not
+        started. The caller may close its own copies of `job.hold`, but must not unlock them."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        marker, folder = marks.new_marker(), os.path.abspath(job.folder)
+        companions = [self._jobs[path].marker for path in job.companions if path in self._jobs]
+        with ExitStack() as stack:
+
+            def create(name: str, flags: int) -> int:
+                fd = os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | flags, 0o666)
+                stack.callback(os.close, fd)
+                return fd
+
+            status = create(status_file.NAME, 0)
+            await _claim(status, folder)
+            status_file.write(status, status_file.header([marker, *companions]), 0)
+            stdout, stderr = (create(name, os.O_TRUNC | os.O_APPEND) for name in ("stdout", "stderr"))
+            fds = [status, stdout, stdout if job.merge_stderr else stderr, *job.hold]
+            cwd = os.path.abspath(job.cwd)
+            request: wire.Request = {
+                "marker": marker,
+                "stop_file": f"{folder}/{status_file.STOP_REQUEST}",
+                "argv": [str(argument) for argument in job.argv],
+                "cwd": cwd,
+                "env": _plain(job.env) | {"PWD": cwd},
+                "stdin": os.path.abspath(job.stdin or os.devnull),
+                "timeout": None if job.timeout is None else float(job.timeout),
+                "tied": job.tied,
+                "companions": companions,
+                "descriptors": len(fds),
+            }
+            link = self._hand_over(request, fds)
+            self._jobs[job.folder] = link.running[marker] = _Started(job.folder, marker, link)
+
+    async def wait(self, folder: Path) -> End:
+        """Waits for a job of this keeper or of any other. If cancelled, the job runs on."""
+        if started := self._jobs.get(folder):
+            await started.ended.wait()
+            if started.end:
+                return started.end
+        return await _wait_on_disk(folder, status_file.read_markers(folder))
+
+    async def stop(self, folder: Path) -> End:
+        """Ends a job of this keeper or of any other, and returns when its whole tree is gone."""
+        started = self._jobs.get(folder)
+        if started and started.end:
+            pass
+        elif started and started.link is self._link:
+            started.link.send("stop", started.marker, [])
+        elif probe(folder) is None:
+            (folder / status_file.STOP_REQUEST).touch()
+        return await self.wait(folder)
+
+    def close(self) -> None:
+        """To the keeper this is the engine's death: it stops the tied jobs, and exits after the others."""
+        self._closed = True
+        for link in filter(None, [self._link, *self._unserved]):
+            link.close()
+        self._link = None
+        self._changed.set()
+
+    def _connect(self) -> _Link:
+        if self._closed:
+            raise trio.ClosedResourceError("this keeper is closed")
+        if not self._link:
+            self._link = _Link(self._env)
+            self._unserved.append(self._link)
+            self._changed.set()
+        return self._link
+
+    def _hand_over(self, request: "wire.Request", fds: list[int]) -> _Link:
+        for _old_then_new in range(2):
+            link = self._connect()
+            if link.send("start", request, fds):
+                return link
+            self._link = None
+        raise LoomError(f"the process that keeps loom's stages died as it started, under {sys.executable}")
+
+    async def _serve_link(self, link: _Link) -> None:
+        await link.read_reports()
+        link.close()
+        if self._link is link:
+            self._link = None
+        async with trio.open_nursery() as nursery:
+            for started in link.running.values():
+                if self._closed:
+                    started.finish(None)  # whoever still waits can learn the end from the disk
+                else:
+                    nursery.start_soon(_settle, started)
+
+
+def _plain(env: Mapping[str, str]) -> dict[str, str]:
+    """`marshal` takes no subclass of str."""
+    return {str(name): str(value) for name, value in env.items()}
+
+
+async def _claim(status: int, folder: str) -> None:
+    """Locks a status file, and clears what an earlier job left in the folder."""
+    for _ in range(_LOCK_TRIES):
+        with suppress(BlockingIOError):
+            fcntl.flock(status, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        await trio.sleep(_POLL_SECONDS)  # `probe` takes the lock too, for a moment
+    else:
+        raise LoomError(f"a job is already running in {folder}")
+    if os.fstat(status).st_size:
+        os.ftruncate(status, 0)
+        Path(folder, status_file.STOP_REQUEST).unlink(missing_ok=True)
+
+
+async def _settle(orphan: _Started) -> None:
+    orphan.finish(await _wait_on_disk(orphan.folder, [orphan.marker]))
+
+
+async def _wait_on_disk(folder: Path, markers: list[str]) -> End:
+    await trio.lowlevel.checkpoint()
+    while (end := probe(folder)) is None:
+        await trio.sleep(_POLL_SECONDS)
+    if markers and end.cause in ("lost", "unstarted"):
+        await _sweep(markers)
+    return end
+
+
+async def _sweep(markers: list[str]) -> None:
+    from loomfile.process.tree import Census, Sweep
+
+    sweep = Sweep(markers)
+    # One census can miss a process that forks and exits while it is taken.
+    while not (sweep.step(Census()) and sweep.step(Census())) and not sweep.hopeless:
+        await trio.sleep(_POLL_SECONDS)
