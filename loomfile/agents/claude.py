@@ -1,15 +1,16 @@
 """Claude Code, as of 2.1.358."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.claude_permissions import EDITING_TOOLS, READING_TOOLS, permission_flags
+from loomfile.agents.schemas import for_tool
 from loomfile.agents.settings import (
     BREAKS_STREAM,
+    MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
     flags_of,
@@ -36,11 +37,9 @@ _REFUSED = {
     "--json-schema": use("outputs"),
 }
 _REFUSED_IF_READ_ONLY = {"--tools": "a read-only stage has a fixed set of tools"}
-_READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch")
-_EDITING_TOOLS = ("Edit", "Write", "NotebookEdit")
 _ANSWER_TOOL = "StructuredOutput"
 _SYSTEM_FILE = "claude-system.md"
-_MAX_SCHEMA = 100_000  # it must fit in one argument
+_ABSENT_TOOL = re.compile(r"<tool_use_error>Error: No such tool available: ([\w-]+)")
 
 
 class Claude:
@@ -56,6 +55,8 @@ class Claude:
         ]
 
     def launch(self, call: Call) -> Launch:
+        usable = for_tool(call.schema) if call.schema else None
+        schema = json.dumps(usable) if usable else ""
         argv = [
             self.executable,
             "--print",
@@ -66,12 +67,13 @@ class Claude:
             *option("--effort", call.effort),
             *option("--resume", call.session),
             *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
-            *option("--json-schema", _schema(call.schema)),
+            *option("--json-schema", schema if len(schema) <= MAX_ARGUMENT_BYTES else None),
             *option("--add-dir", call.root if call.root != call.cwd else None),
-            *_permissions(call),
+            *permission_flags(call),
             *call.flags,
         ]
         # `client_composed` delivers the text as written: no `/command` is run, no `@file` inlined.
+        # Claude knows it since 2.1.248.
         message = {
             "type": "user",
             "message": {"role": "user", "content": unicode(call.prompt)},
@@ -82,40 +84,6 @@ class Claude:
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
-
-
-def _schema(schema: Schema | None) -> str:
-    # It becomes a tool's input schema, which the API wants to be a plain object at the top.
-    if not schema or schema.get("type") != "object" or schema.keys() & {"anyOf", "oneOf", "allOf"}:
-        return ""
-    text = json.dumps(dict(schema))
-    return text if len(text) <= _MAX_SCHEMA else ""
-
-
-def _permissions(call: Call) -> list[str]:
-    # Not --add-dir, which would make these folders writable.
-    allowed = [_rule("Read", _below(folder)) for folder in call.readable]
-    if call.permissions == "read-only":
-        # Tools that are absent stay absent, whatever the user's or the project's settings allow.
-        flags = ["--permission-mode=dontAsk", f"--tools={','.join(_READING_TOOLS)}", "--strict-mcp-config"]
-    elif call.permissions == "edit":
-        flags = ["--permission-mode=acceptEdits"]
-        allowed += [_rule("Bash", command.strip()) for command in call.commands]
-    elif os.geteuid() != 0:
-        return ["--permission-mode=bypassPermissions"]
-    else:
-        # Root is refused bypassPermissions, so the tools are allowed by name.
-        flags = ["--permission-mode=acceptEdits"]
-        allowed = ["Bash", *_READING_TOOLS, *_EDITING_TOOLS]
-    return [*flags, *(f"--allowedTools={rule}" for rule in allowed)]
-
-
-def _below(folder: Path) -> str:
-    return "/" + re.sub(r"[\\*?\[\]]", r"\\\g<0>", str(folder)) + "/**"
-
-
-def _rule(tool: str, pattern: str) -> str:
-    return tool + "(" + re.sub(r"[\\()]", r"\\\g<0>", pattern) + ")"
 
 
 class _Reader(EventReader):
@@ -131,6 +99,7 @@ class _Reader(EventReader):
         self._prose: list[str] = []  # the latest texts with no work between them
         self._worked_since = False
         self._model_spoke = False
+        self._withheld: list[str] = []  # tools that the model called though it was not given them
 
     def read(self, event: Fields) -> list[str]:
         match event.text("type"), event.text("subtype"):
@@ -143,6 +112,8 @@ class _Reader(EventReader):
                 return [f"denied: {event.text('tool_name')}"]
             case "assistant", _ if event["message"].text("model") != "<synthetic>":
                 return self._message(event)
+            case "user", _:
+                return self._tool_results(event["message"].each("content"))
             case "result", _:
                 self._end(event)
         return []
@@ -162,6 +133,13 @@ class _Reader(EventReader):
                 self._worked_since = False
         return seen
 
+    def _tool_results(self, blocks: list[Fields]) -> list[str]:
+        errors = (block.text("content") for block in blocks if block.raw.get("is_error"))
+        absent = (found[1] for error in errors if (found := _ABSENT_TOOL.match(error)))
+        tools = [tool for tool in absent if tool not in READING_TOOLS]
+        self._withheld += tools
+        return [f"denied: {tool}" for tool in tools]
+
     def _end(self, result: Fields) -> None:
         self._result = result
         # An API failure has subtype "success" too.
@@ -179,9 +157,10 @@ class _Reader(EventReader):
         subject = next(filter(None, map(arguments.text, names)), "")
         return one_line(f"{tool} {subject.removeprefix(self._init.text('cwd') + '/')}")
 
-    def reply(self) -> Reply:
+    def reply(self, stderr: str) -> Reply:
         result = self._result
-        denials = result.each("permission_denials")
+        denials = [(each.text("tool_name"), each["tool_input"]) for each in result.each("permission_denials")]
+        denials += [(tool, Fields()) for tool in self._withheld]
         # With a schema, `result` is the JSON or the answer to a reminder; the prose came earlier.
         typed = _ANSWER_TOOL in self._init.values("tools") or "structured_output" in result.raw
         prose, final = "\n\n".join(self._prose), result.text("result") if self.succeeded else ""
@@ -194,8 +173,8 @@ class _Reader(EventReader):
             totals=self._earlier if totals == Usage() else totals,
             model=self._init.text("model") or None,
             version=self._init.text("claude_code_version") or None,
-            denied=tuple(self._describe(each.text("tool_name"), each["tool_input"]) for each in denials),
-            edits_denied=any(each.text("tool_name") in _EDITING_TOOLS for each in denials),
+            denied=tuple(self._describe(tool, arguments) for tool, arguments in denials),
+            edits_denied=any(tool in EDITING_TOOLS for tool, _ in denials),
         )
 
     def _totals(self) -> Usage:

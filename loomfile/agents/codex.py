@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.schemas import strict, without_filler
 from loomfile.agents.settings import (
     BREAKS_STREAM,
+    MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
     flags_of,
@@ -20,10 +22,9 @@ from loomfile.agents.settings import (
     with_system,
 )
 from loomfile.agents.stream import EventReader, Fields, one_line, parse, since
-from loomfile.agents.strict_schema import strict, without_filler
 from loomfile.model.usage import Usage
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 _SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
 _REFUSED = {
     "-- --json --experimental-json -h --help -V --version": BREAKS_STREAM,
@@ -44,7 +45,7 @@ _KEY_FOR_CONFIG = {
     "default_permissions": "permissions",
 }
 _SCHEMA_FILE = "codex-schema.json"
-_MAX_ARGUMENT_BYTES = 100_000
+_REJECTED_PATCH = re.compile(r"\berror=(patch rejected: .*)")
 
 
 class Codex:
@@ -62,7 +63,7 @@ class Codex:
     def launch(self, call: Call) -> Launch:
         prompt, instructions = call.prompt, _config("developer_instructions", call.system)
         # The only file that Codex takes instructions from replaces its own, so long ones join the prompt.
-        if len("".join(instructions).encode()) > _MAX_ARGUMENT_BYTES:
+        if len("".join(instructions).encode()) > MAX_ARGUMENT_BYTES:
             prompt, instructions = with_system(None if call.session else call.system, prompt), []
         schema = strict(call.schema) if call.schema else None
         argv = [
@@ -161,13 +162,16 @@ class _Reader(EventReader):
             if parse(self._message) is None:
                 self._prose = self._message
             return [self._message]
-        if status == "declined" or (kind, status) == ("file_change", "failed"):
+        unapproved = "requires approval" in item["error"].text("message")
+        if unapproved or status == "declined" or (kind, status) == ("file_change", "failed"):
             self._denied.append(_describe(item))
             self._edits_denied |= kind == "file_change"
             return [f"denied: {self._denied[-1]}"]
         return []
 
-    def reply(self) -> Reply:
+    def reply(self, stderr: str) -> Reply:
+        # A patch that the sandbox forbids leaves no event, only a log line. A command leaves neither.
+        rejected = [one_line(words) for words in _REJECTED_PATCH.findall(stderr)]
         text, structured = self._message, None
         if self._schema and (answer := parse(text)) is not None:
             text, structured = self._prose or text, without_filler(answer, self._schema)
@@ -177,8 +181,8 @@ class _Reader(EventReader):
             session=self._session or None,
             usage=since(self._earlier, self._totals),
             totals=self._earlier if self._totals == Usage() else self._totals,
-            denied=tuple(self._denied),
-            edits_denied=self._edits_denied,
+            denied=(*self._denied, *rejected),
+            edits_denied=self._edits_denied or bool(rejected),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 BREAKS_STREAM = "loom could not read the reply"
 OWN_SESSION = "loom starts and continues conversations itself"
 OWN_FOLDER = "the agent must work in the stage's own folder; see `cwd`"
+MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 KiB
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -31,8 +31,9 @@ class Fields:
 
     def number(self, name: str) -> float | None:
         value = self.raw.get(name)
-        # The range also keeps out NaN and infinity, which Python's parser accepts.
-        return value if type(value) in (int, float) and 0 <= value < 2**63 else None  # type: ignore[operator]
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return None
+        return value if 0 <= value < 2**63 else None  # also keeps out NaN, which Python's parser accepts
 
     def count(self, name: str) -> int | None:
         value = self.number(name)
@@ -90,8 +91,8 @@ class EventReader(ABC):
         """Take one event; return what the agent was seen doing."""
 
     @abstractmethod
-    def reply(self) -> Reply:
-        """All that the stream has said, without the verdict."""
+    def reply(self, stderr: str) -> Reply:
+        """All that the CLI has said, without the verdict."""
 
     def retrying(self, message: str, status: int | None = None) -> list[str]:
         """Note a request that the CLI will repeat. One refused login may be a token due for renewal."""
@@ -111,7 +112,7 @@ class EventReader(ABC):
         )
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
-        reply = self.reply()
+        reply = self.reply(stderr)
         if self.succeeded and exit_code == 0:
             return reply
         if self.hopeless:
