@@ -1,0 +1,394 @@
+"""A scripted stand-in for a model API, for driving real coding-agent CLIs offline.
+
+Usage:  scripted_model.py PORT_FILE
+It listens on a free port of 127.0.0.1, which it writes to PORT_FILE, and accepts any API
+key and any model name. It speaks Anthropic Messages and OpenAI Responses; another protocol
+takes a reader, a writer and a row in PROTOCOLS.
+
+The reply comes from markers in the latest user prompt that has any since the model
+last finished a turn. Tool markers run in order, one per model request; then the text
+is sent. With no marker the reply is "OK", and the prompt that is logged is all the user
+text of the turn, including what the CLI added.
+  [[say:TEXT]]             the final text (if there are several, the last one)
+  [[write:PATH:CONTENT]]   call the CLI's file-writing tool (its shell, if it has none)
+  [[shell:COMMAND]]        call the CLI's shell tool
+  [[tool:NAME:JSON]]       call the tool NAME with these arguments, offered or not
+  [[json:JSON]]            structured answer: through the CLI's structured-output tool
+                           if it offers one, else as the final text
+  [[status:CODE]]          fail every request with this HTTP status
+  [[status:CODE:N]]        fail only the first N requests that carry these same markers
+  [[sleep:SECONDS]]        wait before each answer
+A marker ends at the first "]]" that is not followed by another "]". In TEXT and
+CONTENT, the two characters \\n stand for a newline. A tool in a namespace, as Codex offers
+those of MCP servers, is NAMESPACE.NAME. If the CLI offers no tool for a marker, the usual one
+is called all the same, so that its refusal can be seen. Requests with no "tools" list get text
+only: titles and summaries, but also Codex with a model that calls tools through code.
+Every answer reports 100 input and 20 output tokens.
+
+Environment:
+  SCRIPTED_MODEL_LOG    file that gets one JSON line per model request: time, protocol,
+                        model, prompt, messages (a count), tools (names), tool_results,
+                        settings (effort, schema and so on) and reply
+  SCRIPTED_MODEL_DUMP   directory that gets each whole request body as a numbered file
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import sys
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+MARKER = re.compile(r"\[\[(say|write|shell|tool|json|status|sleep):(.*?)\]\](?!\])", re.S)
+TOKENS_IN, TOKENS_OUT = 100, 20
+WRITE_TOOLS = ("Write",)
+SHELL_TOOLS = ("Bash", "exec_command")
+JSON_TOOLS = ("StructuredOutput",)
+SETTINGS = ("reasoning", "thinking", "output_config", "text")
+# status: (Anthropic type, OpenAI code)
+ERRORS = {
+    400: ("invalid_request_error", "invalid_request"),
+    401: ("authentication_error", "invalid_api_key"),
+    403: ("permission_error", "permission_denied"),
+    404: ("not_found_error", "model_not_found"),
+    429: ("rate_limit_error", "rate_limit_exceeded"),
+    500: ("api_error", "server_error"),
+    529: ("overloaded_error", "server_error"),
+}
+
+serial = itertools.count(1)
+failures: Counter[tuple] = Counter()
+lock = threading.Lock()
+
+
+# ---- Reading a request -------------------------------------------------------------
+
+
+@dataclass
+class Request:
+    """A model request with the protocol's differences taken out."""
+
+    protocol: str
+    model: str
+    stream: bool
+    # (kind, text), where kind is a role, or "call" or "result" for tool use
+    history: list[tuple[str, str]] = field(default_factory=list)
+    tools: dict[str, dict] = field(default_factory=dict)  # name: JSON schema
+
+    def turn(self) -> tuple[str, list[str]]:
+        """The current prompt, and the tool results that have come back since."""
+        history = [e for e in self.history if e[0] not in ("system", "developer")]
+        pairs = enumerate(itertools.pairwise(kind for kind, _ in history), 1)
+        history = history[max((i for i, pair in pairs if pair == ("assistant", "user")), default=0) :]
+        # CLIs surround the prompt with user messages of their own; markers tell it apart.
+        marked = [i for i, (kind, text) in enumerate(history) if kind == "user" and MARKER.search(text)]
+        if marked:
+            history = history[marked[-1] :]
+        texts = [text for kind, text in history if kind == "user"]
+        results = [text for kind, text in history if kind == "result"]
+        return texts[0] if marked else "\n".join(texts), results
+
+
+def text_of(content) -> str:
+    if isinstance(content, list):
+        return "\n".join(p["text"] for p in content if isinstance(p, dict) and "text" in p)
+    return content if isinstance(content, str) else json.dumps(content or "")
+
+
+def read_anthropic(body: dict, req: Request) -> None:
+    req.tools = {t["name"]: t.get("input_schema", {}) for t in body.get("tools") or []}
+    for message in body.get("messages", []):
+        content = message["content"]
+        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            if part["type"] == "text":
+                req.history.append((message["role"], part["text"]))
+            elif part["type"] == "tool_use":
+                req.history.append(("call", part["name"]))
+            elif part["type"] == "tool_result":
+                req.history.append(("result", text_of(part.get("content"))))
+
+
+def read_responses(body: dict, req: Request) -> None:
+    req.tools = {t["name"]: t.get("parameters", {}) for t in body.get("tools") or [] if "name" in t}
+    items = body.get("input", [])
+    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+        kind = item.get("type", "message")
+        if kind == "message":
+            req.history.append((item["role"], text_of(item["content"])))
+        elif kind.endswith("_call_output"):
+            req.history.append(("result", text_of(item.get("output"))))
+        elif kind.endswith("_call"):
+            req.history.append(("call", item.get("name", "")))
+
+
+# ---- Choosing the reply ------------------------------------------------------------
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    tool: str = ""
+    args: dict = field(default_factory=dict)
+    status: int = 200
+    delay: float = 0.0
+
+
+def offered(req: Request, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in req.tools), None)
+
+
+def arguments(schema: dict, wanted: dict[tuple[str, ...], str]) -> dict:
+    """Put each value under whichever of its possible names the tool's schema uses."""
+    known = schema.get("properties", {})
+    args = {next((n for n in names if n in known), names[0]): v for names, v in wanted.items()}
+    blanks = {"boolean": False, "number": 30, "integer": 30, "array": [], "object": {}}
+    for name in schema.get("required", []):
+        args.setdefault(name, blanks.get(str(known.get(name, {}).get("type")), "scripted"))
+    return args
+
+
+def shell_call(req: Request, command: str) -> Reply:
+    name = offered(req, SHELL_TOOLS) or SHELL_TOOLS[0]
+    return Reply(tool=name, args=arguments(req.tools.get(name, {}), {("command", "cmd"): command}))
+
+
+def write_call(req: Request, path: str, content: str) -> Reply:
+    name = offered(req, WRITE_TOOLS)
+    if not name and req.protocol == "responses" and offered(req, SHELL_TOOLS):
+        return shell_call(req, f"printf %s {shlex.quote(content)} > {shlex.quote(path)}")
+    name = name or WRITE_TOOLS[0]
+    return Reply(tool=name, args={"file_path": path, "content": content})
+
+
+def choose(req: Request, prompt: str, results: list[str]) -> Reply:
+    text, status, delay, calls = "OK", 200, 0.0, []
+    script = tuple(MARKER.findall(prompt))
+    for kind, value in script:
+        head, _, rest = value.partition(":")
+        if kind == "say":
+            text = value.replace("\\n", "\n")
+        elif kind == "write":
+            calls.append(write_call(req, head, rest.replace("\\n", "\n")))
+        elif kind == "shell":
+            calls.append(shell_call(req, value))
+        elif kind == "tool":
+            calls.append(Reply(tool=head, args=json.loads(rest or "{}")))
+        elif kind == "json":
+            text = value
+            if name := offered(req, JSON_TOOLS):
+                calls.append(Reply(tool=name, args=json.loads(value)))
+        elif kind == "sleep":
+            delay = float(value)
+        elif kind == "status":
+            with lock:
+                failures[script] += 1
+                if not rest or failures[script] <= int(rest):
+                    status = int(head)
+    reply = calls[len(results)] if req.tools and len(results) < len(calls) else Reply(text=text)
+    reply.status, reply.delay = status, delay
+    return reply
+
+
+# ---- Writing the reply: each returns (whole body, the same as stream events) -------
+
+
+def write_anthropic(req: Request, reply: Reply, n: int) -> tuple[dict, list]:
+    if reply.tool:
+        block = {"type": "tool_use", "id": f"toolu_{n}", "name": reply.tool, "input": reply.args}
+        empty = {**block, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(reply.args)}
+    else:
+        block, empty = {"type": "text", "text": reply.text}, {"type": "text", "text": ""}
+        delta = {"type": "text_delta", "text": reply.text}
+    stop = {"stop_reason": "tool_use" if reply.tool else "end_turn", "stop_sequence": None}
+    usage = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
+    whole = {
+        "id": f"msg_{n}",
+        "type": "message",
+        "role": "assistant",
+        "model": req.model,
+        "content": [block],
+        "usage": usage,
+        **stop,
+    }
+    opening = {**whole, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    return whole, [
+        {"type": "message_start", "message": opening},
+        {"type": "content_block_start", "index": 0, "content_block": empty},
+        {"type": "content_block_delta", "index": 0, "delta": delta},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": stop, "usage": usage},
+        {"type": "message_stop"},
+    ]
+
+
+def write_responses(req: Request, reply: Reply, n: int) -> tuple[dict, list]:
+    at = {"item_id": f"item_{n}", "output_index": 0}
+    if reply.tool:
+        args = json.dumps(reply.args)
+        namespace, _, name = reply.tool.rpartition(".")
+        item = {"type": "function_call", "call_id": f"call_{n}", "name": name, "arguments": args}
+        if namespace:
+            item["namespace"] = namespace
+        empty = {"arguments": ""}
+        middle = [
+            {"type": "response.function_call_arguments.delta", "delta": args, **at},
+            {"type": "response.function_call_arguments.done", "arguments": args, **at},
+        ]
+    else:
+        part = {"type": "output_text", "text": reply.text, "annotations": []}
+        item, empty = {"type": "message", "role": "assistant", "content": [part]}, {"content": []}
+        at["content_index"] = 0
+        middle = [
+            {"type": "response.content_part.added", "part": {**part, "text": ""}, **at},
+            {"type": "response.output_text.delta", "delta": reply.text, **at},
+            {"type": "response.output_text.done", "text": reply.text, **at},
+        ]
+    item |= {"id": at["item_id"], "status": "completed"}
+    usage = {
+        "input_tokens": TOKENS_IN,
+        "output_tokens": TOKENS_OUT,
+        "total_tokens": TOKENS_IN + TOKENS_OUT,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": 0},
+    }
+    whole = {
+        "id": f"resp_{n}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": req.model,
+        "status": "completed",
+        "output": [item],
+        "usage": usage,
+    }
+    events = [
+        {"type": "response.created", "response": {**whole, "status": "in_progress", "output": []}},
+        {"type": "response.output_item.added", "output_index": 0, "item": item | empty},
+        *middle,
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
+        {"type": "response.completed", "response": whole},
+    ]
+    return whole, [{**event, "sequence_number": i} for i, event in enumerate(events)]
+
+
+def error_body(protocol: str, status: int) -> dict:
+    anthropic, openai = ERRORS.get(status, ERRORS[500])
+    message = f"scripted error {status}"
+    if protocol == "anthropic":
+        return {"type": "error", "error": {"type": anthropic, "message": message}}
+    return {"error": {"message": message, "type": openai, "code": openai, "param": None}}
+
+
+# ---- HTTP --------------------------------------------------------------------------
+
+PROTOCOLS = {  # end of the path: (name, reader, writer)
+    "/messages": ("anthropic", read_anthropic, write_anthropic),
+    "/responses": ("responses", read_responses, write_responses),
+}
+
+
+def record(n: int, body: dict, req: Request, prompt: str, results: list[str], reply: Reply) -> None:
+    if folder := os.environ.get("SCRIPTED_MODEL_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{n:04}.json").write_text(json.dumps(body, indent=1))
+    if log := os.environ.get("SCRIPTED_MODEL_LOG"):
+        line = {
+            "time": time.time(),
+            "protocol": req.protocol,
+            "model": req.model,
+            "prompt": prompt,
+            "messages": len(req.history),
+            "tools": list(req.tools),
+            "tool_results": results,
+            "settings": {key: body[key] for key in SETTINGS if key in body},
+            "reply": vars(reply),
+        }
+        with lock, open(log, "a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, *args) -> None:
+        pass
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # the CLI was stopped in mid-request
+            super().handle()
+
+    def send(self, status: int, body: dict | str, content_type: str = "application/json") -> None:
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def read_body(self) -> bytes:
+        if self.headers.get("Transfer-Encoding", "").lower() != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        data = b""
+        while size := int(self.rfile.readline(), 16):
+            data += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return data
+
+    def do_GET(self) -> None:
+        if self.path.split("?")[0].endswith("/models"):
+            self.send(200, {"object": "list", "data": [{"id": "scripted", "object": "model"}], "models": []})
+        else:
+            self.send(404, error_body("responses", 404))
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        raw, path = self.read_body(), self.path.split("?")[0]
+        if path.endswith("/count_tokens"):
+            return self.send(200, {"input_tokens": TOKENS_IN})
+        found = next((entry for end, entry in PROTOCOLS.items() if path.endswith(end)), None)
+        if not found:
+            return self.send(404, error_body("responses", 404))
+        protocol, read, write = found
+        try:
+            body = json.loads(raw)
+            req = Request(protocol, body["model"], bool(body.get("stream")))
+            read(body, req)
+            prompt, results = req.turn()
+            reply = choose(req, prompt, results)
+        except (ValueError, KeyError) as problem:
+            error = error_body(protocol, 400)
+            error["error"]["message"] = f"bad request or marker: {problem!r}"
+            return self.send(400, error)
+        n = next(serial)
+        record(n, body, req, prompt, results, reply)
+        time.sleep(reply.delay)
+        if reply.status != 200:
+            return self.send(reply.status, error_body(protocol, reply.status))
+        whole, events = write(req, reply, n)
+        if not req.stream:
+            return self.send(200, whole)
+        return self.send(200, "".join(map(server_sent, events)), "text/event-stream")
+
+
+def server_sent(event: dict) -> str:
+    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+
+def main() -> None:
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    Path(sys.argv[1]).write_text(f"{server.server_port}\n")
+    with contextlib.suppress(KeyboardInterrupt):
+        server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()
