@@ -24,6 +24,7 @@ _LIVE_IN_HEREDOC = re.compile(r"[\0\\$`]")
 # After any of these the command's name is still to come.
 _PREFIXES = {"!", "{", "if", "then", "elif", "else", "while", "until", "do", "time", "coproc"}
 _PREFIXES |= {"builtin", "command", "-p"}
+_BODY_OPENERS = {("function", "{"), ("for", "do"), ("select", "do")}
 _DECLARATIONS = {"declare", "typeset", "local"}
 _COMPARISONS = {"-eq", "-ne", "-lt", "-le", "-gt", "-ge"}
 
@@ -111,9 +112,7 @@ class CommandReader(WordReader):
         word = self._word(subscripted=not words and bool(_SUBSCRIPTED.match(self.text, self.at)))
         if words:
             words.append(word)
-            if len(words) == 2 and words[0].text == "function":
-                words.clear()
-            elif len(words) == 3 and words[0].text in ("for", "select") and word.text == "do":
+            if (words[0].text, word.text) in _BODY_OPENERS:
                 words.clear()
         elif word.text == "[[":
             self._conditional()

@@ -2,7 +2,7 @@
 
 The script gets a reference to a shell variable where each value stood, and bash does not parse what a
 variable expands to. Quoting the values instead would turn any misreading of the script into an injection;
-this way it costs a stray quote. The exception is arithmetic, which evaluates text, and so takes only integers.
+this way it costs a stray quote. Arithmetic does evaluate text, and so takes only integers.
 """
 
 import os
@@ -17,6 +17,7 @@ from loomfile.spec.bash_words import HOLE, Patch, Quoting, Slot, escape_for_back
 
 _LARGEST_INLINE_VALUE = 4096
 _INTEGER = re.compile(r"[-+]?[0-9]+")
+_HALF_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 _NEEDS_OCTAL = re.compile(rb"[^ -~]|['\\]")
 _CODE_HINT = "If the value is meant as code, and you trust it, write {{ value | shell }}."
 
@@ -84,11 +85,8 @@ class Weaver:
 
     def finish(self, rendered: str) -> Script:
         pieces, values = self._split(rendered)
-        if any("\0" in text for text in (*pieces, *values)):
-            raise TemplateError(
-                "a bash script cannot hold a NUL character, nor can a value in it",
-                "Pass the value as a file instead: {{ value | file }}.",
-            )
+        for text in {*pieces, *values}:
+            _check_characters(text)
         if not values:
             return Script(rendered, (), rendered)
         return _weave(HOLE.join(pieces), values)
@@ -126,7 +124,7 @@ def _weave(text: str, values: list[str]) -> Script:
     indexes: dict[str, int] = {}
     references, written = [], []
     for slot, value in zip(sorted(reader.slots, key=lambda slot: slot.at), values, strict=True):
-        _check(slot, value)
+        _check_use(slot, value)
         if slot.quoting is Quoting.SEQUENCE and _INTEGER.fullmatch(value):
             reference = value  # bash expands {1..5} before it expands variables
         else:
@@ -137,7 +135,17 @@ def _weave(text: str, values: list[str]) -> Script:
     return Script(_patched(text, references + reader.patches), tuple(indexes), _patched(text, written))
 
 
-def _check(slot: Slot, value: str) -> None:
+def _check_characters(text: str) -> None:
+    if "\0" in text:
+        raise TemplateError(
+            "a bash script cannot hold a NUL character, nor can a value in it",
+            "Pass the value as a file instead: {{ value | file }}.",
+        )
+    if not text.isascii() and (half := _HALF_CHARACTER.search(text)):
+        raise TemplateError(f"a script cannot hold U+{ord(half[0]):04X}, which is half of a character")
+
+
+def _check_use(slot: Slot, value: str) -> None:
     if slot.arithmetic and not _INTEGER.fullmatch(value):
         problem = f"a value in {slot.arithmetic} must be an integer"
     elif slot.names_variable and "[" in value.partition("=")[0]:
@@ -175,7 +183,8 @@ def _backslashed(text: str, chars: str) -> str:
 
 
 def _patched(text: str, patches: list[Patch]) -> str:
-    parts, at = [], 0
+    parts: list[str] = []
+    at = 0
     for patch in sorted(patches):
         parts += text[at : patch.start], patch.text
         at = patch.end
@@ -192,8 +201,4 @@ def _ansi_c(content: bytes) -> bytes:
 
 
 def _encode(text: str) -> bytes:
-    try:
-        return text.encode("utf-8", "surrogateescape")
-    except UnicodeEncodeError as error:
-        half = f"U+{ord(text[error.start]):04X}"
-        raise TemplateError(f"a script cannot hold {half}, which is half of a Unicode character") from error
+    return text.encode("utf-8", "surrogateescape")
