@@ -27,7 +27,7 @@ class End(NamedTuple):
     """How a job ended. Only `exit` with code 0 is a success: a script may exit 0 when it is told to stop.
 
     A program that could not be executed ends as it does in a shell: `exit`, with 127 or 126 and the reason in
-    its stderr. `lost` means that it began and its keeper died; `unstarted`, that no keeper got as far as that.
+    its stderr. `lost` means that it began and its keeper died; `unstarted`, that no keeper got that far.
     """
 
     code: int  # 128+n for a signal

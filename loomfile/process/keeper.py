@@ -82,7 +82,7 @@ class _Keeper:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self._engine or self._jobs or self._unrecorded:
-            engine = [self._engine] if self._engine else []
+            engine = [self._engine.fileno()] if self._engine else []
             readable, _, _ = select.select(
                 [woken, *engine], engine if self._reports else [], [], self._pause()
             )
@@ -90,7 +90,7 @@ class _Keeper:
                 os.read(woken, 4096)
             # Reap first: a job that has exited by itself was neither stopped nor late.
             self._reap()
-            if self._engine in readable:
+            if engine and engine[0] in readable:
                 self._obey()
             self._check_disk()
             for job in list(self._jobs.values()):
@@ -218,13 +218,12 @@ class _Keeper:
         self._reports += job.marker.encode() + b" " + job.end_line
 
     def _report(self) -> None:
-        if self._engine and self._reports:
-            try:
-                del self._reports[: self._engine.send(self._reports, socket.MSG_DONTWAIT)]
-            except BlockingIOError:
-                pass
-            except OSError:
-                self._reports.clear()  # the engine has gone, as the next read will show
+        if not (self._engine and self._reports):
+            return
+        self._engine.setblocking(False)  # macOS ignores MSG_DONTWAIT when sending
+        with suppress(OSError):  # the engine is busy, or has gone as the next read will show
+            del self._reports[: self._engine.send(self._reports)]
+        self._engine.setblocking(True)
 
 
 def _close(fds: list[int]) -> None:

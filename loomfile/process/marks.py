@@ -32,7 +32,7 @@ def set_limit(marker: str) -> bool:
         resource.setrlimit(_RLIMIT_LOCKS, (int(marker, 16), resource.RLIM_INFINITY))
     except (OSError, ValueError, OverflowError):
         return False
-    return True
+    return limit_of(os.getpid()) == marker
 
 
 def limit_of(pid: int) -> str:

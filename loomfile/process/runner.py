@@ -174,6 +174,8 @@ class Keeper:
             link.close()
         self._link = None
         self._changed.set()
+        for started in self._jobs.values():
+            started.ended.set()  # whoever still waits can learn the end from the disk
 
     def _connect(self) -> _Link:
         if self._closed:
@@ -199,9 +201,7 @@ class Keeper:
             self._link = None
         async with trio.open_nursery() as nursery:
             for started in link.running.values():
-                if self._closed:
-                    started.finish(None)  # whoever still waits can learn the end from the disk
-                else:
+                if not self._closed:
                     nursery.start_soon(_settle, started)
 
 

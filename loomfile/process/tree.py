@@ -33,7 +33,8 @@ class Census:
                 with process.oneshot():
                     parent, dead = process.ppid(), _is_dead(process)
                 if not dead or parent == self._reaper:
-                    for key in (parent, os.getsid(pid), marks.limit_of(pid), *_markers(process)):
+                    keys: list[int | str] = [parent, os.getsid(pid), marks.limit_of(pid), *_markers(process)]
+                    for key in keys:
                         index[key].append(process)
         return index
 
