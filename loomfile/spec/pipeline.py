@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from loomfile.spec.models import PipelineFile, Stage
+    from loomfile.spec.places import Map
     from loomfile.spec.templates import Templates
 
 Kind = Literal["agent", "shell", "approval", "group"]
+Permissions = Literal["read-only", "edit", "full"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,7 @@ class Source:
     path: Path
     file: PipelineFile
     templates: Templates
+    written: Map  # its keys as typed, with their positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class Node:
     needs: tuple[str, ...]  # as written: siblings, or stages of an enclosing graph
     waits: tuple[str, ...]  # siblings that it, or a stage inside it, needs or names in a template
     quotes: frozenset[str]  # stages whose text or handoff its prompt uses itself
+    written: Map  # its keys as typed, defaults included, with their positions
     revise: str | None = None
     graph: Graph | None = None  # a group's stages
 

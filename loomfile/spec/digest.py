@@ -1,0 +1,60 @@
+"""A pipeline's definition as plain data: for `loom config`, and for its digest."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from loomfile.spec.document import merged
+from loomfile.spec.draft import Draft
+from loomfile.spec.places import Map, map_at
+from loomfile.spec.values import plain
+
+_PERSONAL = ("cli", "model")
+_HOLDERS = ("defaults", "stages", "workspace", "resolve")
+
+
+def config(written: Map, drafts: Mapping[str, Draft]) -> dict[str, Any]:
+    """A file that means the same, with overrides, anchors and defaults worked in."""
+    top = {k: v for k, v in _without_extensions(written).items() if k not in ("defaults", "stages")}
+    return {**plain(top), "stages": _stages(drafts)}
+
+
+def _stages(drafts: Mapping[str, Draft]) -> dict[str, Any]:
+    return {
+        name: {
+            str(key): _stages(draft.inner) if key == "stages" else plain(value)
+            for key, value in draft.written.items()
+        }
+        for name, draft in drafts.items()
+    }
+
+
+def digest(documents: Sequence[Map], used: Iterable[Map], texts: Iterable[str]) -> str:
+    """Comments, layout and the machine's paths do not count; nor does an override's CLI or model."""
+    shared = reduce(merged, map(_impersonal_file, documents[1:]), documents[0])
+    files = [plain(_without_extensions(each)) for each in (shared, *used)]
+    return hashlib.sha256(json.dumps([files, list(texts)]).encode()).hexdigest()
+
+
+def _without_extensions(written: Map) -> dict[str, Any]:
+    return {key: value for key, value in written.items() if value is not None and not key.startswith("x-")}
+
+
+def _impersonal_file(override: Map) -> Map:
+    return _impersonal(override, ("clis",))
+
+
+def _impersonal(written: Map, dropped: Sequence[str]) -> Map:
+    """The map less the dropped keys, and less whatever held only personal choices."""
+    result = map_at(written.place)
+    for key, value in written.items():
+        if key in dropped:
+            continue
+        if isinstance(value, Map) and value and (not dropped or key in _HOLDERS):
+            value = _impersonal(value, () if dropped and key == "stages" else _PERSONAL)
+            if not value:
+                continue
+        result[key] = value
+    return result

@@ -1,0 +1,252 @@
+"""The types of the file's values. The same rules judge a literal value and a rendered one.
+
+A Problem that starts with "must" is given its key's name by `validation`.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+from loomfile.spec.outputs import Outputs, from_schema, from_short_form
+from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, Map, Problem, Seq, Text, did_you_mean
+from loomfile.spec.syntax import is_template
+from loomfile.spec.values import as_text, describe, either, plain
+
+Schema = dict[str, Any]
+
+TEXT: Schema = {"type": ["string", "number", "boolean"]}  # an editor's YAML parser reads `3.10` as a number
+_TEXTS: Schema = {"type": ["string", "number", "boolean", "array"]}
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
+_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]+)?) ?"
+_DURATION = rf"{_AMOUNT}|({_AMOUNT}(ms|s|m|h|d) ?)+"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Rule:
+    """Annotates a type with the function that reads it and the JSON Schema of what that accepts."""
+
+    def __init__(self, read: Callable[[Any], Any], schema: Schema) -> None:
+        self.read = read
+        self.schema = schema
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.read)
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> Schema:
+        return dict(self.schema)
+
+
+def must_be(wanted: str, value: Any, hint: str = "") -> Problem:
+    if isinstance(value, str) and value[:1] and value[0] in SMART_QUOTES:
+        hint = SMART_QUOTES_HINT
+    return Problem(f"must be {wanted}, not {describe(value)}", hint, getattr(value, "place", None))
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str | int | float):
+        return str(as_text(value))
+    raise must_be("text", value, "If it holds `: ` or starts with `[` or `{`, put it in quotes.")
+
+
+def _template(value: Any) -> Any:
+    """Text that keeps its position, for errors when it is rendered."""
+    return value if isinstance(value, Text) else text(value)
+
+
+def _name(value: Any) -> str:
+    name = _argument(text(value)).strip()
+    if not name or name[0] in SMART_QUOTES:
+        raise must_be("a name", value)
+    return name
+
+
+def _argument(value: Any) -> str:
+    """Text on its way to a process. A rendered list or map goes as JSON."""
+    word = text(value) if isinstance(value, Seq | Map) else str(as_text(value))
+    if "\0" in word:
+        raise Problem("must not hold a NUL character", "Pass such data as a file, with the `file` filter.")
+    return word
+
+
+def boolean(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
+        return _BOOLEANS[value.strip().lower()]
+    raise must_be("true or false", value)
+
+
+def _whole(least: int) -> Rule:
+    def read(value: Any) -> int:
+        if (
+            isinstance(value, str | int)
+            and re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value))
+            and int(value) >= least
+        ):
+            return int(value)
+        raise must_be(f"a whole number, {least} or more", value)
+
+    return Rule(read, {"type": ["integer", "string"], "minimum": least, "pattern": "^[0-9]+$"})
+
+
+def _seconds(value: Any) -> float:
+    written = as_text(value).strip()
+    if not re.fullmatch(_DURATION, written):
+        raise must_be("a duration", value, "Write seconds, or units: 90, 90s, 10m, 1h30m.")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT + "(ms|[smhd]?)", written))
+
+
+def _timeout(value: Any) -> float:
+    if seconds := _seconds(value):
+        return seconds
+    raise must_be("longer than zero", value)
+
+
+def one_of(*allowed: str) -> Rule:
+    def read(value: Any) -> str:
+        if value in allowed:
+            return str(value)
+        raise must_be(either(allowed), value, did_you_mean(as_text(value), allowed))
+
+    return Rule(read, {"enum": list(allowed)})
+
+
+def flattened(value: Any) -> Iterator[Any]:
+    """One value or a list. An inner list, from an alias or an expression, is spliced in."""
+    if isinstance(value, list):
+        for element in value:
+            yield from flattened(element)
+    else:
+        yield value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_name, flattened(value))))
+
+
+def _choices(value: Any) -> tuple[str, ...]:
+    if not (isinstance(value, list) and value):
+        raise must_be("a list of at least one choice", value, "For example: `choices: [ship, hold]`.")
+    return _names(value)
+
+
+def _globs(value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        raise must_be("a glob or a list of globs", value)
+    globs = [_argument(text(each)) for each in flattened(value) if each is not None]
+    for glob in globs:
+        if glob.strip() == "!" or "\n" in glob.strip() or glob[:1] in tuple(SMART_QUOTES):
+            raise must_be("a glob or a list of globs", glob, "To split text into a list, use `| lines`.")
+    return tuple(glob.strip("\n") for glob in globs if glob.strip())
+
+
+def _argv(value: Any) -> tuple[str, ...]:
+    argv = tuple(map(_argument, flattened(value)))
+    if not argv or not argv[0] or argv[0].startswith("-"):
+        hint = "YAML reads a value that starts with `[` as a list; put a shell test in quotes."
+        raise Problem("must start with a program", hint if argv and argv[0] else "")
+    return argv
+
+
+def _command(value: Any) -> list[str]:
+    if isinstance(value, str) and " " in value and not is_template(value) and not value.startswith("/"):
+        raise must_be("a list of arguments", value, "For example: `command: [aider, --yes]`.")
+    _argv(value)
+    return ["" if each is None else each for each in flattened(value)]
+
+
+def _script(value: Any) -> Any:
+    if isinstance(value, tuple):  # a Script, already rendered
+        return value
+    if isinstance(value, str) and not isinstance(value, Text):
+        raise Problem("must be written in the file, since a value is never code", "Or add `| shell`.")
+    if not text(value).strip() or value[0] in SMART_QUOTES:
+        raise must_be("a shell command", value)
+    return value
+
+
+def _flags(value: Any) -> tuple[str, ...]:
+    if isinstance(value, list):
+        return tuple(_argument(each) for each in flattened(value) if each is not None)
+    if not isinstance(value, dict):
+        raise must_be("a list or a map", value, "For example: `[--max-turns, 10]` or `{max_turns: 10}`.")
+    words: list[str] = []
+    for key, given in value.items():
+        flag = str(key) if key.startswith("-") else ("-" if len(key) == 1 else "--") + key.replace("_", "-")
+        for each in flattened(given):
+            data = plain(each)
+            if data is True:
+                words.append(flag)
+            elif data is not None and data is not False:
+                words += [flag, _argument(data)]
+    return tuple(words)
+
+
+def _variables(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise must_be("a map of names to values", value, "Write each as `NAME: value`.")
+    for name in value:
+        if not name or "=" in name or "\0" in name:
+            raise must_be("a map of names to values", name, "Write each as `NAME: value`.")
+    return {str(name): _argument(each) for name, each in value.items() if each is not None}
+
+
+def _map(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    raise must_be("a map", value, "Write each entry as `name: …`, with no `-` before it.")
+
+
+def _expression(value: Any) -> Any:
+    if isinstance(value, str) and value.strip():
+        return value
+    raise must_be("an expression", value, "For example: `vars.mode == 'fast'`.")
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, list) or (isinstance(value, str) and value.strip()):
+        return value
+    raise must_be("a list, or an expression that gives one", value)
+
+
+def _list(value: Any) -> Any:
+    if isinstance(value, list) and value:
+        return value
+    raise must_be("a list of at least one value", value)
+
+
+_DURATIONS: Schema = {"type": ["number", "string"], "minimum": 0, "pattern": f"^({_DURATION})$"}
+
+Prose = Annotated[str | None, Rule(text, TEXT)]
+Template = Annotated[str | None, Rule(_template, TEXT)]
+Name = Annotated[str | None, Rule(_name, TEXT)]
+Names = Annotated[tuple[str, ...], Rule(_names, _TEXTS)]
+Choices = Annotated[tuple[str, ...], Rule(_choices, {"type": "array", "minItems": 1})]
+_BOOLEAN = Rule(boolean, {"anyOf": [{"type": "boolean"}, {"enum": list(_BOOLEANS)}]})
+Boolean = Annotated[bool, _BOOLEAN]
+MaybeBoolean = Annotated[bool | None, _BOOLEAN]
+Count = Annotated[int, _whole(0)]
+Positive = Annotated[int | None, _whole(1)]
+Delay = Annotated[float | None, Rule(_seconds, _DURATIONS)]
+Timeout = Annotated[float | None, Rule(_timeout, _DURATIONS)]
+Globs = Annotated[tuple[str, ...] | None, Rule(_globs, _TEXTS)]
+Paths = Annotated[tuple[str, ...] | None, Rule(_names, _TEXTS)]
+Command = Annotated[list[str] | None, Rule(_command, _TEXTS)]
+Script = Annotated[Any, Rule(_script, TEXT)]
+Scripts = Annotated[tuple[Any, ...], Rule(lambda value: tuple(map(_script, flattened(value))), _TEXTS)]
+Run = Annotated[Any, Rule(lambda value: _argv(value) if isinstance(value, list) else _script(value), _TEXTS)]
+Flags = Annotated[tuple[str, ...], Rule(_flags, {"type": ["array", "object"]})]
+Variables = Annotated[
+    dict[str, str],
+    Rule(_variables, {"type": "object", "additionalProperties": {"type": [*TEXT["type"], "null"]}}),
+]
+MAP = Rule(_map, {"type": "object"})  # for a map whose entries are validated one by one
+AnyMap = Annotated[Any, MAP]
+AnyList = Annotated[Any, Rule(_list, {"type": "array", "minItems": 1})]
+Expression = Annotated[Any, Rule(_expression, {"type": ["string", "boolean"]})]
+Items = Annotated[Any, Rule(_items, {"type": ["array", "string"]})]
+ShortOutputs = Annotated[Outputs | None, Rule(from_short_form, {"type": "object", "minProperties": 1})]
+SchemaOutputs = Annotated[Outputs | None, Rule(from_schema, {"type": "object"})]

@@ -1,0 +1,187 @@
+"""The filters, tests and functions that templates may use, and the null that passes through them."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined, Undefined, pass_context, pass_environment
+from jinja2.defaults import DEFAULT_NAMESPACE
+from jinja2.filters import FILTERS as DEFAULT_FILTERS
+from jinja2.filters import do_indent, make_attrgetter
+from jinja2.runtime import Context
+from jinja2.sandbox import safe_range
+from jinja2.tests import TESTS as DEFAULT_TESTS
+
+from loomfile.spec import limits
+from loomfile.spec.places import Problem
+from loomfile.spec.values import as_text, describe, plain, within_limit
+
+RENDERING = "<rendering>"  # not a name that a template can spell
+
+
+@dataclass
+class Rendering:
+    """One rendering's state; Jinja's context holds it under RENDERING."""
+
+    context: Mapping[str, Any]
+    write: Callable[[str], str]
+    steps: int = 0
+
+
+class CodeList(list[str]):
+    """What `shell` makes of a list: several commands."""
+
+
+class Null(Undefined):
+    """A known name with no value. It is empty as text, as a list and to `default`, and equals none."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Null)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Null":  # type: ignore[override]
+        return self
+
+    def as_plain(self) -> None:
+        return None
+
+
+NULL = Null("a value is null, so it cannot be compared or calculated with; give it a `| default(…)`")
+
+
+class Unknown(StrictUndefined):
+    """An unknown name: an error, unless `default` or `is defined` gets to it first."""
+
+    __slots__ = ()
+
+    def as_plain(self) -> None:
+        self._fail_with_undefined_error()
+
+
+def unknown(explain: Callable[[], Problem]) -> Unknown:
+    """The explanation searches for a near name, so it is worked out only if it is raised."""
+    return Unknown("unknown", exc=lambda _: explain())  # type: ignore[arg-type]
+
+
+@pass_context
+def _counted(context: Context, values: Iterable[Any] | None) -> list[Any]:
+    elements = [] if values is None else list(values)
+    rendering: Rendering = context[RENDERING]
+    rendering.steps += len(elements)
+    if rendering.steps > limits.TEMPLATE_STEPS:
+        raise Problem(f"the template's loops turn more than {limits.TEMPLATE_STEPS:,} times")
+    return elements
+
+
+@pass_context
+def _file(context: Context, value: Any) -> str:
+    rendering: Rendering = context[RENDERING]
+    try:
+        write = rendering.context["__file__"]
+    except KeyError:
+        raise Problem("the `file` filter works only in a stage") from None
+    return str(write(as_text(value)))
+
+
+@pass_environment
+def _join(environment: Environment, values: Any, d: str = "", attribute: str | int | None = None) -> str:
+    if attribute is not None:
+        values = map(make_attrgetter(environment, attribute), values)
+    texts = [] if values is None else [as_text(value) for value in values]
+    within_limit(sum(map(len, texts)) + len(d) * len(texts))
+    return d.join(texts)
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    absent = value is None or isinstance(value, Undefined)
+    return default_value if absent or (boolean and not value) else value
+
+
+def _length(value: Any) -> int:
+    return len(value) if hasattr(value, "__len__") else len(list(() if value is None else value))
+
+
+def _from_json(value: Any) -> Any:
+    if _is_none(value):
+        return NULL
+    try:
+        return json.loads(as_text(value))
+    except json.JSONDecodeError as error:
+        raise Problem(f"`from_json` was given {describe(value)}, which is not JSON: {error}") from error
+
+
+def _from_yaml(value: Any) -> Any:
+    from loomfile.spec.document import parse_data
+
+    text = as_text(value)
+    try:
+        data = parse_data(text)
+    except Problem as problem:
+        raise Problem(f"`from_yaml` cannot read {describe(text)}: {problem.message}") from problem
+    return NULL if data is None else data
+
+
+def _lines(value: Any) -> list[str]:
+    return [line.removesuffix("\r") for line in as_text(value).split("\n") if line.strip()]
+
+
+def _shell(value: Any) -> Any:
+    from loomfile.spec.shell import Code
+
+    data = plain(value)
+    return CodeList(Code(as_text(each)) for each in data) if isinstance(data, list) else Code(as_text(data))
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(plain(value), ensure_ascii=False, indent=indent)
+
+
+def _is_none(value: Any) -> bool:
+    return value is None or isinstance(value, Null)
+
+
+def _null_as(empty: Any, name: str) -> Callable[..., Any]:
+    """A filter of Jinja's that would refuse null."""
+    original: Any = DEFAULT_FILTERS[name]
+
+    def lenient(value: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(empty if _is_none(value) else value, *args, **kwargs)
+
+    return lenient
+
+
+# Nothing random: a prompt that differs each time could never be reused.
+FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() if name != "random"} | {
+    "_counted": _counted,
+    "count": _length,
+    "d": _default,
+    "default": _default,
+    "dictsort": _null_as({}, "dictsort"),
+    "file": _file,
+    "float": _null_as("", "float"),
+    "from_json": _from_json,
+    "from_yaml": _from_yaml,
+    "indent": lambda value, *args, **kwargs: do_indent(as_text(value), *args, **kwargs),
+    "int": _null_as("", "int"),
+    "join": _join,
+    "length": _length,
+    "lines": _lines,
+    "shell": _shell,
+    "string": as_text,
+    "tojson": _to_json,
+}
+TESTS: dict[str, Any] = {**DEFAULT_TESTS, "none": _is_none, "null": _is_none}
+GLOBALS: dict[str, Any] = {
+    "dict": dict,
+    "namespace": DEFAULT_NAMESPACE["namespace"],
+    "null": NULL,
+    "range": safe_range,
+}

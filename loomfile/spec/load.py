@@ -1,0 +1,204 @@
+"""Loading a pipeline. In order: parse, merge overrides, check the top level, read each stage with its
+defaults (following `uses`), check names and templates, check the graph's shape, build it.
+
+Every phase goes on past a mistake, so that the user sees them all at once.
+"""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from loomfile.model.errors import UsageError
+from loomfile.spec import limits
+from loomfile.spec.digest import config, digest
+from loomfile.spec.document import merged, read_document
+from loomfile.spec.draft import Draft, read_stage, written_names
+from loomfile.spec.find import yaml_named
+from loomfile.spec.graph import all_nodes, build_graph, check_cycles, check_revise, link_needs
+from loomfile.spec.models import CliDef
+from loomfile.spec.pipeline import Pipeline, Source
+from loomfile.spec.places import Map, Problem, Report, Text, choose_from, map_at
+from loomfile.spec.references import check_stage
+from loomfile.spec.sources import EXAMPLE, as_map, read_source
+from loomfile.spec.syntax import is_literal
+from loomfile.spec.variables import is_required, typed
+
+Objections = Callable[[Mapping[str, Any]], list[tuple[str, str]]]
+FindObjections = Callable[[str, CliDef | None], Objections | None]
+
+_CLI_SETTINGS = ("model", "effort", "system", "permissions", "flags")
+
+
+def load(files: Sequence[Path], objections: FindObjections, builtin: Collection[str]) -> Pipeline:
+    """The first file is the main one. Raises FileError with every mistake found."""
+    paths = [Path(os.path.abspath(file)) for file in files]
+    if len(paths) == 1 and (override := yaml_named(paths[0].parent, f"{paths[0].stem}.override")):
+        paths.append(override)
+    report = Report()
+    documents = _read_documents(paths, report)
+    root = read_source(paths[0], reduce(merged, documents), builtin, report)
+    loader = _Loader(root, objections, builtin, report)
+    drafts = loader.read_graph(root.file.stages, root, None, (root.path.resolve(),))
+    loader.check_workspace()
+    loader.check_graph(drafts)
+    report.raise_any()
+
+    graph = build_graph(drafts, root)
+    used = [source for source in loader.used.values() if source]
+    texts = {path: text for source in (root, *used) for path, text in source.templates.files.items()}
+    return Pipeline(
+        path=root.path,
+        graph=graph,
+        nodes=all_nodes(graph),
+        own_files=frozenset({*paths, *(source.path for source in used), *texts}),
+        digest=digest(documents, [source.written for source in used], texts.values()),
+        config=config(root.written, drafts),
+    )
+
+
+def _read_documents(paths: Sequence[Path], report: Report) -> list[Map]:
+    documents = []
+    for path in paths:
+        try:
+            documents.append(as_map(read_document(path, report), path))
+        except Problem as problem:
+            if problem.at is None:
+                raise UsageError(problem.sentence, problem.hint) from problem
+            report.add_problem(problem, problem.at)
+    if len(documents) < len(paths):
+        report.raise_any()
+    return documents
+
+
+class _Loader:
+    def __init__(
+        self, root: Source, objections: FindObjections, builtin: Collection[str], report: Report
+    ) -> None:
+        self.root = root
+        self.objections = objections
+        self.builtin = builtin
+        self.report = report
+        self.used: dict[Path, Source | None] = {}
+        self.count = 0
+
+    def read_graph(
+        self, stages: Map | None, source: Source, group: Draft | None, chain: tuple[Path, ...]
+    ) -> dict[str, Draft]:
+        """`chain` holds the file of each enclosing graph, and of this one."""
+        drafts: dict[str, Draft] = {}
+        if stages is None:
+            return drafts
+        for name, written in stages.items():
+            if name.startswith("x-"):
+                continue
+            self.count += 1
+            if self.count > limits.STAGES:
+                self.report.stop(name.place, f"the pipeline has more than {limits.STAGES:,} stages")
+            draft = drafts[str(name)] = read_stage(name, written, source, drafts, group, self.report)
+            if draft.kind == "group":
+                self.read_group(draft, chain)
+        if not drafts:
+            self.report.add(stages.place, "`stages` holds no stage", EXAMPLE)
+        return drafts
+
+    def read_group(self, group: Draft, chain: tuple[Path, ...]) -> None:
+        if len(chain) > limits.GROUP_DEPTH:
+            self.report.stop(group.name.place, f"groups are nested more than {limits.GROUP_DEPTH} deep")
+        if "stages" in group.written:
+            group.inner_source = group.source
+            group.inner = self.read_graph(group.stage.stages, group.source, group, (*chain, chain[-1]))
+        for name in written_names(group, "uses", self.report) if group.stage.uses else ():
+            if source := self.read_used(name, chain):
+                group.inner_source = source
+                group.inner = self.read_graph(
+                    source.file.stages, source, None, (*chain, source.path.resolve())
+                )
+                self.check_with(group, source)
+
+    def read_used(self, name: Text, chain: tuple[Path, ...]) -> Source | None:
+        path = Path(os.path.abspath(name.place.file.path.parent / name))
+        if (real := Path(os.path.realpath(path))) in chain:
+            circle = " → ".join(each.name for each in (*dict.fromkeys(chain[chain.index(real) :]), real))
+            self.report.add(name.place, f"these files use each other: {circle}", "To repeat, use `until`.")
+            return None
+        if path not in self.used:
+            self.used[path] = None
+            try:
+                written = as_map(read_document(path, self.report), path)
+                self.used[path] = read_source(path, written, self.builtin, self.report)
+            except Problem as problem:
+                self.report.add_problem(problem, name.place)
+        return self.used[path]
+
+    def check_with(self, group: Draft, used: Source) -> None:
+        given = group.written.get("with", map_at(group.written.value_place("uses")))
+        if not isinstance(given, Map):
+            return
+        definitions = used.file.vars
+        for name, value in given.items():
+            if name not in definitions:
+                self.report.add(
+                    name.place, f"{used.path.name} has no var `{name}`", choose_from(name, definitions)
+                )
+            elif is_literal(value):
+                try:
+                    typed(definitions[name], value)
+                except Problem as problem:
+                    self.report.add(given.value_place(name), f"`{name}` {problem.message}", problem.hint)
+        for name in definitions:
+            if name not in given and is_required(used, name):
+                message = f"{used.path.name} needs a value for its var `{name}`"
+                self.report.add(given.place, message, f"Add `with: {{{name}: …}}`.")
+
+    def check_graph(self, drafts: Mapping[str, Draft]) -> None:
+        for draft in drafts.values():
+            link_needs(draft, self.report)
+            check_stage(draft, self.report)
+            if draft.kind == "agent":
+                self.check_cli(draft.written, draft.stage, draft.source)
+            if draft.inner:
+                self.check_graph(draft.inner)
+        check_cycles(drafts, self.report)
+        for draft in drafts.values():
+            if draft.kind == "approval":
+                check_revise(draft, self.report)
+
+    def check_workspace(self) -> None:
+        workspace = self.root.file.workspace
+        if workspace and workspace.resolve:
+            written = self.root.written["workspace"]["resolve"]
+            written = written if isinstance(written, Map) else map_at(written.place, {"cli": written})
+            self.check_cli(written, workspace.resolve, self.root)
+
+    def check_cli(self, written: Map, model: Any, source: Source) -> None:
+        if model.cli is None or not is_literal(written["cli"]):
+            return
+        definition = source.file.clis.get(model.cli) or self.root.file.clis.get(model.cli)
+        if definition is None and model.cli not in self.builtin:
+            hint = choose_from(
+                model.cli, {**dict.fromkeys(self.builtin), **self.root.file.clis, **source.file.clis}
+            )
+            hint += "" if hint.startswith("Did") else " Or define it under `clis`."
+            self.report.add(written.value_place("cli"), f"there is no CLI `{model.cli}`", hint.strip())
+            return
+        if definition and not _is_sound(definition, self.builtin):
+            return
+        literal = {
+            key: list(model.flags) if key == "flags" else getattr(model, key)
+            for key in _CLI_SETTINGS
+            if key in model.model_fields_set and is_literal(written[key])
+        }
+        if check := self.objections(model.cli, definition):
+            for key, why in check(literal):
+                self.report.add(written.value_place(key if key in written else "cli"), why)
+
+
+def _is_sound(definition: CliDef, builtin: Collection[str]) -> bool:
+    """A definition that was reported as wrong cannot be asked what it supports."""
+    try:
+        definition.uses  # noqa: B018
+    except Problem:
+        return False
+    return definition.like in builtin if definition.like else bool(definition.command)

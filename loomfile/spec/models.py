@@ -1,0 +1,224 @@
+"""Every key of a pipeline file. The JSON Schema is generated from these.
+
+To add a key of a stage: declare it here, give `settings.Settings` a field of the same name, and describe
+it in docs/pipeline-file.md. It is then checked, rendered and open to `defaults`.
+
+A loaded model holds what is known before running: a key whose template does not yet fit its type has its
+default. `settings` renders the stage and validates the result with the same model.
+"""
+
+from functools import cache
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from loomfile.spec import fields as f
+from loomfile.spec.syntax import parse
+
+CALL_NAMES = frozenset({"prompt", "prompt_file", "model", "permissions"})
+
+
+def key(description: str, default: Any = None, name: str | None = None) -> Any:
+    return Field(default, description=description, alias=name)
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    shorthand: ClassVar[str | None] = None  # the key that a value other than a map stands for
+    fixed: ClassVar[frozenset[str]] = frozenset()  # keys that are never templates
+
+    @model_validator(mode="before")
+    @classmethod
+    def _written_keys(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: each for name, each in value.items() if each is not None and name[:2] != "x-"}
+        return {cls.shorthand: value} if cls.shorthand else value
+
+
+class Retry(Model):
+    """How often to try again after a failure."""
+
+    shorthand = "times"
+    times: f.Count = key("How many more tries a failed stage gets.", ...)
+    delay: f.Delay = key("How long to wait before each, such as 30s.")
+
+
+class Service(Model):
+    """A process that runs beside the stage, in its worktree, on a free $PORT."""
+
+    shorthand = "run"
+    run: f.Script = key("The shell command that starts the service.", ...)
+    ready: f.Script = key("A shell command that succeeds once the service is ready.")
+
+
+class Stage(Model):
+    fixed = frozenset({"needs", "uses", "revise", "stages", "description"})
+
+    description: f.Prose = key("What the stage is for, shown to people.")
+    needs: f.Names = key("The stage, or list of stages, that must end first.", ())
+    if_: f.Expression = key("An expression; the stage is skipped unless it is true.", name="if")
+    for_each: f.Items = key("A list, or an expression that gives one; the stage runs once per `item`.")
+    parallel: f.Positive = key("How many items of `for_each` run at once.")
+    sequential: f.Boolean = key("Start each item from the files that the last successful one left.", False)
+    handoff: f.Template = key("A template of what later stages are told. Default: the text and outputs.")
+    timeout: f.Timeout = key("How long the stage may take: 90, 90s, 1h30m. Agents default to 1h.")
+
+    @property
+    def until(self) -> Any:
+        return getattr(self, "until_", None)
+
+
+class Work(Stage):
+    """What agents, shell stages and groups share."""
+
+    writes: f.Globs = key("Globs of the files that it may change; [] for none. Default: all.")
+    merge: f.Boolean = key("Set to false to keep its file changes from later stages.", True)
+    allow_failure: f.Boolean = key("Let later stages, and later items, go on if it fails.", False)
+    always: f.Boolean = key("Run however its needs ended, uncached, and pass their failure on.", False)
+    cache: f.MaybeBoolean = key("Whether a recorded result may be reused.")
+    env: f.Variables = key("Variables added to the environment.", {})
+    cwd: f.Name = key("The folder to run in, relative to the pipeline's folder.")
+
+
+class Process(Work):
+    """What agents and shell stages share."""
+
+    outputs: f.ShortOutputs = key("Typed fields of the result, by name; a name ending in ? is optional.")
+    schema_: f.SchemaOutputs = key("A JSON Schema of the result, in place of `outputs`.", name="schema")
+    reads: f.Globs = key("Globs of the files that its result depends on. Default: all.")
+    artifacts: f.Globs = key("Globs of files that reach later stages but never the final diff.", ())
+    services: dict[str, Service] = key("Processes to run beside the stage, by name.", {})
+    retry: Retry = key("Tries after a failure: a number, or {times, delay}.")
+
+
+class AgentStage(Process):
+    """A stage that gives a prompt to a coding agent's CLI."""
+
+    prompt: f.Prose = key("What the agent is asked to do.")
+    prompt_file: f.Name = key("A file that holds the prompt, relative to this file.")
+    cli: f.Name = key("The agent CLI: a built-in one, or one named under `clis`.")
+    model: f.Name = key("The model, as the CLI names it.")
+    effort: f.Name = key("The reasoning effort, as the CLI names it.")
+    system: f.Prose = key("Text added to the CLI's own system prompt.")
+    flags: f.Flags = key("More arguments for the CLI: a list, or a map such as {max_turns: 10}.", ())
+    permissions: Annotated[str | None, f.one_of("read-only", "edit", "full")] = key(
+        "What the agent may do. Default: edit, or read-only with `writes: []`."
+    )
+    verify: f.Scripts = key("A shell command, or a list, that must pass after each reply.", ())
+    rounds: f.Positive = key("The most replies that the agent gets to pass its checks.", 3)
+
+
+class ShellStage(Process):
+    """A stage that runs a command."""
+
+    run: f.Run = key("A bash script, run with -e -o pipefail, or a list of arguments.")
+
+
+class ApprovalStage(Stage):
+    """A stage that waits for a person's answer."""
+
+    approve: f.Prose = key("The question to ask.")
+    choices: f.Choices = key("The answers that pass; the one given is in `outputs.choice`.", ())
+    revise: f.Name = key("An earlier agent or group beside it, to which a rejection's message goes back.")
+
+
+class GroupStage(Work):
+    """A stage made of stages."""
+
+    stages: f.AnyMap = key("The group's stages, by name.")
+    uses: f.Name = key("Another pipeline file to run as this group, relative to this file.")
+    with_: f.AnyMap = key("Values for the vars of the file that `uses` names.", name="with")
+    until_: f.Expression = key("An expression; the group repeats until it is true.", name="until")
+    rounds: f.Positive = key("The most rounds that `until` gets.", 3)
+
+
+class VarDef(Model):
+    """A value that the user gives with --var, or another file with `with`."""
+
+    shorthand = "default"
+    fixed = frozenset({"description", "type", "choices"})
+
+    description: f.Prose = key("What the var means, shown when it is missing.")
+    default: Any = key("Its value when none is given. Without one the var is required.")
+    type: Annotated[str | None, f.one_of("string", "integer", "number", "boolean", "list", "json")] = key(
+        "What a given value is read as. Default: as the default is."
+    )
+    choices: f.AnyList = key("The only values that it may have.")
+
+
+class CliDef(Model):
+    """An agent CLI of your own."""
+
+    fixed = frozenset({"like"})
+
+    command: f.Command = key("Its arguments, which may use prompt, prompt_file, model and permissions.")
+    like: f.Name = key("A built-in CLI that it behaves as; `command` then replaces only the executable.")
+
+    @property
+    def uses(self) -> frozenset[str]:
+        """Which of prompt, prompt_file, model and permissions the command names."""
+        return CALL_NAMES & {found.path[0] for word in self.command or () for found in parse(word).references}
+
+
+class Resolver(Model):
+    """The agent that settles merge conflicts."""
+
+    shorthand = "cli"
+    cli: f.Name = key("The agent CLI.", ...)
+    model: f.Name = key("The model, as the CLI names it.")
+
+
+class Workspace(Model):
+    """Where stages run."""
+
+    mode: Annotated[str | None, f.one_of("worktree", "in-place")] = key(
+        "Default: worktree in a git repository, else in-place."
+    )
+    copy_: f.Globs = key("Globs of ignored files, such as .env, to copy into each worktree.", (), "copy")
+    setup: f.Scripts = key("A shell command, or a list, run once in each worktree.", ())
+    resolve: Resolver = key("The agent that settles merge conflicts: {cli, model}.")
+
+
+class PipelineFile(Model):
+    """A loom pipeline: a graph of coding agents, shell commands and approvals."""
+
+    fixed = frozenset({"version", "name", "description", "vars", "defaults", "env_file", "clis", "stages"})
+
+    version: f.Positive = key("The version of this format: 1.", 1)
+    name: f.Prose = key("The pipeline's name, shown to people.")
+    description: f.Prose = key("What the pipeline is for.")
+    vars: Annotated[dict[str, VarDef], f.MAP] = key("Values set with --var: a default, or a definition.", {})
+    defaults: f.AnyMap = key("Keys applied to every agent and shell stage that takes them.")
+    env: f.Variables = key("Variables added to every stage's environment.", {})
+    env_file: f.Paths = key("A .env file, or a list, whose variables are added to the environment.")
+    clis: Annotated[dict[str, CliDef], f.MAP] = key("Agent CLIs of your own, by name.", {})
+    workspace: Annotated[Workspace | None, f.MAP] = key("Where stages run, and how a worktree is prepared.")
+    stages: f.AnyMap = key("The stages, by name.")
+
+
+STAGES: dict[str, type[Stage]] = {
+    "agent": AgentStage,
+    "shell": ShellStage,
+    "approval": ApprovalStage,
+    "group": GroupStage,
+}
+KIND_KEYS = {
+    "prompt": "agent",
+    "prompt_file": "agent",
+    "run": "shell",
+    "approve": "approval",
+    "stages": "group",
+    "uses": "group",
+}
+# Rendered before the items of `for_each` are known.
+FLOW_KEYS = frozenset({"allow_failure", "always", "parallel", "sequential"})
+
+
+@cache
+def keys_of(model: type[Model]) -> dict[str, str]:
+    """Each key as it is written, and its attribute."""
+    return {field.alias or name: name for name, field in model.model_fields.items()}
+
+
+DEFAULT_KEYS = frozenset({*keys_of(AgentStage), *keys_of(ShellStage)} - {*KIND_KEYS, "needs", "for_each"})

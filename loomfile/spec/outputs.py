@@ -1,0 +1,253 @@
+"""A stage's typed outputs: the short form, checking a value, and finding one in a reply."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+from loomfile.spec.places import Problem, did_you_mean
+from loomfile.spec.syntax import dotted, is_literal, is_template
+from loomfile.spec.values import describe, plain
+
+Schema = dict[str, Any]
+
+_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_TYPES = tuple(_TYPE_OF.values())
+_TYPE_WORDS = {
+    "string": "a string",
+    "integer": "an integer",
+    "number": "a number",
+    "boolean": "true or false",
+    "array": "a list",
+    "object": "an object",
+    "null": "null",
+}
+_OTHER_SPELLINGS = {"str": "string", "text": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_FORMS = "Use string, integer, number, boolean, list[T], a list of allowed values, or a map of fields."
+_MOST_PROBLEMS = 20
+
+_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+_TOKEN = re.compile(rf"\s*(?:([\[{{])|([\]}}])|{_STRING}|[-+.,:0-9eE]+|true|false|null)")
+_OPENING_FENCE = re.compile(r"(`{3,}|~{3,})[\w ]*\Z")
+
+
+class Outputs:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Outputs) and self.schema == other.schema
+
+    def __repr__(self) -> str:
+        return f"Outputs({self.schema!r})"
+
+    def problems(self, value: Any) -> list[str]:
+        """What is wrong with a value, in words for the agent."""
+        from referencing.exceptions import Unresolvable
+
+        try:
+            errors = self._validator.iter_errors(self._optional(value, self.schema, fill=False))
+            found = [text for error in islice(errors, _MOST_PROBLEMS) for text in _explain(error)]
+        except RecursionError:
+            return ["the value is nested too deeply, or the schema refers to itself without end"]
+        except Unresolvable as error:
+            return [f"the schema refers to `{error.ref}`, which is not in it"]
+        return list(dict.fromkeys(found))
+
+    def fill(self, value: Any) -> Any:
+        """The value with None for each absent optional field, at any depth."""
+        return self._optional(value, self.schema, fill=True)
+
+    def extract(self, reply: str) -> tuple[Any, str] | None:
+        """The last JSON value in a reply, and the prose around it."""
+        kind = self.schema.get("type")
+        with suppress(ValueError, RecursionError):
+            return json.loads(reply, parse_constant=int), ""  # int() refuses NaN and Infinity
+        # Prose is full of `[1]`, so a list counts only where one may be wanted.
+        opener = r"\[" if kind == "array" else r"\{" if kind == "object" else r"[\[{]"
+        for start, end in reversed(list(_balanced(reply, re.compile(opener)))):
+            with suppress(ValueError, RecursionError):
+                return json.loads(reply[start:end]), _prose(reply[:start].rstrip(), reply[end:].lstrip())
+        return None
+
+    @cached_property
+    def _validator(self) -> Any:
+        from referencing import Registry
+
+        return _dialect(self.schema)(self.schema, registry=Registry())  # an empty registry fetches nothing
+
+    def _optional(self, value: Any, schema: Any, fill: bool) -> Any:
+        """Null and absent mean the same for an optional field: make all of them one or the other."""
+        if not isinstance(schema, dict):
+            return value
+        for part in (_target(self.schema, schema.get("$ref")), *schema.get("allOf", ())):
+            value = self._optional(value, part, fill)
+        if isinstance(value, list):
+            return [self._optional(element, schema.get("items"), fill) for element in value]
+        if not isinstance(value, dict):
+            return value
+        fields = schema.get("properties", {})
+        optional = [name for name in fields if name not in schema.get("required", ())]
+        result = {name: self._optional(each, fields.get(name), fill) for name, each in value.items()}
+        if fill:
+            return result | {name: None for name in optional if name not in result}
+        return {name: each for name, each in result.items() if each is not None or name not in optional}
+
+
+def from_short_form(fields: Any) -> Outputs:
+    if not isinstance(fields, dict) or not fields:
+        hint = "For example: `outputs: {verdict: [pass, revise], notes: string}`."
+        raise Problem(f"`outputs` must be a map of field names to types, not {describe(fields)}", hint)
+    problems: list[Problem] = []
+    schema = _compile(fields, fields, problems)
+    if problems:
+        problems[0].others = problems[1:]
+        raise problems[0]
+    return Outputs(schema)
+
+
+def _compile(form: Any, near: Any, problems: list[Problem]) -> Schema:
+    def refuse(message: str, hint: str = _FORMS) -> Schema:
+        problems.append(Problem(message, hint, getattr(form, "place", None) or getattr(near, "place", None)))
+        return {}
+
+    if is_template(form):
+        return {}  # anything, until it is rendered
+    if isinstance(form, dict) and form:
+        fields: Schema = {}
+        for name, each in form.items():
+            schema = _compile(each, name, problems)
+            if name.removesuffix("?") in fields:
+                refuse(f"the field `{name.removesuffix('?')}` is given twice", "Keep one of them.")
+            fields[name.removesuffix("?")] = _or_null(schema) if name.endswith("?") else schema
+        required = [str(name) for name in form if not name.endswith("?")]
+        return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
+    if isinstance(form, list) and len(form) == 1 and isinstance(form[0], dict | list):
+        return {"type": "array", "items": _compile(form[0], form, problems)}
+    if isinstance(form, list) and len(form) == 1 and form[0] in _TYPES:
+        return refuse(f"this allows only the word `{form[0]}`", f'For a list, write "list[{form[0]}]".')
+    if isinstance(form, list) and form and all(isinstance(each, str | int | float) for each in form):
+        values = plain(form)
+        kinds = {_TYPE_OF[type(each)] for each in values}
+        return {"type": kinds.pop(), "enum": values} if len(kinds) == 1 else {"enum": values}
+    if not isinstance(form, str):
+        return refuse(f"{describe(form)} is not a type of output")
+    name, depth = form.replace(" ", ""), 0
+    while name.startswith("list[") and name.endswith("]") and depth < 20:
+        name, depth = name[5:-1], depth + 1
+    if name not in _TYPES:
+        if name.endswith("?"):
+            return refuse(f"there is no type `{form}`", "For an optional field, put the `?` after its name.")
+        hint = did_you_mean(_OTHER_SPELLINGS.get(name, name), _TYPES)
+        return refuse(f"there is no type `{name}`", hint or _FORMS)
+    schema = {"type": name}
+    for _ in range(depth):
+        schema = {"type": "array", "items": schema}
+    return schema
+
+
+def _or_null(schema: Schema) -> Schema:
+    kind = {"type": [schema["type"], "null"]} if "type" in schema else {}
+    return schema | kind | ({"enum": [*schema["enum"], None]} if "enum" in schema else {})
+
+
+def from_schema(written: Any) -> Outputs:
+    if not isinstance(written, dict):
+        raise Problem(f"`schema` must be a JSON Schema, written as a map, not {describe(written)}")
+    if not is_literal(written):
+        return Outputs({})
+    schema = plain(written)
+    if wrong := _schema_mistake(json.dumps(schema)):
+        path, message = wrong
+        for step in path:
+            written = written[step] or written
+            if not isinstance(written, dict | list):
+                break
+        raise Problem(f"this is not a valid JSON Schema: {message}", at=getattr(written, "place", None))
+    for reference in _references(written):
+        if not reference.startswith("#") or (reference[1:2] == "/" and _target(schema, reference) is None):
+            hint = "loom fetches nothing. Put the definition under `$defs` and write `#/$defs/NAME`."
+            raise Problem(f"`{reference}` is not in this schema", hint, getattr(reference, "place", None))
+    return Outputs(schema)
+
+
+@lru_cache(maxsize=256)
+def _schema_mistake(text: str) -> tuple[tuple[Any, ...], str] | None:
+    from jsonschema import SchemaError
+
+    schema = json.loads(text)
+    try:
+        _dialect(schema).check_schema(schema)
+    except SchemaError as error:
+        return tuple(error.absolute_path), error.message[:200]
+    return None
+
+
+def _dialect(schema: Schema) -> Any:
+    from jsonschema.validators import Draft202012Validator, validator_for
+
+    named = isinstance(schema.get("$schema"), str)
+    return validator_for(schema, Draft202012Validator) if named else Draft202012Validator
+
+
+def _references(schema: Any) -> Iterator[str]:
+    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+        yield schema["$ref"]
+    if isinstance(schema, dict | list):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            yield from _references(part)
+
+
+def _target(root: Schema, reference: Any) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    try:
+        return Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
+    except (Unresolvable, ValueError, TypeError):
+        return None
+
+
+def _explain(error: Any) -> list[str]:
+    path = tuple(error.absolute_path)
+    subject = f"`{dotted(path)}`" if path else "the value"
+    rule, wanted, value = error.validator, error.validator_value, error.instance
+    if rule == "required":
+        return [f"`{dotted((*path, name))}` is missing" for name in wanted if name not in value]
+    if rule == "additionalProperties" and "patternProperties" not in error.schema:
+        known = error.schema.get("properties", {})
+        extra = [dotted((*path, name)) for name in value if name not in known][:_MOST_PROBLEMS]
+        return [f"`{name}` is not one of the fields ({', '.join(known)})" for name in extra]
+    if rule == "type":
+        kinds = [wanted] if isinstance(wanted, str) else wanted
+        return [f"{subject} must be {' or '.join(_TYPE_WORDS[k] for k in kinds)}, not {describe(value)}"]
+    if rule == "enum":
+        allowed = ", ".join(json.dumps(each, ensure_ascii=False) for each in wanted)
+        return [f"{subject} must be one of {allowed}, not {describe(value)}"]
+    return [f"{subject}: {error.message.replace(repr(value), describe(value), 1)[:300]}"]
+
+
+def _balanced(text: str, opener: re.Pattern[str]) -> Iterator[tuple[int, int]]:
+    """Outermost bracketed spans made only of JSON's tokens. No part of the text is scanned twice."""
+    position = 0
+    while found := opener.search(text, position):
+        position, depth = found.start(), 0
+        while token := _TOKEN.match(text, position):
+            position = token.end()
+            depth += bool(token[1]) - bool(token[2])
+            if depth == 0:
+                yield found.start(), position
+                break
+
+
+def _prose(before: str, after: str) -> str:
+    fence = _OPENING_FENCE.search(before, max(0, len(before) - 40))
+    if fence and after.startswith(fence[1]):
+        before, after = before[: fence.start()], after[len(fence[1]) :]
+    return "\n\n".join(part for part in (before.strip(), after.strip()) if part)

@@ -1,0 +1,255 @@
+"""Checking the names in templates before anything runs, and noting which stages they wait for."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loomfile.spec import limits
+from loomfile.spec.draft import Draft
+from loomfile.spec.models import FLOW_KEYS, Stage
+from loomfile.spec.places import Place, Problem, Report, Text, choose_from, did_you_mean
+from loomfile.spec.syntax import (
+    Reference,
+    Step,
+    SyntaxProblem,
+    braced,
+    dotted,
+    has_markup,
+    name_hint,
+    parse,
+    templates_in,
+)
+from loomfile.spec.templates import Templates
+
+_CONTENT = ("text", "outputs", "stderr", "files", "diff", "artifacts")
+_OWN_FIELDS = (*_CONTENT, "status", "ok", "reason", "exit_code")
+FIELDS = (*_OWN_FIELDS, "handoff")
+_EXPRESSIONS = ("if", "until", "for_each")
+_IN_A_LOOP = "It exists only inside a group that has `until`."
+_WHERE = {
+    "item": "It exists only in a stage that has `for_each`.",
+    "round": _IN_A_LOOP,
+    "previous": _IN_A_LOOP,
+}
+
+
+class Scope(NamedTuple):
+    """What one key's templates can see."""
+
+    names: Collection[str]
+    vars: Collection[str]
+    stage: Draft | None = None
+    inner: Mapping[str, Draft] = {}  # a group's own stages, in its `until` and `handoff`
+    previous: Mapping[str, Draft] = {}
+
+
+class _Wrong(Problem):
+    """The reference is wrong at this step of its path."""
+
+    def __init__(self, depth: int, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.depth = depth
+
+
+def check_stage(draft: Draft, report: Report) -> None:
+    templates = draft.source.templates
+    for key, raw in draft.written.items():
+        if key in Stage.fixed or key in draft.refused:
+            continue
+        is_expression = key in _EXPRESSIONS and isinstance(raw, Text)
+        texts = [raw] if is_expression else list(templates_in(raw))
+        if key == "prompt_file" and isinstance(raw, Text) and not texts:
+            texts = _read(str(draft.stage.prompt_file), raw, raw.place, templates, report)
+        if not texts:
+            continue
+        scope = _scope(draft, key)
+        for text in texts:
+            for reference in check_template(text, scope, templates, report, is_expression):
+                path = reference.path
+                if (
+                    key.startswith("prompt")
+                    and path[0] == "stages"
+                    and path[2:3] in (("text",), ("handoff",))
+                ):
+                    draft.quotes.update(str(name) for name in path[1:2] if name is not None)
+
+
+def _scope(draft: Draft, key: str) -> Scope:
+    names = ["vars", "env", "stages", "diff"]
+    around = list(draft.enclosing())
+    per_item = around if key == "for_each" or key in FLOW_KEYS else [draft, *around]
+    if any("for_each" in each.written for each in per_item):
+        names.append("item")
+    loop = next((each for each in ([draft] if key == "until" else around) if "until" in each.written), None)
+    if loop:
+        names += ["round", "previous"]
+    if key == "handoff":
+        names += _OWN_FIELDS
+    inner = draft.inner if key in ("until", "handoff") else {}
+    return Scope(names, draft.source.file.vars, draft, inner, loop.inner if loop else {})
+
+
+def check_template(
+    text: Text, scope: Scope, templates: Templates, report: Report, is_expression: bool = False
+) -> list[Reference]:
+    """Report what is wrong in a template and the files it includes; return the names they use."""
+    references = []
+    for part, found in _with_includes(text, is_expression, templates, report, (), set()):
+        for reference in found:
+            references.append(reference)
+            try:
+                _check(reference, part, scope)
+            except _Wrong as wrong:
+                report.add(place_in(part, reference, wrong.depth), wrong.message, wrong.hint)
+    return references
+
+
+def _with_includes(
+    text: Text,
+    is_expression: bool,
+    templates: Templates,
+    report: Report,
+    chain: tuple[Path, ...],
+    seen: set[Path],
+) -> Iterator[tuple[Text, tuple[Reference, ...]]]:
+    if not (is_expression or has_markup(text)):
+        return
+    try:
+        parsed = parse(braced(text) if is_expression else text)
+    except SyntaxProblem as problem:
+        report.add(problem.place_in(text.place), problem.message, problem.hint)
+        return
+    yield text, parsed.references
+    chain = (*chain, text.place.file.path)
+    for name, line in parsed.includes:
+        place = text.place.find(re.escape(name), line) or text.place
+        for included in _read(name, text, place, templates, report):
+            path = included.place.file.path
+            if path in chain:
+                circle = " → ".join(each.name for each in (*chain[chain.index(path) :], path))
+                report.add(place, f"these files include each other: {circle}")
+            elif len(chain) > limits.INCLUDE_DEPTH:
+                report.add(place, f"includes are nested more than {limits.INCLUDE_DEPTH} deep")
+            elif path not in seen:
+                seen.add(path)
+                yield from _with_includes(included, False, templates, report, chain, seen)
+
+
+def _read(name: str, named_in: Text, place: Place, templates: Templates, report: Report) -> list[Text]:
+    try:
+        return [templates.read(templates.locate(name, templates.origin(named_in)))]
+    except Problem as problem:
+        hint = problem.hint or f"The path is relative to {named_in.place.file.name}."
+        report.add(problem.at or place, problem.message, hint)
+        return []
+
+
+def place_in(text: Text, reference: Reference, depth: int) -> Place:
+    """Where one step of a reference is written."""
+    steps = [re.escape(str(step)) if step is not None else r"[^\]]*" for step in reference.path[: depth + 1]]
+    pattern = r"(?<![\w.])" + "".join(rf"{step}[.\[\]'\"]+" for step in steps[:-1]) + rf"({steps[-1]})(?!\w)"
+    in_braces = text.place.find(r"\{[{%][^}]*?" + pattern, reference.line)
+    return in_braces or text.place.find(pattern, reference.line) or text.place
+
+
+def _check(reference: Reference, text: Text, scope: Scope) -> None:
+    path = reference.path
+    root, name = str(path[0]), None if len(path) < 2 or path[1] is None else str(path[1])
+    if root not in scope.names:
+        raise _Wrong(0, f"`{root}` is not known here", _root_hint(root, text, scope))
+    if root == "vars" and name is not None and name not in scope.vars:
+        hint = name_hint(name, scope.vars) or "Declare it under `vars`, above its first use."
+        raise _Wrong(1, f"there is no var `{name}`", hint)
+    if scope.stage is None or name is None:
+        return
+    if root == "previous":
+        _check_inner(scope.previous, path, 1)
+    elif root == "stages" and name in scope.inner:
+        _check_fields(scope.inner[name], path, 2)
+    elif root == "stages" and not (scope.inner is scope.stage.inner and scope.stage.unreadable):
+        try:
+            target = scope.stage.wait_for(name, lambda: place_in(text, reference, 1), scope.inner)
+        except Problem as problem:
+            raise _Wrong(1, problem.message, problem.hint) from None
+        _check_fields(target, path, 2)
+    elif root == "outputs":
+        _check_outputs(scope.stage, path, 1)
+
+
+def _root_hint(name: str, text: Text, scope: Scope) -> str:
+    if name in _WHERE and scope.stage:
+        if name == "item" and "for_each" in scope.stage.written:
+            return "This key is worked out before the items are."
+        return _WHERE[name]
+    if name in scope.vars:
+        return f"Did you mean `vars.{name}`?"
+    if scope.stage and (name in scope.stage.siblings or name in scope.inner):
+        return f"Did you mean `stages.{name}`?"
+    if name.isupper():
+        return f"Did you mean `env.{name}`?"
+    if not has_markup(text):
+        return did_you_mean(name, scope.names) or f"This is an expression, so text needs quotes: '{name}'."
+    raw = "If the braces are meant as text, put them between {% raw %} and {% endraw %}."
+    return (
+        did_you_mean(name, scope.names)
+        or f"The names here are {', '.join(dict.fromkeys(scope.names))}. {raw}"
+    )
+
+
+def _check_inner(stages: Mapping[str, Draft], path: tuple[Step, ...], depth: int) -> None:
+    if depth >= len(path) or path[depth] is None or not stages:
+        return
+    name = str(path[depth])
+    if name not in stages:
+        raise _Wrong(depth, f"the group has no stage `{name}`", choose_from(name, stages))
+    _check_fields(stages[name], path, depth + 1)
+
+
+def _check_fields(draft: Draft, path: tuple[Step, ...], depth: int, in_each: bool = False) -> None:
+    if depth >= len(path) or path[depth] is None or draft.kind is None:
+        return
+    name, owner = str(path[depth]), dotted(path[:depth])
+    fans_out = "for_each" in draft.written and not in_each
+    known = [*FIELDS, *["stages"] * (draft.kind == "group"), *["each"] * fans_out, *["item"] * in_each]
+    if name not in known:
+        schema = draft.output_schema() or {}
+        hint = f"Did you mean `outputs.{name}`?" if name in schema.get("properties", ()) else ""
+        hint = f"Did you mean `stages.{name}`?" if name in draft.inner else hint
+        hint = "Only a stage with `for_each` has it." if name == "each" else hint
+        raise _Wrong(depth, f"`{owner}` has no field `{name}`", hint or choose_from(name, known))
+    rest = path[depth + 1 :]
+    if fans_out and rest and name in ("outputs", "stages"):
+        hint = f"Take one, as in `{owner}.each[0].{name}`, or loop over `{owner}.each`."
+        raise _Wrong(depth, f"`{draft.name}` has `for_each`, so each item has its own `{name}`", hint)
+    if name == "each" and rest and isinstance(rest[0], str):
+        hint = f"Loop over it, or write `{owner}.each | map(attribute='{rest[0]}')`."
+        raise _Wrong(depth + 1, f"`{owner}.each` is a list, which has no field `{rest[0]}`", hint)
+    if name == "each":
+        _check_fields(draft, path, depth + 2, in_each=True)
+    elif name == "stages":
+        _check_inner(draft.inner, path, depth + 1)
+    elif name == "outputs":
+        _check_outputs(draft, path, depth + 1)
+
+
+def _check_outputs(draft: Draft, path: tuple[Step, ...], start: int) -> None:
+    schema: Any = draft.output_schema()
+    if schema is None and start < len(path) and path[start] is not None:
+        inner = "A group's results are those of its stages: `stages.GROUP.stages.NAME.outputs`."
+        hint = inner if draft.kind == "group" else "Declare them in that stage, with `outputs`."
+        raise _Wrong(start, f"`{draft.name}` has no outputs", hint)
+    for depth, step in enumerate(path[start:], start):
+        if not isinstance(schema, dict):
+            return
+        fields = schema.get("properties", {})
+        if "items" in schema and not isinstance(step, str):
+            schema = schema["items"]
+        elif step is None or str(step) in fields:
+            schema = fields.get(str(step))
+        elif schema.get("additionalProperties") is False and "patternProperties" not in schema:
+            raise _Wrong(
+                depth, f"`{dotted(path[:depth])}` has no field `{step}`", name_hint(str(step), fields)
+            )
+        else:
+            return

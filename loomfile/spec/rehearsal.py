@@ -1,0 +1,167 @@
+"""Rehearsal files, which script each stage's replies so that a pipeline runs with no agent."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from loomfile.model.errors import UsageError
+from loomfile.spec import fields as f
+from loomfile.spec.document import read_document
+from loomfile.spec.models import Model, key
+from loomfile.spec.pipeline import Node, Pipeline
+from loomfile.spec.places import File, Map, Place, Problem, Report, Text, choose_from, map_at, place_of
+from loomfile.spec.syntax import is_literal
+from loomfile.spec.validation import checked
+from loomfile.spec.values import as_text, describe, plain
+
+
+@dataclass(frozen=True)
+class Scripted:
+    """One reply. Nothing in it is a template."""
+
+    text: str = ""  # a gate's is the person's message
+    outputs: dict[str, Any] | None = None
+    files: dict[str, str | None] = field(default_factory=dict)  # None deletes
+    fail: bool | str = False
+    approve: bool | str | None = None  # text is a choice
+
+
+Replies = Literal["real"] | Scripted | tuple[Scripted, ...]
+
+
+def _files(value: Any) -> dict[str, str | None]:
+    if not isinstance(value, Map):
+        raise f.must_be("a map of paths to their content", value)
+    for name in value:
+        path = PurePosixPath(name)
+        if path.is_absolute() or not path.parts or {"..", ".git"} & {*path.parts} or "\0" in name:
+            raise Problem(f"`{name}` is not a file inside the workspace", "Give a relative path.", name.place)
+    return {str(name): None if content is None else f.text(content) for name, content in value.items()}
+
+
+def _boolean_or_text(value: Any) -> bool | str:
+    data = plain(value)
+    return data if isinstance(data, bool) else f.text(value)
+
+
+class _Reply(Model):
+    fixed = frozenset({"text", "outputs", "files", "fail", "approve"})
+
+    text: f.Prose = key("What the stage replies or prints.", "")
+    outputs: f.AnyMap = key("Its typed outputs.")
+    files: Annotated[dict[str, str | None], f.Rule(_files, {})] = key("What it writes, by path.", {})
+    fail: Annotated[bool | str, f.Rule(_boolean_or_text, {})] = key("Fail, with this message.", False)
+    approve: Annotated[bool | str | None, f.Rule(_boolean_or_text, {})] = key("An approval's answer.")
+
+
+def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
+    """Replies by stage path, such as `g.x`, or by instance, such as `g[0].x`. No key is a group's."""
+    path = Path(os.path.abspath(path))
+    report = Report()
+    written = _read(path, report)
+    entries: dict[str, Replies] = {}
+    real_groups: dict[str, Replies] = {}
+    for name, value in written.items():
+        if name.startswith("x-") or not (node := _node(name, pipeline, report)):
+            continue
+        if node.kind != "group":
+            entries[str(name)] = _replies(name, value, node, report)
+        elif value == "real":
+            real_groups |= {name + inner: "real" for inner in _inside(node)}
+        else:
+            hint = f"Write `real`, or script its stages one by one, as `{name}{next(iter(_inside(node)))}`."
+            report.add(name.place, f"`{name}` is a group, which has no reply of its own", hint)
+    entries = real_groups | entries
+    covered = {".".join(step.partition("[")[0] for step in name.split(".")) for name in entries}
+    missing = [name for name, node in pipeline.nodes.items() if node.kind != "group" and name not in covered]
+    if missing:
+        names = ", ".join(f"`{name}`" for name in missing[:30]) + ", …" * (len(missing) > 30)
+        hint = f"Give each a reply, or write `{missing[0]}: real` to run it for real."
+        report.add(written.place, f"the rehearsal does not say what to do for {names}", hint)
+    report.raise_any()
+    return entries
+
+
+def _read(path: Path, report: Report) -> Map:
+    start = Place(File(path, ""))
+    try:
+        document = read_document(path, report)
+    except Problem as problem:
+        if problem.at is None:
+            raise UsageError(problem.sentence, problem.hint) from problem
+        report.stop(problem.at, problem.message, problem.hint)
+    if document is not None and not isinstance(document, Map):
+        message = f"a rehearsal must be a map of stage names to replies, not {describe(document)}"
+        report.stop(place_of(document, start), message)
+    return document or map_at(start)
+
+
+def _node(name: Text, pipeline: Pipeline, report: Report) -> Node | None:
+    path, node = "", None
+    for step in name.split("."):
+        stage, bracket, index = step.partition("[")
+        path += f".{stage}" if node else stage
+        node = pipeline.nodes.get(path)
+        if node is None:
+            inner = [each for each in pipeline.nodes if each.endswith(f".{name}")]
+            hint = f"Did you mean `{inner[0]}`?" if inner else choose_from(name, pipeline.nodes)
+            report.add(name.place, f"the pipeline has no stage `{name}`", hint)
+            return None
+        if bracket and not ("for_each" in node.written and index.endswith("]") and index[:-1].isdecimal()):
+            hint = "A stage with `for_each` has the instances NAME[0], NAME[1] and so on."
+            report.add(name.place, f"`{step}` is not an instance of a stage", hint)
+            return None
+    return node
+
+
+def _inside(group: Node) -> list[str]:
+    """What follows the group's path in the path of each stage that runs in it."""
+    nodes = group.graph.nodes.values() if group.graph else ()
+    return [f".{node.name}{rest}" for node in nodes for rest in _inside(node) or [""]]
+
+
+def _replies(name: Text, value: Any, node: Node, report: Report) -> Replies:
+    if value == "real":
+        return "real"
+    if value is None or value == []:
+        report.add(
+            name.place, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply."
+        )
+        return Scripted()
+    if isinstance(value, list):
+        return tuple(_reply(each, place_of(each, name.place), node, report) for each in value)
+    return _reply(value, value.place, node, report)
+
+
+def _reply(value: Any, place: Place, node: Node, report: Report) -> Scripted:
+    if value is None or value == "real" or isinstance(value, list):
+        hint = "`real` stands for all of a stage's calls, so it cannot be in a list." * (value == "real")
+        report.add(place, f"a reply must be text or a map, not {describe(value)}", hint)
+        return Scripted()
+    written = value if isinstance(value, Map) else map_at(place, {"text": value})
+    reply = checked(_Reply, written, report)
+    is_gate = node.kind == "approval"
+    for name in ("outputs", "files", "fail") if is_gate else ("approve",):
+        if name in written:
+            message = f"`{node.path}` is {'' if is_gate else 'not '}an approval, so it cannot have `{name}`"
+            report.add(written.key_place(name), message, "To reject, write `approve: false`." * is_gate)
+    approve = _answer(reply.approve, written, node, report) if is_gate else None
+    return Scripted(reply.text or "", plain(reply.outputs), dict(reply.files), reply.fail, approve)
+
+
+def _answer(answer: bool | str | None, written: Map, gate: Node, report: Report) -> bool | str | None:
+    choices: tuple[str, ...] = getattr(gate.stage, "choices", ())
+    if answer is None:
+        hint = "Add `approve: true`, `approve: false` or a choice; or write `real` to be asked."
+        report.add(written.place, f"the reply for `{gate.path}` gives no answer", hint)
+        return None
+    if as_text(answer) in choices:
+        return as_text(answer)
+    if answer in ("yes", "no"):
+        answer = answer == "yes"
+    allowed: list[bool | str] = [*(choices or [True]), False]
+    if answer not in allowed and is_literal(gate.written.get("choices")):
+        message = f"`approve` must be {' or '.join(map(as_text, allowed))}, not `{as_text(answer)}`"
+        report.add(written.value_place("approve"), message)
+    return answer

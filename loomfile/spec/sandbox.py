@@ -1,0 +1,159 @@
+"""Rendering with Jinja, for the templates that hold more than plain paths."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import BaseLoader, Environment, Template, Undefined, nodes, pass_context
+from jinja2.environment import TemplateExpression
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import missing
+
+from loomfile.spec.filters import (
+    FILTERS,
+    GLOBALS,
+    NULL,
+    RENDERING,
+    TESTS,
+    CodeList,
+    Rendering,
+    Unknown,
+    unknown,
+)
+from loomfile.spec.jinja_syntax import lone_expression, parse_with_jinja
+from loomfile.spec.places import Problem
+from loomfile.spec.syntax import field, missing_field, parse, unknown_name
+from loomfile.spec.values import as_text, plain, within_limit
+
+_MAP_METHODS = frozenset({"get", "items", "keys", "values"})
+_LARGEST_NUMBER = 100_000  # bits
+
+
+class _LazyContext(Context):
+    """Asks loom's context only for the names that are used, since some run git to find their value."""
+
+    def resolve_or_missing(self, key: str) -> Any:
+        value = super().resolve_or_missing(key)
+        if value is not missing:
+            return value
+        context = self.parent[RENDERING].context
+        value = missing if key.startswith("_") else context.get(key, missing)
+        if value is missing:
+            return unknown(lambda: unknown_name(key, context))
+        if key == "env":
+            return _Environ(value)
+        return NULL if value is None else value
+
+
+class _Environ(Mapping[str, str]):
+    """Marks the environment, so that a miss does not list its variables."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
+
+    def __getitem__(self, name: str) -> str:
+        return self._variables[name]
+
+    def __iter__(self) -> Any:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+
+@pass_context  # which also keeps Jinja from writing constant expressions without asking
+def _finalize(context: Context, value: Any) -> str:
+    rendering: Rendering = context[RENDERING]
+    if isinstance(value, CodeList):
+        raise Problem(
+            "`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first."
+        )
+    return rendering.write(as_text(value))
+
+
+class _Includes(BaseLoader):
+    def __init__(self, read: Callable[[Path], str]) -> None:
+        self.read = read
+
+    def load(
+        self, environment: Environment, name: str, globals: MutableMapping[str, Any] | None = None
+    ) -> Template:
+        return _compile(environment, parse_with_jinja(str(self.read(Path(name)))).tree, Path(name))
+
+
+def _compile(environment: Environment, tree: nodes.Template, origin: Path) -> Template:
+    code = environment.compile(tree.set_environment(environment), str(origin))  # type: ignore[call-overload]
+    return Template.from_code(environment, code, environment.make_globals(None))
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    context_class = _LazyContext
+    intercepted_binops = frozenset({"+", "*", "**"})
+
+    def __init__(self, locate: Callable[[str, Path], Path], read: Callable[[Path], str]) -> None:
+        super().__init__(undefined=Unknown, finalize=_finalize, optimized=False, loader=_Includes(read))
+        self.filters, self.tests, self.globals = FILTERS, TESTS, GLOBALS
+        self._locate = locate
+        self._compiled: dict[tuple[str, Path, bool], Template] = {}
+
+    def text(
+        self, template: str, origin: Path, context: Mapping[str, Any], write: Callable[[str], str]
+    ) -> str:
+        pieces, size = [], 0
+        for piece in self._template(template, origin, False).generate({RENDERING: Rendering(context, write)}):
+            pieces.append(piece)
+            size += len(piece)
+            within_limit(size)
+        return "".join(pieces)
+
+    def value(self, template: str, origin: Path, context: Mapping[str, Any]) -> Any:
+        expression = TemplateExpression(self._template(template, origin, True), undefined_to_none=False)
+        return plain(expression({RENDERING: Rendering(context, str)}))
+
+    def _template(self, template: str, origin: Path, as_value: bool) -> Template:
+        key = (template, origin, as_value)
+        if key not in self._compiled:
+            tree = parse(template).tree
+            if as_value:
+                assign = nodes.Assign(nodes.Name("result", "store"), lone_expression(tree), lineno=1)
+                tree = nodes.Template([assign], lineno=1)
+            self._compiled[key] = _compile(self, tree, origin)
+        return self._compiled[key]
+
+    def join_path(self, template: str, parent: str) -> str:
+        return str(self._locate(template, Path(parent)))
+
+    def getattr(self, obj: Any, attribute: Any) -> Any:
+        """Data comes before methods, and a map shows nothing of the Python object behind it."""
+        if isinstance(obj, Undefined):
+            return obj
+        try:
+            value = field(obj, attribute)
+        except LookupError:
+            has_method = attribute in _MAP_METHODS if isinstance(obj, Mapping) else isinstance(attribute, str)
+            if has_method and hasattr(obj, attribute):
+                return super().getattr(obj, attribute)
+            return unknown(lambda: missing_field("env" if isinstance(obj, _Environ) else "", obj, attribute))
+        return NULL if value is None else value
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(argument, Undefined):
+            return argument
+        return self.getattr(obj, argument)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        return unknown(lambda: Problem(f"a template may not use `{attribute}`"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and isinstance(left, str | list) and isinstance(right, str | list):
+            within_limit(len(left) + len(right))
+        elif operator != "+" and isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _LARGEST_NUMBER:
+                raise Problem("the template calculates too large a number")
+        elif operator == "*":
+            for repeated, times in ((left, right), (right, left)):
+                if isinstance(repeated, str | list | tuple) and isinstance(times, int):
+                    within_limit(len(as_text(repeated)) * times)
+        return super().call_binop(context, operator, left, right)

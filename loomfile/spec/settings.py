@@ -1,0 +1,256 @@
+"""Rendering a stage's keys. What comes out is validated by the models that judged the file."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from loomfile.model.errors import TemplateError
+from loomfile.spec import models
+from loomfile.spec.fields import flattened
+from loomfile.spec.outputs import Outputs
+from loomfile.spec.pipeline import Node, Permissions, Pipeline, Source
+from loomfile.spec.places import Map, Problem, Text
+from loomfile.spec.shell import Code, Script, Weaver
+from loomfile.spec.syntax import is_template, parse
+from loomfile.spec.templates import Context, Templates, failure
+from loomfile.spec.validation import explain
+from loomfile.spec.values import as_text, plain
+
+M = TypeVar("M", bound=models.Model)
+
+AGENT_TIMEOUT = 3600.0
+
+
+class Retry(NamedTuple):
+    times: int
+    delay: float | None
+    any_failure: bool  # else only rate limits and server errors
+
+
+class Service(NamedTuple):
+    run: Script
+    ready: Script | None
+
+
+class Flow(NamedTuple):
+    """What must be known before a stage's items are."""
+
+    allow_failure: bool = False
+    always: bool = False
+    parallel: int | None = None
+    sequential: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One instance of a stage, rendered. A key that its kind lacks has its default."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    reads: tuple[str, ...] | None = None
+    writes: tuple[str, ...] | None = None
+    artifacts: tuple[str, ...] = ()
+    merge: bool = True
+    cache: bool | None = None
+    timeout: float | None = None
+    retry: Retry = Retry(0, None, False)  # noqa: RUF009
+    services: dict[str, Service] = field(default_factory=dict)
+    outputs: Outputs | None = None
+    run: Script | tuple[str, ...] | None = None
+    prompt: str = ""
+    cli: str = ""
+    model: str | None = None
+    effort: str | None = None
+    system: str | None = None
+    flags: tuple[str, ...] = ()
+    permissions: Permissions = "edit"
+    verify: tuple[Script, ...] = ()
+    rounds: int = 3
+    question: str = ""
+    choices: tuple[str, ...] = ()
+    with_: dict[str, Any] = field(default_factory=dict)
+
+
+class WorkspaceSettings(NamedTuple):
+    mode: str | None = None
+    copy: tuple[str, ...] = ()
+    setup: tuple[Script, ...] = ()
+    resolve: tuple[str, str | None] | None = None
+
+
+_RENDERED_ELSEWHERE = {"if", "for_each", "until", "handoff", *models.FLOW_KEYS, *models.Stage.fixed}
+_SETTING_NAMES = frozenset(each.name for each in fields(Settings))
+_RENAMED = {"approve": "question", "schema_": "outputs"}
+
+
+def flow(node: Node, context: Context) -> Flow:
+    keys = [key for key in node.written if key in models.FLOW_KEYS]
+    if not keys:
+        return Flow()
+    stage = _rendered(type(node.stage), node.written, keys, node.source.templates, context)
+    return Flow(**{key: getattr(stage, key) for key in keys})
+
+
+def settings(node: Node, context: Context) -> Settings:
+    keys = [key for key in node.written if key not in _RENDERED_ELSEWHERE]
+    stage: Any = _rendered(type(node.stage), node.written, keys, node.source.templates, context)
+    given = {_RENAMED.get(name, name): getattr(stage, name) for name in stage.model_fields_set}
+    if "retry" in given:
+        given["retry"] = Retry(stage.retry.times, stage.retry.delay, True)
+    if "services" in given:
+        given["services"] = {name: Service(each.run, each.ready) for name, each in stage.services.items()}
+    if "with_" in given:
+        given["with_"] = plain(stage.with_)
+    if node.kind == "agent":
+        given = _agent(node, given, context)
+    if node.kind == "shell" and "run" not in given:
+        raise _keyed("run", failure(node.written["run"], "the command is empty"))
+    return Settings(**{name: value for name, value in given.items() if name in _SETTING_NAMES})
+
+
+def _agent(node: Node, given: dict[str, Any], context: Context) -> dict[str, Any]:
+    key = "prompt" if "prompt" in node.written else "prompt_file"
+    if "prompt_file" in given:
+        templates, written = node.source.templates, node.written[key]
+        try:
+            template = templates.read(templates.locate(given[key], templates.origin(written)))
+            given["prompt"] = templates.text(template, context)
+        except Problem as problem:
+            raise _keyed(key, failure(written, problem.message, problem.hint)) from problem
+        except TemplateError as error:
+            raise _keyed(key, error) from error
+    for name, written_key in (("prompt", key), ("cli", "cli")):
+        if not given.get(name, "").strip():
+            raise _keyed(written_key, failure(node.written[written_key], "it is empty once rendered"))
+    permissions = "read-only" if given.get("writes") == () else "edit"
+    return {"timeout": AGENT_TIMEOUT, "retry": Retry(2, None, False), "permissions": permissions} | given
+
+
+def file_env(source: Source, context: Context) -> dict[str, str]:
+    if source.written.get("env") is None:
+        return {}
+    return _rendered(models.PipelineFile, source.written, ["env"], source.templates, context).env
+
+
+def workspace_settings(pipeline: Pipeline, context: Context) -> WorkspaceSettings:
+    source = pipeline.graph.source
+    if not (written := source.written.get("workspace")):
+        return WorkspaceSettings()
+    keys = written.keys() & models.keys_of(models.Workspace)
+    workspace = _rendered(models.Workspace, written, keys, source.templates, context)
+    resolve = (workspace.resolve.cli or "", workspace.resolve.model) if workspace.resolve else None
+    return WorkspaceSettings(workspace.mode, workspace.copy_ or (), workspace.setup, resolve)
+
+
+def cli_command(
+    source: Source, definition: models.CliDef, context: Context
+) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The command's arguments, and which of prompt, prompt_file, model and permissions it uses."""
+    try:
+        words = _render(definition.command or [], source.templates, context)
+    except TemplateError as error:
+        raise _keyed("command", error) from error
+    return tuple(str(as_text(word)) for word in flattened(words)), definition.uses
+
+
+def _rendered(
+    model: type[M], written: Map, keys: Collection[str], templates: Templates, context: Context
+) -> M:
+    values = {}
+    for key in keys:
+        try:
+            values[key] = _RENDERERS.get(key, _render)(written[key], templates, context)
+        except TemplateError as error:
+            raise _keyed(key, error) from error
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = next(explain(model, error.errors()[0], written))
+        raise TemplateError(f"{problem.at}: once rendered, {problem.message}", problem.hint) from error
+
+
+def _keyed(key: str, error: TemplateError) -> TemplateError:
+    return TemplateError(f"`{key}` at {error.message}", error.hint)
+
+
+def _render(raw: Any, templates: Templates, context: Context) -> Any:
+    """Unlike `Templates.value`, this leaves a literal as typed, for its key to interpret."""
+    if isinstance(raw, dict):
+        return {key: _render(value, templates, context) for key, value in raw.items()}
+    if isinstance(raw, list):
+        return [_render(value, templates, context) for value in raw]
+    return templates.value(raw, context) if is_template(raw) else raw
+
+
+def _optional_name(raw: Any, templates: Templates, context: Context) -> Any:
+    value = _render(raw, templates, context)
+    return None if value == "" else value
+
+
+def _prose(raw: Any, templates: Templates, context: Context) -> Any:
+    return templates.text(raw, context)
+
+
+def _writes(raw: Any, templates: Templates, context: Context) -> Any:
+    """A list of files that turns out null must allow nothing, not everything."""
+    return [_render(raw, templates, context)]
+
+
+def _env(raw: Any, templates: Templates, context: Context) -> Any:
+    if not isinstance(raw, dict):
+        return _render(raw, templates, context)
+    return {name: templates.text(value, context) for name, value in raw.items() if value is not None}
+
+
+def _scripts(raw: Any, templates: Templates, context: Context) -> Any:
+    if isinstance(raw, list):
+        return [each for one in flattened(raw) for each in _scripts(one, templates, context)]
+    if raw is None:
+        return []
+    if not (is_template(raw) and parse(raw).lone):
+        return [templates.script(raw, context)]
+    return [_lone_script(raw, value) for value in flattened(templates.value(raw, context)) if as_text(value)]
+
+
+def _run(raw: Any, templates: Templates, context: Context) -> Any:
+    if isinstance(raw, list):
+        return _render(raw, templates, context)
+    if not (is_template(raw) and parse(raw).lone):
+        return templates.script(raw, context)
+    value = templates.value(raw, context)
+    return value if isinstance(value, list) else _lone_script(raw, value) if as_text(value) else None
+
+
+def _lone_script(raw: Text, value: Any) -> Script:
+    """A command that is one value and nothing else, which is seldom meant as one word."""
+    text = as_text(value)
+    if not isinstance(text, Code) and len(text.split()) > 1 and not text.startswith(("/", "./")):
+        hint = "A value is never code by itself. If you trust it as a command, add `| shell` to it."
+        raise failure(raw, f"bash would look for one program named `{text[:60]}`", hint)
+    weaver = Weaver()
+    return weaver.finish(weaver.mark(text))
+
+
+def _services(raw: Any, templates: Templates, context: Context) -> Any:
+    if isinstance(raw, Mapping):
+        wanted = {key: value for key, value in raw.items() if value is not None and key[:2] != "x-"}
+        return {key: _services(value, templates, context) for key, value in wanted.items()}
+    return _run(raw, templates, context)
+
+
+_RENDERERS = {
+    "approve": _prose,
+    "cwd": _optional_name,
+    "effort": _optional_name,
+    "env": _env,
+    "model": _optional_name,
+    "prompt": _prose,
+    "run": _run,
+    "services": _services,
+    "setup": _scripts,
+    "system": _prose,
+    "verify": _scripts,
+    "writes": _writes,
+}

@@ -1,0 +1,119 @@
+"""Checking everything in a pipeline file but its stages."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from loomfile.spec.fields import flattened, must_be
+from loomfile.spec.models import (
+    CALL_NAMES,
+    DEFAULT_KEYS,
+    STAGES,
+    AgentStage,
+    CliDef,
+    PipelineFile,
+    VarDef,
+    Workspace,
+    keys_of,
+)
+from loomfile.spec.pipeline import Source
+from loomfile.spec.places import File, Map, Place, Problem, Report, choose_from, map_at, place_of
+from loomfile.spec.references import Scope, check_template
+from loomfile.spec.syntax import is_literal, is_template, templates_in
+from loomfile.spec.templates import Templates
+from loomfile.spec.validation import checked, unknown_key
+from loomfile.spec.values import describe, plain
+from loomfile.spec.variables import typed
+
+VERSION = 1
+EXAMPLE = "The least that a pipeline needs is `stages: {hello: {run: echo hello}}`."
+
+
+def as_map(document: Any, path: Path) -> Map:
+    start = Place(File(path, ""))
+    if document is None:
+        return map_at(start)
+    if not isinstance(document, Map):
+        raise Problem(
+            f"the file must be a map of keys, not {describe(document)}", at=place_of(document, start)
+        )
+    version = plain(document.get("version"))
+    if isinstance(version, int) and version > VERSION:  # its other keys would only add noise
+        message = f"this file is version {version}, and this loom reads only version {VERSION}"
+        raise Problem(message, "Upgrade loom.", document.value_place("version"))
+    return document
+
+
+def read_source(path: Path, written: Map, builtin: Collection[str], report: Report) -> Source:
+    file = checked(PipelineFile, written, report)
+    raw_workspace: Any = file.workspace
+    parts = {
+        "vars": {str(name): _var(name, each, report) for name, each in file.vars.items()},
+        "clis": {str(name): _cli(name, each, builtin, report) for name, each in file.clis.items()},
+        "workspace": checked(Workspace, raw_workspace, report) if raw_workspace else None,
+        "defaults": _defaults(file.defaults, report) if file.defaults else None,
+    }
+    source = Source(path, file.model_copy(update=parts), Templates(path), written)
+    if written.get("stages") is None:
+        report.add(written.key_place("stages"), "the pipeline has no `stages`", EXAMPLE)
+    if is_template(written.get("workspace")):
+        report.add(written.value_place("workspace"), "`workspace` must be a map; its values may be templates")
+    for name in filter(is_template, flattened(written.get("env_file"))):
+        report.add(name.place, "`env_file` cannot be a template", "Choose another file in an override file.")
+    _check_templates(source, report)
+    return source
+
+
+def _var(name: Any, written: Any, report: Report) -> VarDef:
+    if not name or "=" in name:
+        report.add(name.place, f"`{name}` cannot be a var's name", "Write each var as `name: default`.")
+    if not isinstance(written, Map):
+        written = map_at(name.place, {"default": written})
+    definition = checked(VarDef, written, report)
+    if is_literal(definition.default):
+        try:
+            typed(definition, definition.default)
+        except Problem as problem:
+            report.add(written.value_place("default"), f"the default {problem.message}", problem.hint)
+    return definition
+
+
+def _cli(name: Any, written: Any, builtin: Collection[str], report: Report) -> CliDef:
+    example = 'For example: `{command: [aider, --message-file, "{{ prompt_file }}"]}`.'
+    if not isinstance(written, Map):
+        report.add(place_of(written, name.place), f"`{name}` {must_be('a map', written).message}", example)
+        return CliDef()
+    definition = checked(CliDef, written, report)
+    if written.get("command") is None and written.get("like") is None:
+        report.add(name.place, f"the CLI `{name}` needs a `command`", example)
+    if definition.like and definition.like not in builtin:
+        message = f"there is no built-in CLI `{definition.like}`"
+        report.add(written.value_place("like"), message, choose_from(definition.like, builtin))
+    return definition
+
+
+def _defaults(written: Map, report: Report) -> Map:
+    for key in written:
+        if key in DEFAULT_KEYS or key.startswith("x-"):
+            continue
+        if any(key in keys_of(model) for model in STAGES.values()):
+            report.add(key.place, f"`{key}` cannot be a default", "Write it in each stage that needs it.")
+        else:
+            report.add(key.place, *unknown_key(key, AgentStage))
+    usable = map_at(written.place, ((key, value) for key, value in written.items() if key in DEFAULT_KEYS))
+    checked(AgentStage, usable, report)
+    return usable
+
+
+def _check_templates(source: Source, report: Report) -> None:
+    def check(raw: Any, names: Collection[str], variables: Collection[str]) -> None:
+        for text in templates_in(raw):
+            check_template(text, Scope(("vars", "env", *names), variables), source.templates, report)
+
+    earlier: set[str] = set()
+    for name, definition in source.file.vars.items():
+        check(definition.default, (), earlier)
+        earlier.add(name)
+    check([source.written.get("env"), source.written.get("workspace")], (), source.file.vars)
+    for cli in source.file.clis.values():
+        check(cli.command, () if cli.like else sorted(CALL_NAMES), source.file.vars)

@@ -1,0 +1,118 @@
+"""Validating a map against a model, with pydantic's errors put in the user's terms."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from loomfile.spec.fields import must_be
+from loomfile.spec.models import STAGES, Model, PipelineFile, Resolver, Retry, Service, VarDef, keys_of
+from loomfile.spec.places import Map, Place, Problem, Report, choose_from, place_of
+from loomfile.spec.syntax import dotted, is_template
+from loomfile.spec.values import either
+
+M = TypeVar("M", bound=Model)
+
+_INNER: dict[Any, type[Model]] = {"retry": Retry, "services": Service, "resolve": Resolver}
+_KIND_NAMES = {
+    "agent": "an agent stage",
+    "shell": "a shell stage",
+    "approval": "an approval",
+    "group": "a group",
+}
+
+# What other tools call loom's keys.
+_SYNONYMS = {
+    "needs": "depends_on depends-on dependsOn depends dependencies deps after requires",
+    "if": "when condition",
+    "for_each": "matrix foreach loop items with_items",
+    "run": "command cmd script shell bash",
+    "cli": "agent provider tool",
+    "env": "environment",
+    "cwd": "dir workdir working_dir working-directory",
+    "stages": "steps jobs tasks services nodes",
+    "vars": "variables inputs params parameters",
+    "retry": "retries",
+    "rounds": "max_rounds max_iterations iterations",
+    "allow_failure": "continue-on-error continue_on_error ignore_errors",
+    "system": "system_prompt",
+    "approve": "approval gate question",
+    "flags": "args",
+    "timeout": "timeout-minutes",
+    "description": "name",
+    "times": "attempts count max",
+    "choices": "options enum",
+}
+
+
+def checked(model: type[M], written: Map, report: Report) -> M:
+    """Report what is wrong, and build the model from the rest. Templates are judged when rendered."""
+    try:
+        return model.model_validate(written)
+    except ValidationError as failure:
+        errors = failure.errors(include_url=False)
+    for error in errors:
+        pending = is_template(error["input"]) and error["loc"][0] not in model.fixed
+        if not pending or error["type"] == "extra_forbidden":
+            for problem in explain(model, error, written):
+                report.add_problem(problem, written.place)
+    unusable = {error["loc"][0] for error in errors}
+    return model.model_validate({key: value for key, value in written.items() if key not in unusable})
+
+
+def explain(model: type[Model], error: ErrorDetails, written: Map) -> Iterator[Problem]:
+    path = error["loc"]
+    parent, place = _walk(written, path)
+    if error["type"] == "extra_forbidden":
+        owner = model if len(path) == 1 else _INNER[path[0]]
+        at = parent.key_place(str(path[-1])) if isinstance(parent, Map) else place
+        yield Problem(*unknown_key(str(path[-1]), owner), at)
+        return
+    if error["type"] == "missing":
+        yield Problem(f"`{dotted(path[:-1])}` needs `{path[-1]}`", at=place)
+        return
+    cause = error.get("ctx", {}).get("error")
+    first = cause if isinstance(cause, Problem) else must_be("a map", error["input"])
+    subject = dotted(path if isinstance(parent, Map) or len(path) == 1 else path[:-1])
+    for problem in (first, *first.others):
+        message = f"`{subject}` {problem.message}" if problem.message.startswith("must") else problem.message
+        yield Problem(message, problem.hint, problem.at or place)
+
+
+def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, Place]:
+    """The value that holds the path's last step, and the nearest place to it that was written."""
+    parent: Any = written
+    value: Any = written
+    place = written.place
+    for step in path:
+        parent = value
+        value = parent.get(step) if isinstance(parent, Mapping) else None
+        place = place_of(value, place)
+    return parent, place
+
+
+def unknown_key(key: str, model: type[Model]) -> tuple[str, str]:
+    known = keys_of(model)
+    takers = [_KIND_NAMES[kind] for kind, stage in STAGES.items() if key in keys_of(stage)]
+    kind = next((_KIND_NAMES[kind] for kind, stage in STAGES.items() if stage is model), None)
+    if kind and takers:
+        return f"{kind} does not take `{key}`", f"Only {either(takers)} does."
+    meant = next(
+        (ours for ours, theirs in _SYNONYMS.items() if key in theirs.split() and ours in known), None
+    )
+    if meant:
+        hint = f"Did you mean `{meant}`?"
+    elif model is PipelineFile and takers:
+        hint = "It is a key of a stage. Put it in one, or under `defaults`."
+    elif kind and key in keys_of(PipelineFile):
+        hint = "It belongs at the top of the file."
+    elif model is VarDef and key == "required":
+        hint = "A var with no `default` is required."
+    elif " " in key and kind:
+        hint = "Inside `{ }`, a value that holds a comma needs quotes."
+    else:
+        hint = choose_from(key, known)
+        if model is VarDef and hint.startswith("Choose"):
+            hint += " If the map is the var's value, put it under `default`."
+    return f"unknown key `{key}`", hint

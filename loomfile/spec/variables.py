@@ -1,0 +1,172 @@
+"""Giving a file's vars their values, and reading its .env files."""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from loomfile.model.errors import TemplateError, UsageError
+from loomfile.spec.document import parse_data
+from loomfile.spec.fields import boolean, flattened, must_be
+from loomfile.spec.models import VarDef
+from loomfile.spec.pipeline import Pipeline, Source
+from loomfile.spec.places import Problem, Text, choose_from, did_you_mean, read_file
+from loomfile.spec.syntax import is_literal
+from loomfile.spec.values import as_text, number_or_text, plain
+
+
+def parse_vars(pairs: Sequence[str]) -> dict[str, str]:
+    """`name=value` or `name=@file`; `@@` stands for a leading `@`."""
+    given = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (name and equals):
+            raise UsageError(f"--var {pair} is not a name and a value.", "Write NAME=VALUE or NAME=@FILE.")
+        if value.startswith("@@"):
+            value = value[1:]
+        elif value.startswith("@"):
+            try:
+                value = read_file(Path(os.path.expanduser(value[1:]))).text.rstrip("\n")
+            except Problem as problem:
+                hint = problem.hint or f"For a value that starts with @, write {name}=@{value}."
+                raise UsageError(f"--var {name}: {problem.message}.", hint) from problem
+        given[name] = value
+    return given
+
+
+def is_required(source: Source, name: str) -> bool:
+    written = source.written["vars"][name]
+    return written is None or (isinstance(written, dict) and "default" not in written)
+
+
+def bind_vars(
+    source: Source, given: Mapping[str, Any], env: Mapping[str, str] = os.environ
+) -> dict[str, Any]:
+    """Every var's value. `env` is what defaults see."""
+    definitions = source.file.vars
+    wrong = [
+        f"{source.path.name} has no var `{name}`. {choose_from(name, definitions)}".strip()
+        for name in given
+        if name not in definitions
+    ]
+    missing = [name for name in definitions if name not in given and is_required(source, name)]
+    for name in missing:
+        about = definitions[name].description
+        wrong.append(f"The var `{name}` needs a value{f': {about}' if about else '.'}")
+    values: dict[str, Any] = {}
+    context = {"vars": values, "env": env}
+    for name, definition in definitions.items():
+        # A null that `with` passes on leaves the default in force.
+        value = given.get(name)
+        try:
+            if value is None and is_literal(definition.default):
+                value = definition.default
+            elif value is None and not wrong:  # else it might fail only for want of an earlier var
+                value = source.templates.value(definition.default, context)
+            values[name] = typed(definition, value)
+        except Problem as problem:
+            wrong.append(f"The var `{name}` {problem.message}. {problem.hint}".strip())
+        except TemplateError as error:
+            wrong.append(f"The default of the var `{name}`, at {error}")
+    if wrong:
+        flags = " ".join(f"--var {name}=…" for name in missing)
+        raise UsageError("\n".join(wrong), f"Add {flags}" if missing else "")
+    return values
+
+
+def typed(definition: VarDef, value: Any) -> Any:
+    """A value as its var's type. Raises Problem."""
+    if value is None:
+        return None
+    result = _READERS[definition.type or _implied_type(definition, value)](value)
+    if definition.choices is None:
+        return result
+    for choice in definition.choices:
+        if as_text(plain(choice)) == as_text(result) or choice == value:
+            return result if definition.type else plain(choice)
+    allowed = [as_text(choice) for choice in definition.choices]
+    raise must_be(f"one of {', '.join(allowed)}", value, did_you_mean(as_text(value), allowed))
+
+
+def _implied_type(definition: VarDef, value: Any) -> str:
+    """Text from the command line is read as the default is; any other value is what it is."""
+    if isinstance(value, Text) or not isinstance(value, str):
+        return "any"
+    kinds = {bool: "boolean", int: "numeral", float: "numeral", list: "list", dict: "json"}
+    return kinds.get(type(plain(definition.default)), "string")
+
+
+def _integer(value: Any) -> int:
+    with suppress(ValueError):
+        return int(as_text(value))
+    raise must_be("an integer", value)
+
+
+def _number(value: Any) -> int | float:
+    with suppress(Problem):
+        return _integer(value)
+    with suppress(ValueError):
+        if math.isfinite(number := float(as_text(value))):
+            return number
+    raise must_be("a number", value)
+
+
+def _list(value: Any) -> list[Any]:
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [part.strip() for part in value.split("\n" if "\n" in value else ",") if part.strip()]
+    data = _json(value)
+    if isinstance(data, dict):
+        raise must_be("a list", value)
+    return data if isinstance(data, list) else [data]
+
+
+def _json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return plain(value)
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, parse_constant=int)  # int() refuses NaN and Infinity
+    try:
+        return parse_data(value)
+    except Problem as problem:
+        raise must_be("JSON or YAML", value, problem.sentence) from problem
+
+
+_READERS: dict[str, Any] = {
+    "any": plain,
+    "boolean": boolean,
+    "integer": _integer,
+    "json": _json,
+    "list": _list,
+    "number": _number,
+    "numeral": number_or_text,  # a default of 3.11 must not turn a given 3.10 into 3.1
+    "string": lambda value: str(as_text(value)),
+}
+
+
+def load_env_files(pipeline: Pipeline) -> dict[str, str]:
+    """The variables of `env_file`; a later file wins, and may use an earlier one's as ${NAME}."""
+    source = pipeline.graph.source
+    if not source.file.env_file:
+        return {}
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    texts = []
+    for name in flattened(source.written["env_file"]):
+        try:
+            file = read_file(name.place.file.path.parent / os.path.expanduser(name))
+        except Problem as problem:
+            hint = problem.hint or "Create it, or take it out of `env_file`."
+            raise UsageError(f"{name.place}: {problem.message}", hint) from problem
+        for binding in parse_stream(StringIO(file.text)):
+            text, line = binding.original
+            if binding.error or "\0" in text:  # the line is not shown, since it may hold a secret
+                line += text[: len(text) - len(text.lstrip())].count("\n")
+                raise UsageError(f"{file.name}:{line}: this line is not NAME=value", "Check its quotes.")
+        texts.append(file.text)
+    values = dotenv_values(stream=StringIO("\n".join(texts)))
+    return {name: value for name, value in values.items() if value is not None}
