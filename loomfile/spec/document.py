@@ -32,7 +32,9 @@ from loomfile.spec.values import plain
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_UNQUOTED = "a value that starts with `{{` needs quotes"
 _QUOTE_TEMPLATE = 'YAML reads a bare `{` as the start of a map. Put the whole value in quotes: "{{ … }}".'
+_TOO_DEEP = f"this is nested more than {limits.YAML_DEPTH} deep"
 _QUOTE_STAR = 'YAML reads a leading `*` as an alias. Put a glob in quotes: "*.py".'
 
 # What the line looks like, and the likely cure; the first match wins.
@@ -54,9 +56,12 @@ def read_document(path: Path, report: Report) -> Any:
 
 def parse_document(file: File, report: Report) -> Any:
     """Raises Problem if the text is not YAML; lesser mistakes go to the report."""
+    builder = _Builder(file, report)
     try:
-        return _Builder(file, report).document()
+        return builder.document()
     except yaml.MarkedYAMLError as error:
+        if builder.unquoted and error.problem_mark and error.problem_mark.line == builder.unquoted.line:
+            raise Problem(_UNQUOTED, _QUOTE_TEMPLATE, builder.unquoted) from error  # the same mistake
         raise _syntax_problem(file, error) from error
     except (yaml.YAMLError, UnicodeError) as error:
         whole = Place(file, last_line=len(file.lines))
@@ -91,6 +96,8 @@ def _syntax_problem(file: File, error: yaml.MarkedYAMLError) -> Problem:
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     places = [Place(file, mark.line, mark.column) for mark in marks] or [Place(file)]
     message = f"this is not valid YAML: {error.problem}"
+    if "nesting depth" in message:  # libyaml reads ahead, so it may meet its own limit first
+        return Problem(_TOO_DEEP, at=places[0])
     if "quoted scalar" in (error.context or "") and "escape" not in (error.problem or ""):
         return Problem("this quote is never closed", "Add the closing quote.", places[-1])
     if "simple key" in (error.context or ""):
@@ -111,6 +118,7 @@ class _Builder:
         self.report = report
         self.next_event: Any = _Loader(file.text).get_event
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # value, size, height
+        self.unquoted: Place | None = None  # the last template that lacked quotes
         self.size = 0
         self.deepest = 0
 
@@ -157,7 +165,7 @@ class _Builder:
         if depth > self.deepest:
             self.deepest = depth
             if depth > limits.YAML_DEPTH:
-                raise Problem(f"this is nested more than {limits.YAML_DEPTH} deep", at=place)
+                raise Problem(_TOO_DEEP, at=place)
 
     def written(self, event: Any, depth: int) -> Any:
         place = self.place(event)
@@ -200,7 +208,8 @@ class _Builder:
             else:
                 mapping[key] = value
         if is_template:
-            self.report.add(place, "a value that starts with `{{` needs quotes", _QUOTE_TEMPLATE)
+            self.unquoted = place
+            self.report.add(place, _UNQUOTED, _QUOTE_TEMPLATE)
             return text_at(place, "{{ none }}")  # a stand-in that any key takes
         for other in inherited:
             if not isinstance(other, Map):

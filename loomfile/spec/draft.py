@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from loomfile.spec.document import merged
 from loomfile.spec.fields import flattened
-from loomfile.spec.models import KIND_KEYS, STAGES, keys_of
+from loomfile.spec.models import KIND_KEYS, STAGE_KEYS, STAGES, keys_of, meant
 from loomfile.spec.pipeline import Kind, Source
 from loomfile.spec.places import Map, Place, Problem, Report, Text, choose_from, map_at
 from loomfile.spec.syntax import has_markup
@@ -99,7 +99,8 @@ def read_stage(
     own = written
     if draft.kind in ("agent", "shell") and source.file.defaults:
         written = _with_defaults(draft, written, source.file.defaults)
-    draft.written = map_at(own.place, ((k, v) for k, v in written.items() if v is not None and k[:2] != "x-"))
+    # Null may unset a key of another kind, so that an override can change a stage's kind.
+    draft.written = map_at(own.place, meant(written, STAGE_KEYS))
     draft.stage = checked(model, draft.written, report)
     draft.refused = frozenset(draft.written.keys() - keys_of(model).keys())
     _check_combinations(draft, own, report)
@@ -115,12 +116,11 @@ def _kind(name: Text, written: Map, report: Report) -> Kind | None:
     if keys:
         return cast(Kind, KIND_KEYS[keys[0]])
     empty = [key for key in written if key in KIND_KEYS]
-    known = {key: model for model in STAGES.values() for key in keys_of(model)}
     explained = bool(empty)
     for key in written:
         if key in empty:
             report.add(key.place, f"`{key}` is empty", "Give it a value, indented if it is on the next line.")
-        elif key not in known and key[:2] != "x-":
+        elif key not in STAGE_KEYS and key[:2] != "x-":
             hints = [unknown_key(key, model)[1] for model in STAGES.values()]
             hint = next((hint for hint in hints if hint.startswith("Did")), "")
             explained = explained or any(f"`{each}`" in hint for each in KIND_KEYS)
@@ -149,8 +149,6 @@ def _with_defaults(draft: Draft, written: Map, defaults: Map) -> Map:
             result[key] = value
         elif key in _MERGED_DEFAULTS:
             result[key] = merged(value, written[key])
-    if isinstance(services := result.get("services"), Map):
-        result["services"] = map_at(services.place, ((k, v) for k, v in services.items() if v is not None))
     return result
 
 

@@ -161,7 +161,7 @@ def _command(value: Any) -> list[str]:
 def _script(value: Any) -> Any:
     if isinstance(value, tuple):  # a Script, already rendered
         return value
-    if isinstance(value, str) and not isinstance(value, Text):
+    if isinstance(value, str | int | float) and not isinstance(value, Text):
         raise Problem("must be written in the file, since a value is never code", "Or add `| shell`.")
     if not text(value).strip() or value[0] in SMART_QUOTES:
         raise must_be("a shell command", value)
@@ -201,15 +201,15 @@ def _map(value: Any) -> Any:
 
 
 def _expression(value: Any) -> Any:
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and value.strip() and isinstance(plain(value), str | bool):
         return value
     raise must_be("an expression", value, "For example: `vars.mode == 'fast'`.")
 
 
 def _items(value: Any) -> Any:
-    if isinstance(value, list) or (isinstance(value, str) and value.strip()):
+    if isinstance(value, list) or (isinstance(plain(value), str) and value.strip()):
         return value
-    raise must_be("a list, or an expression that gives one", value)
+    raise must_be("a list, or an expression that gives one", value, "For example: `[a, b]` or `range(3)`.")
 
 
 def _list(value: Any) -> Any:

@@ -47,9 +47,6 @@ class Null(Undefined):
     def __hash__(self) -> int:
         return hash(None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Null":  # type: ignore[override]
-        return self
-
     def as_plain(self) -> None:
         return None
 

@@ -7,6 +7,7 @@ A loaded model holds what is known before running: a key whose template does not
 default. `settings` renders the stage and validates the result with the same model.
 """
 
+from collections.abc import Container
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
@@ -22,6 +23,11 @@ def key(description: str, default: Any = None, name: str | None = None) -> Any:
     return Field(default, description=description, alias=name)
 
 
+def meant(written: dict[str, Any], known: Container[str]) -> dict[str, Any]:
+    """Without `x-` keys, and without known keys that are unset by null."""
+    return {k: v for k, v in written.items() if k[:2] != "x-" and (v is not None or k not in known)}
+
+
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -32,7 +38,7 @@ class Model(BaseModel):
     @classmethod
     def _written_keys(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: each for name, each in value.items() if each is not None and name[:2] != "x-"}
+            return meant(value, keys_of(cls))
         return {cls.shorthand: value} if cls.shorthand else value
 
 
@@ -88,7 +94,7 @@ class Process(Work):
     schema_: f.SchemaOutputs = key("A JSON Schema of the result, in place of `outputs`.", name="schema")
     reads: f.Globs = key("Globs of the files that its result depends on. Default: all.")
     artifacts: f.Globs = key("Globs of files that reach later stages but never the final diff.", ())
-    services: dict[str, Service] = key("Processes to run beside the stage, by name.", {})
+    services: dict[str, Service | None] = key("Processes to run beside the stage, by name.", {})
     retry: Retry = key("Tries after a failure: a number, or {times, delay}.")
 
 
@@ -221,4 +227,5 @@ def keys_of(model: type[Model]) -> dict[str, str]:
     return {field.alias or name: name for name, field in model.model_fields.items()}
 
 
+STAGE_KEYS = frozenset(name for model in STAGES.values() for name in keys_of(model))
 DEFAULT_KEYS = frozenset({*keys_of(AgentStage), *keys_of(ShellStage)} - {*KIND_KEYS, "needs", "for_each"})

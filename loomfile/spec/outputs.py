@@ -29,6 +29,7 @@ _OTHER_SPELLINGS = {"str": "string", "text": "string", "int": "integer", "float"
 _FORMS = "Use string, integer, number, boolean, list[T], a list of allowed values, or a map of fields."
 _MOST_PROBLEMS = 20
 
+_LIST, _OBJECT = r"\[", r'\{(?=\s*["}])'
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _TOKEN = re.compile(rf"\s*(?:([\[{{])|([\]}}])|{_STRING}|[-+.,:0-9eE]+|true|false|null)")
 _OPENING_FENCE = re.compile(r"(`{3,}|~{3,})[\w ]*\Z")
@@ -67,7 +68,7 @@ class Outputs:
         with suppress(ValueError, RecursionError):
             return json.loads(reply, parse_constant=int), ""  # int() refuses NaN and Infinity
         # Prose is full of `[1]`, so a list counts only where one may be wanted.
-        opener = r"\[" if kind == "array" else r"\{" if kind == "object" else r"[\[{]"
+        opener = _LIST if kind == "array" else _OBJECT if kind == "object" else f"{_LIST}|{_OBJECT}"
         for start, end in reversed(list(_balanced(reply, re.compile(opener)))):
             with suppress(ValueError, RecursionError):
                 return json.loads(reply[start:end]), _prose(reply[:start].rstrip(), reply[end:].lstrip())

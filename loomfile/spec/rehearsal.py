@@ -73,8 +73,7 @@ def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
             hint = f"Write `real`, or script its stages one by one, as `{name}{next(iter(_inside(node)))}`."
             report.add(name.place, f"`{name}` is a group, which has no reply of its own", hint)
     entries = real_groups | entries
-    covered = {".".join(step.partition("[")[0] for step in name.split(".")) for name in entries}
-    missing = [name for name, node in pipeline.nodes.items() if node.kind != "group" and name not in covered]
+    missing = [name for name, node in pipeline.nodes.items() if node.kind != "group" and name not in entries]
     if missing:
         names = ", ".join(f"`{name}`" for name in missing[:30]) + ", …" * (len(missing) > 30)
         hint = f"Give each a reply, or write `{missing[0]}: real` to run it for real."

@@ -142,6 +142,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return argument
         return self.getattr(obj, argument)
 
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return NULL if function is NULL else super().call(context, function, *args, **kwargs)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         return unknown(lambda: Problem(f"a template may not use `{attribute}`"))
 

@@ -90,7 +90,9 @@ def _record(model: type[models.Model]) -> Schema:
 def _stage(kind: str, model: type[models.Model]) -> Schema:
     kind_keys = [key for key, its_kind in models.KIND_KEYS.items() if its_kind == kind]
     given = [{"required": [key], "properties": {key: {"not": _NULL}}} for key in kind_keys]
-    return {**_record(model), "oneOf": given}
+    others = "|".join(sorted(models.STAGE_KEYS - models.keys_of(model).keys()))
+    patterns = {**_EXTENSIONS["patternProperties"], f"^({others})$": _NULL}
+    return {**_record(model), "patternProperties": patterns, "oneOf": given}
 
 
 def _with_shorthand(model: type[models.Model]) -> Schema:

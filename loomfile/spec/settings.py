@@ -1,6 +1,6 @@
 """Rendering a stage's keys. What comes out is validated by the models that judged the file."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -100,17 +100,19 @@ def settings(node: Node, context: Context) -> Settings:
     if "retry" in given:
         given["retry"] = Retry(stage.retry.times, stage.retry.delay, True)
     if "services" in given:
-        given["services"] = {name: Service(each.run, each.ready) for name, each in stage.services.items()}
+        services = stage.services.items()
+        given["services"] = {name: Service(each.run, each.ready) for name, each in services if each}
     if "with_" in given:
         given["with_"] = plain(stage.with_)
     if node.kind == "agent":
-        given = _agent(node, given, context)
+        given = _with_prompt(node, given, context)
     if node.kind == "shell" and "run" not in given:
         raise _keyed("run", failure(node.written["run"], "the command is empty"))
-    return Settings(**{name: value for name, value in given.items() if name in _SETTING_NAMES})
+    build = agent_settings if node.kind == "agent" else Settings
+    return build(**{name: value for name, value in given.items() if name in _SETTING_NAMES})
 
 
-def _agent(node: Node, given: dict[str, Any], context: Context) -> dict[str, Any]:
+def _with_prompt(node: Node, given: dict[str, Any], context: Context) -> dict[str, Any]:
     key = "prompt" if "prompt" in node.written else "prompt_file"
     if "prompt_file" in given:
         templates, written = node.source.templates, node.written[key]
@@ -124,8 +126,18 @@ def _agent(node: Node, given: dict[str, Any], context: Context) -> dict[str, Any
     for name, written_key in (("prompt", key), ("cli", "cli")):
         if not given.get(name, "").strip():
             raise _keyed(written_key, failure(node.written[written_key], "it is empty once rendered"))
+    return given
+
+
+def agent_settings(**given: Any) -> Settings:
+    """Settings with an agent's defaults, for a stage or for an agent that loom calls by itself."""
     permissions = "read-only" if given.get("writes") == () else "edit"
-    return {"timeout": AGENT_TIMEOUT, "retry": Retry(2, None, False), "permissions": permissions} | given
+    defaults: dict[str, Any] = {
+        "timeout": AGENT_TIMEOUT,
+        "retry": Retry(2, None, False),
+        "permissions": permissions,
+    }
+    return Settings(**(defaults | given))
 
 
 def file_env(source: Source, context: Context) -> dict[str, str]:
@@ -234,10 +246,14 @@ def _lone_script(raw: Text, value: Any) -> Script:
 
 
 def _services(raw: Any, templates: Templates, context: Context) -> Any:
-    if isinstance(raw, Mapping):
-        wanted = {key: value for key, value in raw.items() if value is not None and key[:2] != "x-"}
-        return {key: _services(value, templates, context) for key, value in wanted.items()}
-    return _run(raw, templates, context)
+    def service(written: Any) -> Any:
+        if not isinstance(written, dict):
+            return _run(written, templates, context)
+        return {key: service(each) for key, each in models.meant(written, ("ready",)).items()}
+
+    if not isinstance(raw, dict):
+        return _render(raw, templates, context)
+    return {name: service(written) for name, written in raw.items() if written is not None}
 
 
 _RENDERERS = {

@@ -8,13 +8,12 @@ from loomfile.spec.fields import flattened, must_be
 from loomfile.spec.models import (
     CALL_NAMES,
     DEFAULT_KEYS,
-    STAGES,
+    STAGE_KEYS,
     AgentStage,
     CliDef,
     PipelineFile,
     VarDef,
     Workspace,
-    keys_of,
 )
 from loomfile.spec.pipeline import Source
 from loomfile.spec.places import File, Map, Place, Problem, Report, choose_from, map_at, place_of
@@ -96,7 +95,7 @@ def _defaults(written: Map, report: Report) -> Map:
     for key in written:
         if key in DEFAULT_KEYS or key.startswith("x-"):
             continue
-        if any(key in keys_of(model) for model in STAGES.values()):
+        if key in STAGE_KEYS:
             report.add(key.place, f"`{key}` cannot be a default", "Write it in each stage that needs it.")
         else:
             report.add(key.place, *unknown_key(key, AgentStage))

@@ -1,0 +1,162 @@
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from loomfile.model.errors import TemplateError
+from loomfile.spec.templates import Templates
+
+CONTEXT: dict[str, Any] = {
+    "vars": {
+        "my-var": "v",
+        "items": [1, True, None],
+        "n": 3,
+        "keys": {"values": "é"},
+        "evil": "a'; $(b) \"c",
+    },
+    "env": {"HOME": "/home", "API_TOKEN": "secret"},
+    "stages": {"code-review": {"text": "{{ x }}"}, "step-1": {"ok": True}, "1": {"ok": False}, "gone": None},
+    "previous": None,
+    "__file__": lambda text: f"/files/{len(text)}",
+}
+templates = Templates()
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("vars.my-var", "v"),
+        ("stages.code-review.text", "{{ x }}"),
+        ("stages.step-1.ok", "true"),
+        ("stages.1.ok", "false"),
+        ("vars.items", "[1, true, null]"),
+        ("vars.items.0", "1"),
+        ("vars.keys", '{"values": "é"}'),
+        ("vars.keys.values", "é"),
+        ("stages.gone.outputs.verdict", ""),
+        ("previous.x.text", ""),
+    ],
+)
+def test_plain_paths_mean_the_same_with_and_without_jinja(expression: str, expected: str) -> None:
+    assert templates.text(f"<{{{{ {expression} }}}}>\n", CONTEXT) == f"<{expected}>\n"
+    assert templates.text(f"<{{{{ ({expression}) }}}}>\n", CONTEXT) == f"<{expected}>\n"
+    assert templates.value(f"{{{{ {expression} }}}}", CONTEXT) == templates.value(
+        f"{{{{ ({expression}) }}}}", CONTEXT
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ true }} {{ [1, 'a'] }} {{ none }}{{ null }}", 'true [1, "a"] '),
+        ("{{ 'is ' ~ true ~ [none] }} {{ vars.items | join('/') }}", "is true[null] 1/true/"),
+        ("{{ vars.n - 1 }}{% for x in 'ab' %}{{ loop.index-1 }}{% endfor %}", "201"),
+        ("{% for k, v in env.items() %}{{ k[0] }}{% endfor %}{{ env.get('X', '!') }}", "HA!"),
+        ("{{ env.NOPE | default('d') }} {{ env.NOPE is defined }}", "d false"),
+        ("{% for x in previous.a.files %}x{% else %}none{% endfor %}", "none"),
+        ("{{ previous.a.files | join(',') }}{{ previous.a.files | length }}{{ previous.a | int }}", "00"),
+        ("{{ previous.a.text | default('first') }}{{ previous.a.text | trim | upper | indent }}", "first"),
+        ("{{ previous.a is none }} {{ previous.a == none }} {{ 'x' in previous.a.text }}", "true true false"),
+        ("{{ previous.a.text.strip() }}{{ previous.a | tojson }}{{ previous.a | lines }}", "null[]"),
+        (
+            "{{ '{\"a\": [1]}' | from_json }} {{ 'a: [no, 3.10, 2]' | from_yaml }}",
+            '{"a": [1]} {"a": ["no", "3.10", 2]}',
+        ),
+        ("{{ 'a\\r\\n\\nb\\n' | lines }} {{ vars.items | file }}", '["a", "b"] /files/15'),
+        ("{{ stages.values() | select | map(attribute='ok', default=0) }}", "[0, true, false]"),
+        ("${#a[@]} {#anchor} {# note #}{{ (1) }} ${#}", "${#a[@]} {#anchor} 1 ${#}"),
+        ("{% raw %}{{.Id}} a.b-c{% endraw %} {{ 'a.b-c' }}", "{{.Id}} a.b-c a.b-c"),
+    ],
+)
+def test_text(template: str, expected: str) -> None:
+    assert templates.text(template, CONTEXT) == expected
+
+
+def test_values_conditions_and_items() -> None:
+    raw = {"a": ["{{ vars.n }}", "n={{ vars.n }}", "{{ vars.items }}\n", 5]}
+    assert templates.value(raw, CONTEXT) == {"a": [3, "n=3", [1, True, None], 5]}
+    assert templates.condition("vars.n > 2", CONTEXT) and templates.condition(
+        "{{ stages.step-1.ok }}", CONTEXT
+    )
+    assert not templates.condition("previous.a.outputs.verdict == 'pass'", CONTEXT)
+    assert templates.items("range(vars.n)", CONTEXT) == [0, 1, 2]
+    assert templates.items(["{{ vars.n }}", "x"], CONTEXT) == [3, "x"]
+    assert templates.items("stages.gone.outputs.tasks", CONTEXT) == []
+    with pytest.raises(TemplateError, match="true or false, but gives 3"):
+        templates.condition("vars.n", CONTEXT)
+    with pytest.raises(TemplateError, match='needs a list, but this gives the text "v"'):
+        templates.items("vars.my-var", CONTEXT)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ nope }}", "`nope` is not known here"),
+        ("{{ [nope] }}", "`nope` is not known here"),
+        ("{{ env.HOM }}", "Did you mean `HOME`?"),
+        ("{{ env.ZZZ | trim }}", "the environment has no variable `ZZZ`"),
+        ("{{ vars.n-1 }}", "put spaces around the minus"),
+        ("{{ vars.n.x }}", "`vars.n` is 3, which has no field `x`"),
+        ("{{ vars.items[7] }}", "no element `7`"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{{ previous.a > 1 }}", "is null"),
+        ("{{ 'x' | from_json }}", "not JSON"),
+        ("{{ 'a: [' | from_yaml }}", "not valid YAML"),
+        ("{{ vars.my-var.upper }}", "has no field `upper`"),
+        ("{{ ''.__class__ }}", "may not use `__class__`"),
+        ("{{ vars.__class__ }}", "has no `__class__`"),
+        ("{{ __file__('x') }}", "not known here"),
+        ("{{ vars.items.append(1) }}", "may not use `append`"),
+        ("{{ 'a' * 10**10 }}", "limit of 64 MiB"),
+        ("{{ 9 ** (9 ** 9) }}", "too large a number"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "loops turn"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+    ],
+)
+def test_failures(template: str, words: str) -> None:
+    with pytest.raises(TemplateError) as caught:
+        templates.text(template, CONTEXT)
+    assert words in str(caught.value)
+    assert "API_TOKEN" not in str(caught.value)
+
+
+class Lazy(Mapping[str, Any]):
+    def __init__(self, **values: Any) -> None:
+        self.given, self.asked = values, set[str]()
+
+    def __getitem__(self, name: str) -> Any:
+        self.asked.add(name)
+        return self.given[name]
+
+    def __iter__(self) -> Iterator[str]:
+        raise AssertionError("iterated")
+
+    def __len__(self) -> int:
+        return len(self.given)
+
+
+def test_only_the_names_used_are_fetched(tmp_path: Path) -> None:
+    (tmp_path / "part.md").write_text("{{ stages.a.text }}{{ n }}")
+    stage = Lazy(text="t", diff="slow")
+    context = Lazy(stages=Lazy(a=stage), diff="slow")
+    template = '{% for n in [1] %}{% include "part.md" %}{% endfor %}'
+    assert Templates(tmp_path / "loom.yaml").text(template, context) == "t1"
+    assert (context.asked, stage.asked) == ({"stages"}, {"text"})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "printf %s {{ vars.evil }}",
+        'a=(1); printf %s "{{ vars.evil | trim }}"; : ${#a[@]}',
+        "printf %s {{ 'a\\'; $(b) \"c' }}",
+        "{% set x %}{{ vars.evil }}{% endset %}printf %s '{{ x }}'",
+        "{{ 'printf %s' | shell }} {{ vars.evil }}",
+    ],
+)
+def test_a_value_in_a_script_stays_text(tmp_path: Path, template: str) -> None:
+    for name, content in templates.script(template, CONTEXT).files(tmp_path, "script").items():
+        (tmp_path / name).write_bytes(content)
+    assert subprocess.check_output(["bash", "-e", tmp_path / "script"], text=True) == CONTEXT["vars"]["evil"]
