@@ -65,7 +65,8 @@ class Reader(Protocol):
 
 
 class Adapter(Protocol):
-    executable: str
+    @property
+    def executable(self) -> str: ...
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         """(key, why) for each of model, effort, system, permissions and flags that it cannot honour."""

@@ -46,10 +46,10 @@ class Custom:
         )
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
-        return _TextReader(self.executable)
+        return TextReader(self.executable)
 
 
-class _TextReader:
+class TextReader:
     def __init__(self, name: str) -> None:
         self.hopeless = False  # set once the reply is too long to keep
         self._name = name

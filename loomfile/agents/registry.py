@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from loomfile.agents.adapter import Adapter, Call, Launch, Reader, Schema
+from loomfile.agents.custom import TextReader
 from loomfile.model.usage import Usage
 
 # Each module has an ADAPTER, and is imported only when a stage uses it.
@@ -17,6 +18,11 @@ BUILTIN = {
 def builtin(name: str) -> Adapter:
     adapter: Adapter = import_module(BUILTIN[name]).ADAPTER
     return adapter
+
+
+def reader_for(adapter: str | None, cli: str, earlier: Usage, schema: Schema | None) -> Reader:
+    """Needs no pipeline, so that a call can be read by another engine than the one that made it."""
+    return builtin(adapter).reader(earlier, schema) if adapter else TextReader(cli)
 
 
 class Renamed:

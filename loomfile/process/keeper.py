@@ -83,9 +83,7 @@ class _Keeper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self._engine or self._jobs or self._unrecorded:
             engine = [self._engine.fileno()] if self._engine else []
-            readable, _, _ = select.select(
-                [woken, *engine], engine if self._reports else [], [], self._pause()
-            )
+            readable, _, _ = select.select([woken, *engine], engine if self._reports else [], [], self._pause())
             if woken in readable:
                 os.read(woken, 4096)
             # Reap first: a job that has exited by itself was neither stopped nor late.
@@ -145,9 +143,7 @@ class _Keeper:
             job.status_size = status_file.write(status, status_file.STARTED, job.status_size)
             job.pid = spawn(request, env, stdout, stderr)
         except (SpawnError, OSError) as error:
-            job.code, job.cause = (
-                (error.code, "exit") if isinstance(error, SpawnError) else (126, "unstarted")
-            )
+            job.code, job.cause = (error.code, "exit") if isinstance(error, SpawnError) else (126, "unstarted")
             with suppress(OSError):
                 os.write(stderr, f"loom: {error}\n".encode(errors="replace"))
         else:

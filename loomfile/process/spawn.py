@@ -62,9 +62,7 @@ def _execute(argv: list[str], env: dict[str, str], stdio: tuple[int, int, int]) 
         import subprocess
 
         stdin, stdout, stderr = stdio
-        child = subprocess.Popen(
-            argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
-        )
+        child = subprocess.Popen(argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
         child.returncode = 0  # or Popen would reap it before the keeper can
         return child.pid
 

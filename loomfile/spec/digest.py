@@ -24,8 +24,7 @@ def config(written: Map, drafts: Mapping[str, Draft]) -> dict[str, Any]:
 def _stages(drafts: Mapping[str, Draft]) -> dict[str, Any]:
     return {
         name: {
-            str(key): _stages(draft.inner) if key == "stages" else plain(value)
-            for key, value in draft.written.items()
+            str(key): _stages(draft.inner) if key == "stages" else plain(value) for key, value in draft.written.items()
         }
         for name, draft in drafts.items()
     }

@@ -160,9 +160,7 @@ def _check_combinations(draft: Draft, own: Map, report: Report) -> None:
             hint = f"Add `{companion}`, or remove `{key}`."
             report.add(written.key_place(key), f"`{key}` does nothing without `{companion}`", hint)
     if "outputs" in written and "schema" in written:
-        report.add(
-            written.key_place("schema"), "a stage cannot have both `outputs` and `schema`", "Keep one."
-        )
+        report.add(written.key_place("schema"), "a stage cannot have both `outputs` and `schema`", "Keep one.")
     if "parallel" in own and draft.stage.sequential and (draft.stage.parallel or 1) > 1:
         message = "`sequential` runs one item at a time, so `parallel` does nothing"
         report.add(written.key_place("parallel"), message, "Remove one of them.")
@@ -182,7 +180,5 @@ def written_names(draft: Draft, key: str, report: Report) -> list[Text]:
         return []
     names = [each for each in flattened(draft.written[key]) if isinstance(each, Text) and each.strip()]
     for name in filter(has_markup, names):
-        report.add(
-            name.place, f"`{key}` cannot be a template", "To choose between stages, give them an `if`."
-        )
+        report.add(name.place, f"`{key}` cannot be a template", "To choose between stages, give them an `if`.")
     return [name for name in names if not has_markup(name)]

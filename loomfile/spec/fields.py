@@ -81,11 +81,7 @@ def boolean(value: Any) -> bool:
 
 def _whole(least: int) -> Rule:
     def read(value: Any) -> int:
-        if (
-            isinstance(value, str | int)
-            and re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value))
-            and int(value) >= least
-        ):
+        if isinstance(value, str | int) and re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value)) and int(value) >= least:
             return int(value)
         raise must_be(f"a whole number, {least} or more", value)
 

@@ -48,9 +48,7 @@ def check_cycles(drafts: Mapping[str, Draft], report: Report) -> None:
         if name in trail:
             cycle = [*trail[trail.index(name) :], name]
             shown = cycle if len(cycle) <= 20 else [*cycle[:10], "…", *cycle[-9:]]
-            hint = (
-                "Naming `stages.x` in a template waits for x too. To repeat stages, use a group with `until`."
-            )
+            hint = "Naming `stages.x` in a template waits for x too. To repeat stages, use a group with `until`."
             message = f"these stages wait for each other: {' → '.join(shown)}"
             report.add(drafts[name].waits[cycle[1]](), message, hint)
 
@@ -59,18 +57,14 @@ def check_revise(gate: Draft, report: Report) -> None:
     for name in written_names(gate, "revise", report):
         target = gate.siblings.get(name.strip())
         if target is None:
-            hint = choose_from(
-                name, (key for key, each in gate.siblings.items() if each.kind in ("agent", "group"))
-            )
+            hint = choose_from(name, (key for key, each in gate.siblings.items() if each.kind in ("agent", "group")))
             report.add(name.place, f"there is no stage `{name}` beside `{gate.name}`", hint)
         elif target.kind in ("shell", "approval"):
             hint = "Name an agent stage or a group."
             report.add(name.place, f"`{name}` cannot act on a rejection's message", hint)
         elif not _comes_after(gate, target):
             hint = f"Add `{name}` to its `needs`."
-            report.add(
-                name.place, f"`{gate.name}` does not come after `{name}`, so cannot send it back", hint
-            )
+            report.add(name.place, f"`{gate.name}` does not come after `{name}`, so cannot send it back", hint)
 
 
 def _comes_after(later: Draft, earlier: Draft) -> bool:
@@ -88,9 +82,7 @@ def build_graph(drafts: Mapping[str, Draft], source: Source, prefix: str = "") -
     for draft in in_order(drafts):
         assert draft.kind
         name = str(draft.name)
-        inner = (
-            build_graph(draft.inner, draft.inner_source, f"{prefix}{name}.") if draft.inner_source else None
-        )
+        inner = build_graph(draft.inner, draft.inner_source, f"{prefix}{name}.") if draft.inner_source else None
         nodes[name] = Node(
             name=name,
             path=prefix + name,

@@ -73,9 +73,7 @@ def _read_documents(paths: Sequence[Path], report: Report) -> list[Map]:
 
 
 class _Loader:
-    def __init__(
-        self, root: Source, objections: FindObjections, builtin: Collection[str], report: Report
-    ) -> None:
+    def __init__(self, root: Source, objections: FindObjections, builtin: Collection[str], report: Report) -> None:
         self.root = root
         self.objections = objections
         self.builtin = builtin
@@ -112,9 +110,7 @@ class _Loader:
         for name in written_names(group, "uses", self.report) if group.stage.uses else ():
             if source := self.read_used(name, chain):
                 group.inner_source = source
-                group.inner = self.read_graph(
-                    source.file.stages, source, None, (*chain, source.path.resolve())
-                )
+                group.inner = self.read_graph(source.file.stages, source, None, (*chain, source.path.resolve()))
                 self.check_with(group, source)
 
     def read_used(self, name: Text, chain: tuple[Path, ...]) -> Source | None:
@@ -139,9 +135,7 @@ class _Loader:
         definitions = used.file.vars
         for name, value in given.items():
             if name not in definitions:
-                self.report.add(
-                    name.place, f"{used.path.name} has no var `{name}`", choose_from(name, definitions)
-                )
+                self.report.add(name.place, f"{used.path.name} has no var `{name}`", choose_from(name, definitions))
             elif is_literal(value):
                 try:
                     typed(definitions[name], value)
@@ -177,9 +171,7 @@ class _Loader:
             return
         definition = source.file.clis.get(model.cli) or self.root.file.clis.get(model.cli)
         if definition is None and model.cli not in self.builtin:
-            hint = choose_from(
-                model.cli, {**dict.fromkeys(self.builtin), **self.root.file.clis, **source.file.clis}
-            )
+            hint = choose_from(model.cli, {**dict.fromkeys(self.builtin), **self.root.file.clis, **source.file.clis})
             hint += "" if hint.startswith("Did") else " Or define it under `clis`."
             self.report.add(written.value_place("cli"), f"there is no CLI `{model.cli}`", hint.strip())
             return

@@ -67,11 +67,7 @@ def check_stage(draft: Draft, report: Report) -> None:
         for text in texts:
             for reference in check_template(text, scope, templates, report, is_expression):
                 path = reference.path
-                if (
-                    key.startswith("prompt")
-                    and path[0] == "stages"
-                    and path[2:3] in (("text",), ("handoff",))
-                ):
+                if key.startswith("prompt") and path[0] == "stages" and path[2:3] in (("text",), ("handoff",)):
                     draft.quotes.update(str(name) for name in path[1:2] if name is not None)
 
 
@@ -191,10 +187,7 @@ def _root_hint(name: str, text: Text, scope: Scope) -> str:
     if not has_markup(text):
         return did_you_mean(name, scope.names) or f"This is an expression, so text needs quotes: '{name}'."
     raw = "If the braces are meant as text, put them between {% raw %} and {% endraw %}."
-    return (
-        did_you_mean(name, scope.names)
-        or f"The names here are {', '.join(dict.fromkeys(scope.names))}. {raw}"
-    )
+    return did_you_mean(name, scope.names) or f"The names here are {', '.join(dict.fromkeys(scope.names))}. {raw}"
 
 
 def _check_inner(stages: Mapping[str, Draft], path: tuple[Step, ...], depth: int) -> None:
@@ -248,8 +241,6 @@ def _check_outputs(draft: Draft, path: tuple[Step, ...], start: int) -> None:
         elif step is None or str(step) in fields:
             schema = fields.get(str(step))
         elif schema.get("additionalProperties") is False and "patternProperties" not in schema:
-            raise _Wrong(
-                depth, f"`{dotted(path[:depth])}` has no field `{step}`", name_hint(str(step), fields)
-            )
+            raise _Wrong(depth, f"`{dotted(path[:depth])}` has no field `{step}`", name_hint(str(step), fields))
         else:
             return

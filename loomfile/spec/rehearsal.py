@@ -124,9 +124,7 @@ def _replies(name: Text, value: Any, node: Node, report: Report) -> Replies:
     if value == "real":
         return "real"
     if value is None or value == []:
-        report.add(
-            name.place, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply."
-        )
+        report.add(name.place, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply.")
         return Scripted()
     if isinstance(value, list):
         return tuple(_reply(each, place_of(each, name.place), node, report) for each in value)

@@ -66,9 +66,7 @@ class _Environ(Mapping[str, str]):
 def _finalize(context: Context, value: Any) -> str:
     rendering: Rendering = context[RENDERING]
     if isinstance(value, CodeList):
-        raise Problem(
-            "`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first."
-        )
+        raise Problem("`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first.")
     return rendering.write(as_text(value))
 
 
@@ -76,9 +74,7 @@ class _Includes(BaseLoader):
     def __init__(self, read: Callable[[Path], str]) -> None:
         self.read = read
 
-    def load(
-        self, environment: Environment, name: str, globals: MutableMapping[str, Any] | None = None
-    ) -> Template:
+    def load(self, environment: Environment, name: str, globals: MutableMapping[str, Any] | None = None) -> Template:
         return _compile(environment, parse_with_jinja(str(self.read(Path(name)))).tree, Path(name))
 
 
@@ -97,9 +93,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._locate = locate
         self._compiled: dict[tuple[str, Path, bool], Template] = {}
 
-    def text(
-        self, template: str, origin: Path, context: Mapping[str, Any], write: Callable[[str], str]
-    ) -> str:
+    def text(self, template: str, origin: Path, context: Mapping[str, Any], write: Callable[[str], str]) -> str:
         pieces, size = [], 0
         for piece in self._template(template, origin, False).generate({RENDERING: Rendering(context, write)}):
             pieces.append(piece)

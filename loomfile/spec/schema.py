@@ -72,9 +72,7 @@ def _record(model: type[models.Model]) -> Schema:
     properties, required = {}, []
     for key, attribute in models.keys_of(model).items():
         field = model.model_fields[attribute]
-        shape = (
-            _SHAPES[key] if key in _SHAPES else next(r.schema for r in field.metadata if isinstance(r, Rule))
-        )
+        shape = _SHAPES[key] if key in _SHAPES else next(r.schema for r in field.metadata if isinstance(r, Rule))
         # Null is as if the key were absent, which undoes a default or an override.
         forms = [shape, _NULL if key in model.fixed else _ref("TemplateOrNull")]
         if field.is_required():

@@ -156,9 +156,7 @@ def workspace_settings(pipeline: Pipeline, context: Context) -> WorkspaceSetting
     return WorkspaceSettings(workspace.mode, workspace.copy_ or (), workspace.setup, resolve)
 
 
-def cli_command(
-    source: Source, definition: models.CliDef, context: Context
-) -> tuple[tuple[str, ...], frozenset[str]]:
+def cli_command(source: Source, definition: models.CliDef, context: Context) -> tuple[tuple[str, ...], frozenset[str]]:
     """The command's arguments, and which of prompt, prompt_file, model and permissions it uses."""
     try:
         words = _render(definition.command or [], source.templates, context)
@@ -167,9 +165,7 @@ def cli_command(
     return tuple(str(as_text(word)) for word in flattened(words)), definition.uses
 
 
-def _rendered(
-    model: type[M], written: Map, keys: Collection[str], templates: Templates, context: Context
-) -> M:
+def _rendered(model: type[M], written: Map, keys: Collection[str], templates: Templates, context: Context) -> M:
     values = {}
     for key in keys:
         try:

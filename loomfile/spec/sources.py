@@ -33,9 +33,7 @@ def as_map(document: Any, path: Path) -> Map:
     if document is None:
         return map_at(start)
     if not isinstance(document, Map):
-        raise Problem(
-            f"the file must be a map of keys, not {describe(document)}", at=place_of(document, start)
-        )
+        raise Problem(f"the file must be a map of keys, not {describe(document)}", at=place_of(document, start))
     version = plain(document.get("version"))
     if isinstance(version, int) and version > VERSION:  # its other keys would only add noise
         message = f"this file is version {version}, and this loom reads only version {VERSION}"

@@ -101,9 +101,7 @@ def _parse_simple(template: str) -> Parsed | None:
     line = 0
     for index, piece in enumerate(_PATH.split(template)):
         if index % 2:
-            path = tuple(
-                int(s) if s.isascii() and s.isdigit() and s == str(int(s)) else s for s in piece.split(".")
-            )
+            path = tuple(int(s) if s.isascii() and s.isdigit() and s == str(int(s)) else s for s in piece.split("."))
             if path[0] in _KEYWORDS:
                 return None
             references.append(Reference(path, line))

@@ -60,9 +60,7 @@ class Templates:
             value = self._evaluate(braced(raw), raw, context) if isinstance(raw, str) else raw
             if isinstance(value, bool):
                 return value
-            hint = (
-                "Add `| default(false)`." if value is None else "Compare it with something, as in `x != ''`."
-            )
+            hint = "Add `| default(false)`." if value is None else "Compare it with something, as in `x != ''`."
             raise Problem(f"the condition must give true or false, but gives {describe(value)}", hint)
 
     def items(self, raw: Any, context: Context) -> list[Any]:

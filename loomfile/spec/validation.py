@@ -98,9 +98,7 @@ def unknown_key(key: str, model: type[Model]) -> tuple[str, str]:
     kind = next((_KIND_NAMES[kind] for kind, stage in STAGES.items() if stage is model), None)
     if kind and takers:
         return f"{kind} does not take `{key}`", f"Only {either(takers)} does."
-    meant = next(
-        (ours for ours, theirs in _SYNONYMS.items() if key in theirs.split() and ours in known), None
-    )
+    meant = next((ours for ours, theirs in _SYNONYMS.items() if key in theirs.split() and ours in known), None)
     if meant:
         hint = f"Did you mean `{meant}`?"
     elif model is PipelineFile and takers:

@@ -43,9 +43,7 @@ def is_required(source: Source, name: str) -> bool:
     return written is None or (isinstance(written, dict) and "default" not in written)
 
 
-def bind_vars(
-    source: Source, given: Mapping[str, Any], env: Mapping[str, str] = os.environ
-) -> dict[str, Any]:
+def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """Every var's value. `env` is what defaults see."""
     definitions = source.file.vars
     wrong = [

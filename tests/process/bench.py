@@ -24,9 +24,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs prctl and
 PATIENCE = 60
 # `idle NAME` writes its id to NAME.pid and lives until the file `alive` is removed.
 IDLE = '#!/bin/bash\necho $$ >"$1.tmp"; mv "$1.tmp" "$1.pid"\nwhile [ -e alive ]; do sleep 0.05; done\n'
-SETSID = shlex.join(
-    [sys.executable, "-ISc", "import os, sys; os.setsid(); os.execvp(sys.argv[1], sys.argv[1:])"]
-)
+SETSID = shlex.join([sys.executable, "-ISc", "import os, sys; os.setsid(); os.execvp(sys.argv[1], sys.argv[1:])"])
 STRAYS = {
     "background": "./idle stray &",
     "nohup": "nohup ./idle stray >/dev/null 2>&1 &",

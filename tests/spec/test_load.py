@@ -114,9 +114,7 @@ def test_a_used_file_is_its_own_world(tmp_path: Path) -> None:
 def test_overrides_and_the_digest(tmp_path: Path) -> None:
     main = "stages:\n  a: {cli: claude, prompt_file: a.md, env: {A: a}, writes: [x]}"
     first = load_text(tmp_path, main, {"a.md": "Do it"})
-    assert (
-        load_text(tmp_path / "elsewhere", f"# note\nx-a: 1\n{main}", {"a.md": "Do it"}).digest == first.digest
-    )
+    assert load_text(tmp_path / "elsewhere", f"# note\nx-a: 1\n{main}", {"a.md": "Do it"}).digest == first.digest
 
     personal = "clis: {my: {command: [my]}}\ndefaults: {model: m}\nstages: {a: {cli: my}}"
     mine = load_text(tmp_path, main, {"loom.override.yaml": personal})
@@ -174,9 +172,7 @@ def test_finding_the_file(tmp_path: Path) -> None:
         find_pipeline(tmp_path / "repo")
 
 
-@pytest.mark.parametrize(
-    ("module", "spared"), [("find", "yaml pydantic jinja2"), ("load", "jinja2 jsonschema dotenv")]
-)
+@pytest.mark.parametrize(("module", "spared"), [("find", "yaml pydantic jinja2"), ("load", "jinja2 jsonschema dotenv")])
 def test_imports_stay_light(module: str, spared: str) -> None:
     code = f"import sys, loomfile.spec.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -17,9 +17,7 @@ REVIEW = from_short_form(
 
 
 def test_the_short_form(tmp_path: Path) -> None:
-    outputs = rendered(
-        tmp_path, "run: x, outputs: {a: [yes, no], b: [1, 2], c?: 'list[list[number]]'}"
-    ).outputs
+    outputs = rendered(tmp_path, "run: x, outputs: {a: [yes, no], b: [1, 2], c?: 'list[list[number]]'}").outputs
     numbers = {"type": "array", "items": {"type": "number"}}
     assert outputs and outputs.schema == {
         "type": "object",

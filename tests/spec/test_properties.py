@@ -93,9 +93,7 @@ def attempt(file: Path, text: str) -> Pipeline | None:
 
 
 def maps_in(value: Any) -> list[dict[str, Any]]:
-    return (
-        [value, *(each for inner in value.values() for each in maps_in(inner))] if type(value) is dict else []
-    )
+    return [value, *(each for inner in value.values() for each in maps_in(inner))] if type(value) is dict else []
 
 
 @seeded

@@ -61,9 +61,7 @@ def test_replies(tmp_path: Path) -> None:
 def test_mistakes(tmp_path: Path, entries: dict[str, str | None], at: str, words: str) -> None:
     lines = {"plan": "real", "gate": "real", "g": "real", **entries}
     with pytest.raises(FileError) as caught:
-        rehearse(
-            tmp_path, "\n".join(f"{name}: {reply}" for name, reply in lines.items() if reply is not None)
-        )
+        rehearse(tmp_path, "\n".join(f"{name}: {reply}" for name, reply in lines.items() if reply is not None))
     (mistake,) = caught.value.mistakes
     assert words in f"{mistake.message} {mistake.hint}"
     assert pointed_at(mistake).startswith(at)

@@ -128,9 +128,7 @@ INTEGERS_ONLY = {
 }
 
 FRAGMENTS = [*"\\'\"`$(){}[]*?~#&;|<>!= \t\n\r\x01\x7f\udcff\udcc3é-", "$(echo x)", "\nE\n", "${word}", "\\n"]
-values = st.lists(st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8", min_codepoint=1))).map(
-    "".join
-)
+values = st.lists(st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8", min_codepoint=1))).map("".join)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=30)
 
 
@@ -227,9 +225,7 @@ def test_what_bash_cannot_take_is_refused(template: str, value: str, message: st
 
 
 @settings(seeded, max_examples=1000)
-@given(
-    st.lists(st.sampled_from([*FRAGMENTS, *"◆◆◆◆E/:", "<<", "((", "${", "$'", "[[ ", "case ", "a[", "=~ "]))
-)
+@given(st.lists(st.sampled_from([*FRAGMENTS, *"◆◆◆◆E/:", "<<", "((", "${", "$'", "[[ ", "case ", "a[", "=~ "])))
 def test_a_malformed_script_is_left_for_bash_to_judge(parts: list[str]) -> None:
     try:
         script = weave("".join(parts), "SECRET")

@@ -42,9 +42,7 @@ templates = Templates()
 def test_plain_paths_mean_the_same_with_and_without_jinja(expression: str, expected: str) -> None:
     assert templates.text(f"<{{{{ {expression} }}}}>\n", CONTEXT) == f"<{expected}>\n"
     assert templates.text(f"<{{{{ ({expression}) }}}}>\n", CONTEXT) == f"<{expected}>\n"
-    assert templates.value(f"{{{{ {expression} }}}}", CONTEXT) == templates.value(
-        f"{{{{ ({expression}) }}}}", CONTEXT
-    )
+    assert templates.value(f"{{{{ {expression} }}}}", CONTEXT) == templates.value(f"{{{{ ({expression}) }}}}", CONTEXT)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +75,7 @@ def test_text(template: str, expected: str) -> None:
 def test_values_conditions_and_items() -> None:
     raw = {"a": ["{{ vars.n }}", "n={{ vars.n }}", "{{ vars.items }}\n", 5]}
     assert templates.value(raw, CONTEXT) == {"a": [3, "n=3", [1, True, None], 5]}
-    assert templates.condition("vars.n > 2", CONTEXT) and templates.condition(
-        "{{ stages.step-1.ok }}", CONTEXT
-    )
+    assert templates.condition("vars.n > 2", CONTEXT) and templates.condition("{{ stages.step-1.ok }}", CONTEXT)
     assert not templates.condition("previous.a.outputs.verdict == 'pass'", CONTEXT)
     assert templates.items("range(vars.n)", CONTEXT) == [0, 1, 2]
     assert templates.items(["{{ vars.n }}", "x"], CONTEXT) == [3, "x"]

@@ -1,0 +1,79 @@
+"""The `loom` command. Each command imports what it needs only when it runs."""
+
+import os
+import sys
+
+import click
+
+from loomfile import __version__
+from loomfile.cli import deciding, results, running, watching, writing
+from loomfile.cli.common import remember_target, target_options
+from loomfile.model.errors import LoomError
+
+SECTIONS = {
+    "Writing": writing.COMMANDS,
+    "Running": running.COMMANDS,
+    "Watching": watching.COMMANDS,
+    "Deciding": deciding.COMMANDS,
+    "Results": results.COMMANDS,
+}
+BUG_EXIT_CODE = 70
+
+
+class Sections(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{command.name:<9}", command.get_short_help_str(68)) for command in commands])
+
+
+@click.group(
+    cls=Sections,
+    commands=[command for commands in SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit codes: 0 done, 1 a stage failed or was rejected, 2 bad file or usage, 3 waiting, 130 cancelled.",
+)
+@click.version_option(__version__, message="loom %(version)s")
+@target_options
+def loom(files: tuple[str, ...], project: str | None) -> None:
+    """Compose for coding agents: run the stages in loom.yaml, and pay only for what changed."""
+    remember_target(files, project)
+
+
+def main() -> None:
+    """The one place where an error becomes a message and an exit code."""
+    try:
+        code = loom.main(prog_name="loom", standalone_mode=False) or 0
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        code = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        code = 130
+    except Exception as error:
+        code = _explain(error)
+    sys.exit(code)
+
+
+def _explain(error: BaseException) -> int:
+    from loomfile.views.console import say
+
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    if isinstance(error, LoomError):
+        say(str(error) if hasattr(error, "mistakes") else f"loom: {error}")
+        return error.exit_code
+    if isinstance(error, OSError):
+        say(f"loom: {error.filename or 'a write failed'}: {error.strerror or error}")
+        say("Once that is mended, run the same command again. Finished work is kept, and running stages go on.")
+        return 1
+    import tempfile
+    import traceback
+
+    with tempfile.NamedTemporaryFile("w", prefix="loom-crash-", suffix=".txt", delete=False) as report:
+        traceback.print_exception(error, file=report)
+    say(f"loom: a bug in loom itself stopped it: {error!r}\nThe details, for a bug report, are in {report.name}")
+    return BUG_EXIT_CODE

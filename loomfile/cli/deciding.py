@@ -1,0 +1,55 @@
+"""approve, reject."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from loomfile.cli.common import command, json_option, options, rehearsal_option
+
+if TYPE_CHECKING:
+    from loomfile.ops.target import Target
+
+answer_options = options(
+    click.argument("stage", required=False),
+    click.option("-m", "--message", default="", help="What you have to say. It becomes the gate's text."),
+    rehearsal_option,
+    json_option,
+)
+
+
+@command("approve")
+@click.option("--choice", help="One of the gate's choices.")
+@answer_options
+def approve(target: Target, stage: str | None, choice: str | None, message: str, as_json: bool) -> None:
+    """Say yes to a waiting approval."""
+    _answer(target, stage, True, message, choice, as_json)
+
+
+@command("reject")
+@answer_options
+def reject(target: Target, stage: str | None, message: str, as_json: bool) -> None:
+    """Say no to a waiting approval. With -m, a gate's `revise` sends the work back."""
+    _answer(target, stage, False, message, None, as_json)
+
+
+def _answer(target: Target, stage: str | None, approved: bool, message: str, choice: str | None, as_json: bool) -> None:
+    from loomfile.ops.decide import answer, refuse_inside_stage
+    from loomfile.views.console import emit_json, say
+    from loomfile.views.words import first_line
+
+    refuse_inside_stage()
+    line = target.line_to_read()
+    live = line.is_live()
+    ask, again = answer(line, stage, approved=approved, message=message, choice=choice)
+    if as_json:
+        emit_json({"stage": ask["stage"], "approved": approved, "choice": choice, "live": live})
+        return
+    say(f"{'Approved' if approved else 'Rejected'} {ask['stage']}: {first_line(ask['question'])}")
+    if not approved and "revise" in ask:
+        say(f"Your message goes back to {ask['revise']}." if message.strip() else "With no -m, nothing is sent back.")
+    say("The run goes on." if live else f"Go on with `{line.command(again)}`.")
+
+
+COMMANDS = (approve, reject)

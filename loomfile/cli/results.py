@@ -1,0 +1,120 @@
+"""diff, apply, check, clean."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from loomfile.cli.common import at_terminal, command, json_option
+from loomfile.cli.watching import read, reading_options
+from loomfile.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from loomfile.ops.target import Target
+
+
+@command("diff")
+@click.argument("stage", required=False)
+@click.option("--stat", is_flag=True, help="Only the files and their counts of lines.")
+@reading_options
+def diff(target: Target, stage: str | None, stat: bool, run: str | None, as_json: bool) -> None:
+    """Print the run's file changes, or one stage's, as a patch."""
+    from loomfile.ops.inspect import relative
+    from loomfile.ops.results import trees_to_compare
+    from loomfile.views.console import emit, emit_json, say
+    from loomfile.workspace.repo import Repo
+
+    line, state = read(target, run)
+    repo, trees = Repo.open(line.pipeline.parent), trees_to_compare(line, state, stage)
+    patch = repo.diff(*trees, *(("--stat",) if stat else ()))
+    if stage is None and state.status != "succeeded":
+        say(f"loom: the run is {state.status}; these are its changes so far")
+    if as_json:
+        files = relative(state, list(repo.differences(*trees)))
+        emit_json({"run": state.id, "stage": stage, "files": files, "diff": patch.decode(errors="replace")})
+    else:
+        emit([patch])
+
+
+@command("apply")
+@click.option("--branch", metavar="NAME", help="Commit the changes to this new branch, and leave the checkout alone.")
+@click.option(
+    "--unfinished",
+    is_flag=True,
+    help="Take the successful stages' changes from a run that has not succeeded.",
+)
+@reading_options
+def apply(target: Target, branch: str | None, unfinished: bool, run: str | None, as_json: bool) -> None:
+    """Merge the run's result into the checkout, wholly or not at all."""
+    from loomfile.ops import results
+    from loomfile.views import closing
+    from loomfile.views.console import emit_json
+
+    line = target.line_to_read()
+    if line.rehearsal and not target.rehearsal:
+        raise UsageError(
+            "there is only a rehearsal, whose changes were scripted", "To apply them anyway, add --rehearsal."
+        )
+    paths = results.apply(line, run, branch=branch, unfinished=unfinished)
+    if as_json:
+        emit_json({"files": paths, "branch": branch if paths else None})
+    else:
+        closing.applied(paths, branch)
+
+
+@command("check")
+@json_option
+def check(target: Target, as_json: bool) -> int:
+    """Exit 0 if the lock file records a successful run whose result is this checkout."""
+    from loomfile.ops.check import check as compare
+    from loomfile.views.console import emit_json, emit_text, say
+
+    if target.project:
+        raise UsageError("a line of runs named with -p writes no lock file, so there is nothing to check")
+    problem = compare(target)
+    if as_json:
+        emit_json({"ok": problem is None, "why": problem})
+    elif problem:
+        say(f"loom: {problem}")
+    else:
+        emit_text(f"{target.line().lock_file.name} records a successful run, and this checkout is its result")
+    return 1 if problem else 0
+
+
+@command("clean")
+@click.option(
+    "--keep",
+    type=click.IntRange(0),
+    default=1,
+    show_default=True,
+    help="How many of the newest runs to keep.",
+)
+@click.option("--all", "everything", is_flag=True, help="Keep no run and no recorded result.")
+@click.option("-y", "--yes", is_flag=True, help="Drop unapplied work without asking.")
+@json_option
+def clean(target: Target, keep: int, everything: bool, yes: bool, as_json: bool) -> None:
+    """Drop old runs, their snapshots, and idle worktrees."""
+    from loomfile.ops.clean import clean as drop
+    from loomfile.ops.clean import remove_worktrees
+    from loomfile.views.console import emit_json, say
+    from loomfile.views.words import count
+
+    def may_lose(runs: list[str]) -> bool:
+        question = f"Only these runs hold changes that were never applied: {', '.join(runs)}\nDrop them too?"
+        return yes or (at_terminal() and click.confirm(question, default=False, err=True))
+
+    lines = [line for line in (target.line(), target.line(rehearsal=True)) if line.folder.exists()]
+    cleaned = [drop(line, keep=0 if everything else keep, may_lose=may_lose) for line in lines]
+    dropped, spared = ([run for one in cleaned for run in one[part]] for part in (0, 1))
+    worktrees = remove_worktrees(target.line()) if lines else 0
+    if as_json:
+        emit_json({"dropped": dropped, "kept_unapplied": spared, "worktrees": worktrees})
+        return
+    say(f"Dropped {count(len(dropped), 'run')} and {count(worktrees, 'idle worktree')}.")
+    if spared:
+        say(f"Kept for their unapplied changes: {', '.join(spared)}")
+        say(f"See them with `{target.line().command('diff --run ID')}`; --yes drops them.")
+
+
+COMMANDS = (diff, apply, check, clean)

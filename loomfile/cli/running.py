@@ -1,0 +1,137 @@
+"""plan, up, run, down."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from loomfile.cli.common import at_terminal, command, json_option, options, rehearsal_option
+
+if TYPE_CHECKING:
+    from loomfile.ops.target import Target
+    from loomfile.state.log import Record
+
+var_option = click.option(
+    "--var", "variables", multiple=True, metavar="NAME=VALUE", help="Set a var; NAME=@FILE reads it."
+)
+reuse_options = options(
+    click.option("--force", is_flag=True, help="Start a new run that reuses nothing."),
+    click.option("--restart", is_flag=True, help="Start a new run, even if the last is unfinished."),
+)
+keep_option = click.option("--keep", is_flag=True, help="Keep agents' replies though files changed. Checks still run.")
+running_options = options(
+    var_option,
+    keep_option,
+    click.option("-j", "--jobs", type=click.IntRange(1), default=8, show_default=True, help="Most stages at once."),
+    click.option("--fail-fast", is_flag=True, help="Stop the other branches when a stage fails."),
+    click.option("--wait", is_flag=True, help="Wait for approvals from another process rather than exit 3."),
+    click.option("--approve", multiple=True, metavar="STAGE[=CHOICE]", help="Answer one asking in advance."),
+    click.option("--apply", is_flag=True, help="Apply the result to the checkout on success."),
+    click.option(
+        "--rehearse",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Take agents' replies from this file.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON event a line."),
+)
+
+
+@command("plan")
+@click.argument("stages", nargs=-1)
+@var_option
+@reuse_options
+@keep_option
+@json_option
+def plan(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Say what `loom up` would run and reuse, and why."""
+    from loomfile.ops.opening import Options
+    from loomfile.ops.up import plan as forecast
+    from loomfile.spec.variables import parse_vars
+    from loomfile.views.console import emit_json, emit_text, say
+    from loomfile.views.tables import plan_text
+
+    forecasts, notes = forecast(target, Options(variables=parse_vars(variables), **given))
+    stages = {name: one._asdict() for name, one in forecasts.items()}
+    for note in notes:
+        say(f"loom: {note}")
+    if as_json:
+        emit_json({"stages": stages})
+    else:
+        emit_text(plan_text(stages))
+
+
+@command("up")
+@click.argument("stages", nargs=-1)
+@reuse_options
+@running_options
+def up(target: Target, **given: Any) -> int:
+    """Make every stage current, or only STAGES and what they need."""
+    return _up(target, **given)
+
+
+@command("run")
+@click.option("--stage", "stages", multiple=True, required=True, metavar="STAGE", help="The stage to run.")
+@click.option("--downstream", is_flag=True, help="Carry on with the stages after it.")
+@running_options
+def run(target: Target, **given: Any) -> int:
+    """Run one stage afresh, from its needs' recorded results."""
+    return _up(target, fresh=True, **given)
+
+
+def _up(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any) -> int:
+    from loomfile.ops.opening import Options
+    from loomfile.ops.up import up as make_current
+    from loomfile.spec.variables import parse_vars
+    from loomfile.views import closing
+    from loomfile.views.progress import Progress
+
+    asked = Options(variables=parse_vars(variables), **given)
+    progress, asker = Progress(), None
+    if at_terminal() and not as_json:
+        from loomfile.views.asking import TerminalAsker
+
+        asker = TerminalAsker(target.line(rehearsal=asked.rehearse is not None), progress)
+        asked.offer_keep = _offer_keep
+    line, state, finals, code = make_current(target, asked, [_print_event if as_json else progress], asker)
+    if not as_json:
+        progress.summary(line, state)
+        closing.next_steps(line, state, applying=asked.apply)
+        if not code:
+            closing.handoffs(line, state, asked.stages if asked.fresh and not asked.downstream else finals)
+    if asked.apply and not code:
+        from loomfile.ops.results import apply
+
+        closing.applied(apply(line, state.id, unfinished=True))
+    return code
+
+
+def _print_event(event: Record) -> None:
+    from loomfile.views.console import emit_json
+
+    with suppress(OSError):  # a reader that went away is no reason to stop the run
+        emit_json(event, indent=None)
+
+
+def _offer_keep(changes: str) -> bool:
+    from loomfile.views.console import say
+
+    say(f"{changes} since the last run, so agents that read those files would be called again.")
+    return click.confirm("Keep their replies and only check them again (--keep)?", default=False, err=True)
+
+
+@command("down")
+@rehearsal_option
+def down(target: Target) -> None:
+    """Stop the run and all its processes. Finished work is kept."""
+    from loomfile.ops.down import down as stop
+    from loomfile.views.console import say
+
+    line = target.line_to_read()
+    state = stop(line)
+    say(f"Run {state.id} is cancelled; `{line.command('up')}` continues it." if state else "Nothing is running.")
+
+
+COMMANDS = (plan, up, run, down)

@@ -1,0 +1,145 @@
+"""status, attach, logs, show, history."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from loomfile.cli.common import command, json_option, options, rehearsal_option, run_option
+
+if TYPE_CHECKING:
+    from loomfile.ops.target import Target
+    from loomfile.state.journal import RunState
+    from loomfile.state.line import Line
+
+reading_options = options(run_option, rehearsal_option, json_option)
+
+
+def read(target: Target, run: str | None) -> tuple[Line, RunState]:
+    from loomfile.state.journal import find_run
+    from loomfile.views.console import say
+
+    line = target.line_to_read()
+    state = find_run(line, run)
+    if line.rehearsal:
+        say("loom: this is a rehearsal; its agents' replies were scripted")
+    elif not run and (target.line(rehearsal=True).current() or "") > state.id:
+        say("loom: this is the last real run; add --rehearsal for the rehearsal since")
+    return line, state
+
+
+@command("status")
+@reading_options
+def status(target: Target, run: str | None, as_json: bool) -> None:
+    """Show how the last run and each of its stages stand."""
+    from loomfile.ops import inspect
+    from loomfile.views.console import emit_json, emit_text
+
+    line, state = read(target, run)
+    if as_json:
+        emit_json(inspect.status(line, state))
+    else:
+        from loomfile.views.tables import status_text
+
+        emit_text(status_text(line, inspect.status(line, state)))
+
+
+@command("attach")
+@rehearsal_option
+def attach(target: Target) -> int:
+    """Follow a live run from another terminal. Ctrl-C only detaches."""
+    from loomfile.ops.attach import follow
+    from loomfile.ops.inspect import EXIT_CODES
+    from loomfile.views import closing
+    from loomfile.views.progress import Progress
+
+    line, state = read(target, None)
+    progress = Progress()
+    state = follow(line, state.id, progress)
+    progress.summary(line, state)
+    closing.next_steps(line, state, applying=False)
+    return EXIT_CODES.get(state.status, 0)
+
+
+@command("logs")
+@click.argument("stage", required=False)
+@click.option("--raw", is_flag=True, help="An agent's event stream as the CLI wrote it.")
+@reading_options
+def logs(target: Target, stage: str | None, raw: bool, run: str | None, as_json: bool) -> None:
+    """Print what a stage's processes printed, or all stages'."""
+    from loomfile.ops.inspect import jobs_of
+    from loomfile.views.console import emit, emit_json, say
+    from loomfile.views.logs import as_json as job_json
+    from loomfile.views.logs import prefixed, streams
+
+    line, state = read(target, run)
+    jobs = jobs_of(line, state, stage)
+    if as_json:
+        emit_json({"run": state.id, "jobs": [job_json(line, name, work, job, raw=raw) for name, work, job in jobs]})
+        return
+    several = len({name for name, _, _ in jobs}) > 1 or stage is None
+    for name, work, job in jobs:
+        if not line.job(work).exists():
+            say(f"loom: the logs of {name} were cleaned away")
+        for stream, chunks in streams(line, work, job, raw=raw):
+            label = " ".join(
+                [name] * several + [stream] * stream.startswith("service") + ["verify"] * (job["kind"] == "verify")
+            )
+            emit(prefixed(f"{label} | " if label else "", chunks))
+
+
+@command("show")
+@click.argument("stage")
+@click.option(
+    "--artifacts",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write its artifacts into this folder.",
+)
+@reading_options
+def show(target: Target, stage: str, artifacts: Path | None, run: str | None, as_json: bool) -> None:
+    """Print a stage's envelope, or the question that it asks."""
+    from loomfile.ops import inspect
+    from loomfile.views.console import emit, emit_json, emit_text
+
+    line, state = read(target, run)
+    record = state.stages[inspect.find_stage(state, stage)]
+    if artifacts:
+        from loomfile.ops.results import fetch_artifacts
+
+        written = [str(artifacts / path) for path in fetch_artifacts(line, state, stage, artifacts)]
+        emit_json({"artifacts": written}) if as_json else emit_text("\n".join(written))
+    elif as_json:
+        emit_json(inspect.show(line, state, stage))
+    elif stage in state.open_asks:
+        from loomfile.views.asking import describe, how_to_answer
+
+        emit_text(f"{describe(line, record)}\n{how_to_answer(line, record)}")
+    elif "id" in record:
+        from loomfile.state.envelope import envelope
+
+        emit(envelope(record, line.blobs, state.sitting["prefix"]))
+    else:
+        emit_text(f"{stage} is {record['status']}, and has no envelope")
+
+
+@command("history")
+@click.option("-n", "--last", "most", type=click.IntRange(1), default=20, show_default=True, help="How many runs.")
+@rehearsal_option
+@json_option
+def history(target: Target, most: int, as_json: bool) -> None:
+    """List past runs, and each stage's median time and usage."""
+    from loomfile.ops import inspect
+    from loomfile.views.console import emit_json, emit_text
+    from loomfile.views.tables import history_text
+
+    line = target.line_to_read()
+    past = inspect.history(line, most)
+    if as_json:
+        emit_json({**past, "rehearsal": line.rehearsal})
+    else:
+        emit_text(("Rehearsals\n\n" if line.rehearsal else "") + history_text(past) if past["runs"] else "No runs yet.")
+
+
+COMMANDS = (status, attach, logs, show, history)

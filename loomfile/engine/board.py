@@ -1,0 +1,43 @@
+"""Which stage of one graph may start. Pure: it is told what ended, and answers with names."""
+
+from collections.abc import Iterable
+
+from loomfile.model.result import Result
+from loomfile.spec.pipeline import Graph
+
+
+class Board:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.results: dict[str, Result] = {}
+        self._dependents: dict[str, list[str]] = {name: [] for name in graph.nodes}
+        for name, node in graph.nodes.items():
+            for waited in node.waits:
+                self._dependents[waited].append(name)
+        self._unmet = {name: len(node.waits) for name, node in graph.nodes.items()}
+
+    def roots(self) -> list[str]:
+        return [name for name, unmet in self._unmet.items() if not unmet]
+
+    def finals(self) -> list[str]:
+        return [name for name, dependents in self._dependents.items() if not dependents]
+
+    def finish(self, name: str, result: Result) -> list[str]:
+        """Returns the stages that this lets start."""
+        self.results[name] = result
+        for dependent in self._dependents[name]:
+            self._unmet[dependent] -= 1
+        return [dependent for dependent in self._dependents[name] if not self._unmet[dependent]]
+
+    def take_back(self, names: Iterable[str]) -> tuple[set[str], list[str]]:
+        """Forget these results and all that followed from them. Returns those, and the ones to start again."""
+        undone, unvisited = set(names), list(names)
+        while unvisited:
+            name = unvisited.pop()
+            had_ended = self.results.pop(name, None) is not None
+            for dependent in self._dependents[name]:
+                self._unmet[dependent] += had_ended
+                if dependent not in undone:
+                    undone.add(dependent)
+                    unvisited.append(dependent)
+        return undone, [name for name in self.graph.nodes if name in undone and not self._unmet[name]]

@@ -1,0 +1,113 @@
+"""An agent's "done" is a claim. These check it: `outputs`, then `writes`, then `verify`."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from loomfile.engine import support
+from loomfile.engine.visit import Command, Spot, Visit
+from loomfile.model.digest import encode
+from loomfile.model.errors import StageError
+from loomfile.model.files import Change
+from loomfile.model.status import Reason
+from loomfile.model.work import Work
+
+EVIDENCE_BYTES = 12_000
+CANNOT_START = (126, 127)
+
+
+class Miss(StageError):
+    """A fault in the work, which the agent can be told of and mend."""
+
+    def __init__(self, reason: Reason, message: str, evidence: str, hint: str = "") -> None:
+        super().__init__(reason, message, hint)
+        self.evidence = evidence
+
+
+def _bullets(lines: Sequence[str], most: int = 30) -> str:
+    more = [f"and {len(lines) - most} more"] if lines[most:] else []
+    return "\n".join(f"- {line}" for line in (*lines[:most], *more))
+
+
+def typed_outputs(visit: Visit, work: Work) -> tuple[Any, str | None]:
+    """The outputs, and the prose around them where the stage declares any."""
+    wanted = visit.settings.outputs
+    if wanted is None:
+        return {}, None
+    text = visit.run.line.blobs.read(work.text, "its reply")
+    value, prose = wanted.extract(text) or (None, text)
+    if work.structured is not None:
+        prose = prose if value == work.structured else text
+        value = work.structured
+    elif value is None:
+        what = "its reply holds" if work.kind == "agent" else "it printed"
+        raise Miss(Reason.OUTPUTS, f"{what} no JSON for its `outputs`", "Your reply held no valid JSON.")
+    if problems := wanted.problems(value):
+        listed = _bullets(problems)
+        raise Miss(
+            Reason.OUTPUTS,
+            f"its outputs are not as declared:\n{listed}",
+            f"Your JSON does not fit:\n{listed}",
+        )
+    return wanted.fill(value), prose
+
+
+def allowed_writes(visit: Visit) -> tuple[str, ...] | None:
+    return () if visit.settings.permissions == "read-only" else visit.settings.writes
+
+
+def check_writes(visit: Visit, change: Change) -> None:
+    writes, workspace = allowed_writes(visit), visit.run.workspace
+    if writes is None or not change.paths:
+        return
+    if outside := [workspace.from_folder(path) for path in change.paths if path not in workspace.globs(writes)]:
+        scope = f"only these may change: {', '.join(writes)}" if writes else "no file may change"
+        raise Miss(
+            Reason.WRITES,
+            f"it changed files outside `writes` ({scope}):\n{_bullets(outside)}",
+            f"You added, changed or deleted files that you must leave alone ({scope}). "
+            f"Put these back as they were when you began:\n{_bullets(outside)}",
+            "If they belong to the work, widen `writes`; if they are by-products, list them in .gitignore.",
+        )
+
+
+async def verify(visit: Visit, reply: Work) -> None:
+    """All the commands run in one process, so that one may use what another built."""
+    run, scripts = visit.run, visit.settings.verify
+    if not scripts:
+        return
+    parts = {"verify": [script[:2] for script in scripts], "reply": reply.logs or reply.id}
+    wanted = visit.wanted("verify", parts, (script.code for script in scripts))
+    wanted = wanted._replace(slot=f"{wanted.slot}/verify", files=run.workspace.current(reply.change.after))
+
+    def command(spot: Spot) -> Command:
+        files: dict[str, bytes] = {}
+        lines = []
+        for number, script in enumerate(scripts, 1):
+            name = f"verify-{number}.sh"
+            files |= script.files(spot.folder, name)
+            heading = f"$ {script.shown.strip()[:1000]}"
+            lines += [f"printf '%s\\n' {shlex.quote(heading)}", shlex.join(support.bash(spot.folder / name))]
+        return Command(support.bash(spot.folder / "verify.sh"), files | {"verify.sh": encode("\n".join(lines))})
+
+    work, why = await visit.recall(wanted)
+    if work is None:
+        work = await visit.perform(wanted, f"checking its recorded reply: {why}", command)
+    if not work.reason:
+        return
+    run.store.mark("closed", [work])
+    blobs = run.line.blobs
+    said = blobs.tail(work.text, 20)
+    if work.reason is not Reason.EXIT:
+        raise StageError(work.reason, f"`verify` did not finish: {work.error}\n{said}")
+    if work.exit_code in CANNOT_START:
+        run.store.mark("retired", [work])  # installing what it lacks changes no key
+        hint = f"Mend the command; the agent's work is kept and will be checked again. {support.lacking(run)}"
+        raise StageError(Reason.VERIFY, f"`verify` could not start (exit code {work.exit_code}):\n{said}", hint.strip())
+    raise Miss(
+        Reason.VERIFY,
+        f"`verify` failed with exit code {work.exit_code}:\n{said}",
+        f"A check of your work failed with exit code {work.exit_code}. Its output:\n\n"
+        + blobs.cut(work.text, EVIDENCE_BYTES),
+        support.lacking(run),
+    )

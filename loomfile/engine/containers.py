@@ -1,0 +1,222 @@
+"""Stages made of stages: groups, which may repeat, and fan-outs."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import trio
+
+from loomfile.engine import checks, handoffs
+from loomfile.engine.joins import join
+from loomfile.engine.names import Lazy, Stages, results_of
+from loomfile.engine.run import Inputs, Run, Scope
+from loomfile.engine.turns import Clock
+from loomfile.engine.visit import Visit
+from loomfile.model.digest import digest
+from loomfile.model.errors import StageError, TemplateError, UsageError
+from loomfile.model.files import Change, Files
+from loomfile.model.result import Result
+from loomfile.model.status import Reason, Status
+from loomfile.model.usage import Usage
+from loomfile.spec.settings import file_env
+from loomfile.spec.variables import bind_vars
+
+MAX_ITEMS = 20_000
+RunGraph = Callable[[Run, Scope], Awaitable[tuple[Scope, list[Result]]]]
+RunInstance = Callable[[Visit], Awaitable[Result]]
+
+
+def standing(results: Sequence[Result], tolerated: bool = False) -> tuple[Status, Result | None]:
+    """How a set of stages stands as a whole, and the one that decides it."""
+    failed = [r for r in results if r.blocks and r.status in (Status.FAILED, Status.REJECTED)]
+    unended = sorted((r for r in results if not r.ended), key=lambda r: r.status is not Status.WAITING)
+    if failed and not (tolerated and unended):
+        return Status.FAILED, failed[0]
+    if stopped := [r for r in results if r.status is Status.CANCELLED]:
+        return Status.CANCELLED, stopped[0]
+    return (unended[0].status, unended[0]) if unended else (Status.SUCCEEDED, None)
+
+
+def _summed(visit: Visit, status: Status, cause: Result | None, parts: Sequence[Result], **fields: Any) -> Result:
+    usage = Usage()
+    for part in parts:
+        usage = usage.plus(part.usage)
+    if cause and cause.ended:
+        fields = {"reason": cause.reason, "error": f"{handoffs.short_name(cause)} {cause.status}"} | fields
+    return visit.result(
+        status,
+        reused=any(part.reused for part in parts) and all(part.reused or not part.works for part in parts),
+        works=(digest([part.works for part in parts]),) if any(part.works for part in parts) else (),
+        reply=digest(replies) if (replies := [part.reply for part in parts if part.reply]) else None,
+        usage=usage,
+        seconds=round(sum(part.seconds for part in parts), 3),
+        borrowed=visit.inputs.borrowed.union(*(part.borrowed for part in parts)),
+        unsure=visit.inputs.unsure.union(*(part.unsure for part in parts)),
+        asks_again=frozenset().union(*(part.asks_again for part in parts)),
+        **fields,
+    )
+
+
+def _change(visit: Visit, parts: Sequence[Result], files: Files) -> Change:
+    """All that its parts did. The digest comes from theirs, so it too survives being laid on other files."""
+    before = visit.inputs.files
+    done = [part.change for part in parts if part.ok and part.change.digest]
+    paths = {path: None for change in done for path in change.paths}
+    if visit.run.in_place and done:
+        before, files = done[0].before, done[-1].after
+    elif done:
+        paths = dict.fromkeys(visit.run.workspace.repo.differences(before.tree, files.tree))
+    artifacts = tuple({path: None for change in done for path in change.artifacts})
+    content = digest([change.digest for change in done]) if paths or artifacts else ""
+    return Change(before, files, tuple(paths), artifacts, content)
+
+
+async def run_group(visit: Visit, run_graph: RunGraph) -> Result:
+    run, until = visit.run, visit.node.stage.until if visit.node.kind == "group" else None
+    scope = _inner_scope(visit)
+    parts: list[Result] = []
+    if visit.revisions:
+        rejected = visit.revisions[-1].of
+        parts.append(rejected)
+        scope = scope._replace(inputs=scope.inputs.following(rejected)._replace(files=rejected.change.after))
+    number, granted, previous = 0, visit.settings.rounds, None
+    while True:
+        number += 1
+        this = scope
+        if until is not None:
+            names = {**scope.names, "round": number, "previous": previous}
+            this = scope._replace(slot=f"{scope.slot}#{number}", names=names)
+        run.journal.record("stage", stage=visit.name, status=Status.RUNNING, round=None if until is None else number)
+        this, finals = await run_graph(run, this)
+        results = [this.results[name] for name in this.graph.nodes]
+        parts += results
+        status, cause = standing(results, visit.tolerated)
+        files = await join(visit, [r.files for r in finals], this.inputs.files) if not cause else this.inputs.files
+        result = _summed(visit, status, cause, parts, stages=this.results, change=_change(visit, parts, files))
+        visit.inside = {**this.names, "stages": Stages(run, this, None), "vars": visit.names["vars"]}
+        result = replace(result, text=handoffs.gather(run.line.blobs, finals, "text"))
+        if cause:
+            return replace(result, relays=(cause,) if cause.ended else None)
+        try:
+            if until is None or visit.node.source.templates.condition(until, Lazy({}, visit.inside, visit.context)):
+                checks.check_writes(visit, result.change)
+                return replace(result, files=visit.files_after(result.change), relays=tuple(finals))
+            if number >= granted:
+                granted += _more_rounds(visit, number, parts)
+        except StageError as error:
+            return replace(result, status=Status.FAILED, reason=error.reason, error=error.message, hint=error.hint)
+        previous = results_of(run, this.results)
+        scope = scope._replace(inputs=scope.inputs.following(result)._replace(files=files))
+
+
+def _more_rounds(visit: Visit, number: int, parts: Sequence[Result]) -> int:
+    """Rounds that ran out are granted again, once that failure has been reported to someone."""
+    # Shell stages may run anew in each run, so where there are replies they alone identify the attempt.
+    attempt: object = [part.reply for part in parts if part.reply] or [part.works for part in parts]
+    run, verdict = visit.run, digest(visit.slot, attempt)
+    if verdict not in run.store.exhausted:
+        run.store.exhaust(verdict)
+        run.memory.made.add(verdict)
+    if verdict in run.memory.made or visit.tolerated:
+        raise StageError(
+            Reason.UNTIL,
+            f"`until` is still false after {number} round{'s' * (number > 1)}",
+            "" if visit.tolerated else f"`{run.line.command('up')}` grants {visit.settings.rounds} more.",
+        )
+    return visit.settings.rounds
+
+
+def _inner_scope(visit: Visit) -> Scope:
+    run, outer, own, graph = visit.run, visit.scope, visit.settings, visit.node.graph
+    assert graph
+    scope = Scope(
+        graph,
+        visit.inputs,
+        visit.names,
+        visit.env,
+        group=visit.name,
+        slot=visit.slot,
+        outer=(outer, visit.node.name),
+        cwd=visit.cwd,
+        cache=outer.cache if own.cache is None else own.cache,
+        tolerated=visit.tolerated,
+        always=visit.always,
+        clocks=(*outer.clocks, Clock(own.timeout)) if own.timeout else outer.clocks,
+        feedback=(*outer.feedback, *(revision.message for revision in visit.revisions)),
+    )
+    if graph.source is visit.node.source:
+        return scope
+    for key in ("workspace", "env_file"):
+        if key in graph.source.file.model_fields_set:
+            run.say_once(
+                f"`{key}` in {graph.source.path.name} is not applied: the outermost file's holds",
+                visit.node.path,
+            )
+    try:
+        names = {"vars": bind_vars(graph.source, own.with_, run.env)}
+    except UsageError as error:
+        raise TemplateError(f"`with`: {error.message}", error.hint) from None
+    env = file_env(graph.source, {**names, "env": {**run.env, **visit.env}})
+    return scope._replace(names=names, env={**outer.env, **env, **own.env}, outer=None)
+
+
+async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
+    run, flow = visit.run, visit.flow
+    items = visit.node.source.templates.items(visit.node.stage.for_each, visit.context)
+    if len(items) > MAX_ITEMS:
+        raise TemplateError(f"`for_each` gave {len(items):,} items, over the limit of {MAX_ITEMS:,}")
+    visits, seen = [], Counter[str]()
+    for index, item in enumerate(items):
+        seen[identity := digest(item)] += 1  # the same item twice is two instances
+        slot = f"{visit.slot}[{identity[:12]}-{seen[identity]}]"
+        visits.append(visit.another(name=f"{visit.name}[{index}]", slot=slot, names={**visit.names, "item": item}))
+    run.journal.record("stage", stage=visit.name, status=Status.RUNNING, items=len(items))
+    run.journal.record("stages", parent=visit.name, names=[one.name for one in visits])
+    if flow.sequential:
+        each, files = await _one_by_one(visits, visit.inputs, run_instance)
+    else:
+        each, files = (
+            await _side_by_side(visits, flow.parallel or len(visits), run_instance),
+            visit.inputs.files,
+        )
+    each = [replace(result, item=item) for result, item in zip(each, items, strict=True)]
+    status, cause = standing(each, visit.scope.tolerated)
+    if not flow.sequential and not cause:
+        files = await join(visit, [result.files for result in each], files)
+    leftovers = [result for result in each if result.status in (Status.FAILED, Status.REJECTED)]
+    fields: dict[str, Any] = {"files": files} if not cause else {}
+    if leftovers and (not cause or cause.ended):
+        names = ", ".join(handoffs.short_name(result) for result in leftovers[:10])
+        status, cause = Status.FAILED, leftovers[0]
+        fields["error"] = f"{len(leftovers)} of {len(each)} items failed: {names}{', ...' * (len(leftovers) > 10)}"
+    elif each and all(result.status is Status.SKIPPED for result in each):
+        status, fields["error"] = Status.SKIPPED, "every item was skipped"
+    text = handoffs.gather(run.line.blobs, each, "text")
+    change = _change(visit, each, files)
+    return _summed(visit, status, cause, each, each=tuple(each), relays=tuple(each), text=text, change=change, **fields)
+
+
+async def _one_by_one(visits: list[Visit], inputs: Inputs, run_instance: RunInstance) -> tuple[list[Result], Files]:
+    each: list[Result] = []
+    for visit in visits:
+        visit.inputs = inputs
+        visit.behind = each[-1] if each and (each[-1].blocks or not each[-1].ended) else None
+        each.append(await run_instance(visit))
+        inputs = inputs.following(each[-1])
+    return each, inputs.files
+
+
+async def _side_by_side(visits: list[Visit], at_once: int, run_instance: RunInstance) -> list[Result]:
+    results: dict[int, Result] = {}
+    room = trio.Semaphore(at_once)
+
+    async def one(index: int) -> None:
+        results[index] = await run_instance(visits[index])
+        room.release()
+
+    async with trio.open_nursery() as nursery:
+        for index in range(len(visits)):
+            await room.acquire()  # also a checkpoint, which keeps the starts in order
+            nursery.start_soon(one, index)
+    return [results[index] for index in range(len(visits))]

@@ -1,0 +1,228 @@
+"""An approval stage. It fails closed, and an answer counts only for exactly what was shown."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from loomfile.engine import handoffs, support
+from loomfile.engine.run import Forecast
+from loomfile.engine.visit import Unsettled, Visit
+from loomfile.model.digest import digest
+from loomfile.model.errors import StageError
+from loomfile.model.files import Change
+from loomfile.model.result import Result
+from loomfile.model.status import Reason, Status
+from loomfile.model.work import Work
+from loomfile.reuse import keys
+from loomfile.reuse.selection import Mode, path_of
+from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
+from loomfile.state.log import Record
+
+LOOK_SECONDS = 30  # the bell is the usual way to hear of an answer; a laptop's sleep stops trio's clock
+
+
+async def run_gate(visit: Visit) -> Result:
+    run, key = visit.run, _shown(visit)
+    answered = next((work for work in run.store.in_slot(visit.slot) if work.key == key), None)
+    if answered and not run.memory.disallowed(answered, visit.mode):
+        if answered.id in run.memory.made or (answered.approved and answered.run == run.id):
+            return _verdict(visit, answered)
+        asked = any(ask["slot"] == visit.slot for ask in run.journal.state.asks.values())
+        if answered.approved and not asked and visit.slot not in run.people.must_ask:
+            return replace(_verdict(visit, answered), borrowed=visit.inputs.borrowed | {visit.slot})
+    forecast = run.people.must_ask.get(visit.slot) or Forecast("run", _why_ask(visit, key))
+    ask_id = _ask_id(visit, key)
+    if ask_id not in run.people.carried:
+        visit.require_go_ahead(forecast.why)
+    visit.forecast = forecast
+    if run.dry:
+        if answered and answered.approved:
+            return _verdict(visit, answered)
+        raise Unsettled(forecast.why)
+    answer = await _ask(visit, ask_id, forecast.why)
+    if answer is None:
+        return visit.result(Status.WAITING)
+    return _verdict(visit, _record(visit, key, ask_id, answer))
+
+
+def _shown(visit: Visit) -> dict[str, str]:
+    run, files = visit.run, visit.inputs.files
+    parts = {
+        "question": visit.settings.question,
+        "choices": visit.settings.choices,
+        "revision": [result.slot.rpartition(".")[2] for result in _revisable(visit)],
+        # In place the folder also holds what later stages and other branches have done.
+        "shown files": files.history if run.in_place else run.workspace.read_digest(files, None),
+        **{keys.NEED + path_of(need.stage): need.id for need in visit.inputs.needs},
+    }
+    return keys.make_key(parts, run.stand_ins)
+
+
+def _revisable(visit: Visit) -> list[Result]:
+    if not visit.node.revise:
+        return []
+    target = visit.scope.results[visit.node.revise]
+    return [result for result in (target.each or (target,)) if result.ok]
+
+
+def _why_ask(visit: Visit, key: dict[str, str]) -> str:
+    last = visit.run.store.latest(visit.slot)
+    if last is None:
+        return "it has not been answered"
+    changed = ", ".join(keys.differences(last.key, key))
+    return changed or visit.run.memory.disallowed(last, visit.mode) or "it has no yes in this run"
+
+
+def _ask_id(visit: Visit, key: dict[str, str]) -> str:
+    asks, attempt = visit.run.journal.state.asks, 0
+    while asks.get(ask_id := digest(visit.slot, key, attempt), {}).get("closed"):
+        attempt += 1
+    return ask_id
+
+
+async def _ask(visit: Visit, ask_id: str, why: str) -> Answer | None:
+    run, own = visit.run, visit.settings
+    carried = run.people.carried.get(ask_id)
+    asks = run.journal.state.asks
+    if not carried and any(asks[old]["slot"] == visit.slot and "closed" not in asks[old] for old in run.people.carried):
+        visit.say("what it shows has changed since it asked, so it asks again; no earlier answer counts")
+    if in_advance := _answer_in_advance(visit):
+        leave_answer(run.line, run.id, ask_id, in_advance)
+    answer = read_answer(run.line, run.id, ask_id)
+    folder = carried.get("folder") if carried else None if answer else await _folder_to_try(visit, ask_id)
+    shown = run.workspace.current(visit.inputs.files)
+    run.snapshots.append(shown)
+    ask = run.journal.record(
+        "ask",
+        ask=ask_id,
+        stage=visit.name,
+        slot=visit.slot,
+        why=why,
+        question=own.question,
+        choices=own.choices,
+        revise=visit.node.revise if _revisable(visit) else None,
+        handoffs=[{"stage": need.stage, "text": need.handoff} for need in visit.inputs.needs if need.handoff],
+        base=run.base.tree,
+        files=shown.to_json(),
+        folder=folder,
+        deadline=carried.get("deadline") if carried else own.timeout and time.time() + own.timeout,
+        answered=answer is not None,
+    )
+    if answer is None:
+        await _first_of(partial(_answer_file, visit, ask), partial(_at_terminal_or_until_idle, visit, ask))
+    return read_answer(run.line, run.id, ask_id)
+
+
+def _answer_in_advance(visit: Visit) -> Answer | None:
+    run, choices = visit.run, visit.settings.choices
+    if run.rehearsal and run.rehearsal.script_for(visit.name):
+        return run.rehearsal.answer(visit.name, choices)
+    for given in run.people.in_advance:
+        stage, choice = given
+        if stage in (visit.name, visit.node.path):
+            if choice in choices or not (choices or choice):
+                run.people.in_advance.remove(given)
+                return Answer(True, "", choice, f"{this_user()} (--approve)")
+            form = f"{stage}=CHOICE, with one of: {', '.join(choices)}" if choices else stage
+            visit.say(f"--approve does not answer it: write --approve {form}")
+    return None
+
+
+async def _folder_to_try(visit: Visit, ask_id: str) -> str:
+    run, files = visit.run, visit.inputs.files
+    if run.in_place or (files.tree == run.journal.state.origin.tree and not files.artifacts):
+        return str(run.workspace.repo.folder)
+    try:
+        place = await visit.place()
+        try:
+            await support.arrange(run, visit.name, place, files)
+        except StageError as error:
+            visit.say(f"the folder to try it in is not fully set up: {error.message}")
+        holder = run.line.ask_marker(run.id, ask_id)
+        holder.touch()
+        place.claim(holder)
+        place.disturb()
+        return str(place.root / run.workspace.repo.prefix)
+    finally:
+        visit.leave()
+
+
+async def _first_of(*waits: Callable[[], Awaitable[None]]) -> None:
+    async with trio.open_nursery() as nursery:
+
+        async def race(wait: Callable[[], Awaitable[None]]) -> None:
+            await wait()
+            nursery.cancel_scope.cancel()
+
+        for wait in waits:
+            nursery.start_soon(race, wait)
+
+
+async def _answer_file(visit: Visit, ask: Record) -> None:
+    run = visit.run
+    while read_answer(run.line, run.id, ask["ask"]) is None:
+        left = ask["deadline"] - time.time() if "deadline" in ask else LOOK_SECONDS
+        if left <= 0:
+            leave_answer(run.line, run.id, ask["ask"], Answer(False, timed_out=True))
+        with trio.move_on_after(max(0, min(left, LOOK_SECONDS))):
+            await run.people.rung.wait()
+
+
+async def _at_terminal_or_until_idle(visit: Visit, ask: Record) -> None:
+    run, people = visit.run, visit.run.people
+    if people.asker and visit.mode is not Mode.PASSIVE:
+        async with people.terminal:
+            answer = await people.asker(ask)
+        if answer:
+            if not leave_answer(run.line, run.id, ask["ask"], answer):
+                visit.say("someone else answered first")
+            return
+    await (trio.sleep_forever() if people.wait else run.jobs.turns.idle())
+
+
+def _record(visit: Visit, key: dict[str, str], ask_id: str, answer: Answer) -> Work:
+    run = visit.run
+    sends_back = not answer.approved and answer.message.strip()
+    work = Work(
+        run.jobs.new_id(),
+        "approval",
+        visit.name,
+        visit.node.path,
+        visit.slot,
+        key,
+        Change.none(visit.inputs.files),
+        text=answer.message,
+        structured={"choice": answer.choice} if answer.choice else None,
+        reason=Reason.TIMEOUT if answer.timed_out else None,
+        by=answer.by or None,
+        approved=answer.approved,
+        revises=[rejection_key(result) for result in _revisable(visit)] if sends_back else (),
+    )
+    run.store.add(work)
+    run.memory.made.add(work.id)
+    run.journal.record("answer", ask=ask_id, stage=visit.name, **answer._asdict(), sync=True)
+    run.line.ask_marker(run.id, ask_id).unlink(missing_ok=True)
+    return work
+
+
+def rejection_key(result: Result) -> str:
+    return f"{result.slot} {result.id}"
+
+
+def _verdict(visit: Visit, work: Work) -> Result:
+    visit.use(work)
+    work = work._replace(change=Change.none(visit.inputs.files))
+    if work.reason:
+        return visit.failure(StageError(work.reason, "nobody answered in time"), work)
+    if work.revises:
+        return visit.result(
+            Status.PENDING, work, sends_back=visit.node.revise, error=f"sent back to {visit.node.revise}"
+        )
+    if not work.approved:
+        return visit.result(Status.REJECTED, work, error=f"{work.by} said no" + (f": {work.text}" if work.text else ""))
+    result = visit.result(Status.SUCCEEDED, work, outputs=work.structured or {})
+    said = replace(result, handoff=handoffs.default_handoff(visit.run.line.blobs, result))
+    return replace(result, relays=(*visit.inputs.needs, said))

@@ -1,0 +1,59 @@
+"""The run loop. A group is this same loop on an inner graph."""
+
+import math
+
+import trio
+
+from loomfile.engine.board import Board
+from loomfile.engine.run import Run, Scope
+from loomfile.engine.stage import run_stage
+from loomfile.model.result import Result
+from loomfile.model.status import Status
+
+
+async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
+    """Start each stage the moment its needs have ended. Returns the results, and those of the final stages."""
+    board = Board(scope.graph)
+    scope = scope._replace(results=board.results)
+    run.journal.record("stages", parent=scope.group, names=[scope.instance(name) for name in scope.graph.nodes])
+    running: dict[str, trio.CancelScope] = {}
+    send, receive = trio.open_memory_channel[tuple[str, Result | None]](math.inf)
+
+    async def attend(name: str, cancel: trio.CancelScope) -> None:
+        result = None
+        with cancel:
+            result = await run_stage(run, scope, scope.graph.nodes[name], run_graph)
+        send.send_nowait((name, result))
+
+    async with trio.open_nursery() as nursery:
+        ready = board.roots()
+        while ready or running:
+            # One that was taken back may still be stopping.
+            starting, ready = [n for n in ready if n not in running], [n for n in ready if n in running]
+            for name in starting:
+                running[name] = trio.CancelScope()
+                nursery.start_soon(attend, name, running[name])
+                if name != starting[-1]:
+                    await trio.lowlevel.checkpoint()  # keeps the starts in the file's order
+            name, result = await receive.receive()
+            if running.pop(name).cancel_called or result is None:
+                continue
+            ready += board.finish(name, result)
+            if outdated := _outdated(scope, name, result):
+                undone, again = board.take_back(outdated)
+                ready = [name for name in ready if name not in undone] + again
+                for name in undone:
+                    with run.jobs.guarded():
+                        run.journal.record("stage", stage=scope.instance(name), status=Status.PENDING)
+                    if name in running:
+                        running[name].cancel()
+    return scope, [board.results[name] for name in board.finals()]
+
+
+def _outdated(scope: Scope, name: str, result: Result) -> list[str]:
+    """The stages to go through again: one that a gate sent back, or a gate that has to ask after all."""
+    if result.sends_back:
+        return [result.sends_back]
+    if gates := result.asks_again - scope.inputs.borrowed:  # the others are for a graph further out
+        return [name, *(other for other, ended in scope.results.items() if ended.borrowed & gates)]
+    return []

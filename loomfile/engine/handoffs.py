@@ -1,0 +1,95 @@
+"""What stages tell each other: default handoffs, the part of a prompt that carries them, and LOOM_INPUTS."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from loomfile.engine.run import Run
+from loomfile.model.digest import digest
+from loomfile.model.result import Result
+from loomfile.model.status import Status
+from loomfile.model.text import Text
+from loomfile.state.blobs import Blobs
+from loomfile.state.envelope import envelope
+
+AUTOMATIC_LIMIT = 64 * 1024
+
+
+def short_name(result: Result) -> str:
+    """Without its groups, whose indexes change when an item is added before theirs."""
+    return result.stage.rpartition(".")[2]
+
+
+def default_handoff(blobs: Blobs, result: Result) -> Text:
+    if result.relays is not None:
+        return gather(blobs, result.relays)
+    pieces: list[Text] = [result.text]
+    if result.outputs and not (isinstance(result.text, str) and _is_json_of(result.text, result.outputs)):
+        pieces.append(f"```json\n{json.dumps(result.outputs, indent=2, ensure_ascii=False)}\n```")
+    if not result.ok:
+        pieces.append(
+            f"This stage {'failed' if result.status is Status.FAILED else 'was ' + result.status}: {result.error}"
+        )
+        if result.stderr and result.cli is None:
+            pieces.append(f"The end of its stderr:\n{blobs.tail(result.stderr, 50)}")
+    return _joined(blobs, pieces)
+
+
+def _is_json_of(text: str, value: object) -> bool:
+    try:
+        return bool(json.loads(text) == value)
+    except ValueError:
+        return False
+
+
+def gather(blobs: Blobs, results: Iterable[Result], part: str = "handoff") -> Text:
+    """Several stages' handoffs as one, under a heading each."""
+    told = [result for result in results if getattr(result, part)]
+    if len(told) == 1:
+        return _joined(blobs, [getattr(told[0], part)])
+    return _joined(blobs, [piece for one in told for piece in (f"## {short_name(one)}", getattr(one, part))])
+
+
+def _joined(blobs: Blobs, pieces: Sequence[Text]) -> Text:
+    present = [piece for piece in pieces if piece]
+    if len(present) == 1:
+        return present[0]
+    return blobs.join([text for piece in present for text in ("\n\n", piece)][1:])
+
+
+def _sources(results: Iterable[Result], quoted: Collection[str], prompt: str) -> Iterator[Result]:
+    for result in results:
+        if short_name(result) not in quoted:
+            yield from [result] if result.relays is None else _sources(result.relays, quoted, prompt)
+        elif result.by and result.relays:
+            # A gate's text is only the person's message; what it hands on is still due.
+            relayed = _sources(result.relays[:-1], quoted, prompt)
+            yield from (one for one in relayed if not (isinstance(one.handoff, str) and one.handoff in prompt))
+
+
+def for_prompt(run: Run, stage: str, needs: Iterable[Result], quoted: Collection[str], prompt: str) -> list[str]:
+    sections = []
+    for result in {one.stage: one for one in _sources(needs, quoted, prompt) if one.handoff}.values():
+        if not isinstance(result.handoff, str) and result.handoff["size"] > AUTOMATIC_LIMIT:
+            run.say_once(f"{result.stage}'s handoff is over 64 KB: it gets head, tail and the path of the whole", stage)
+        body = run.line.blobs.cut(result.handoff, AUTOMATIC_LIMIT)
+        # No text can close the tag that it stands in.
+        tag = f"handoff-{result.id[:8]}" if "</handoff" in body else "handoff"
+        sections.append(f'<{tag} from="{short_name(result)}" status="{result.status}">\n{body}\n</{tag}>')
+    return ["Earlier stages handed on the following.", *sections] if sections else []
+
+
+def inputs_folder(run: Run, needs: Sequence[Result]) -> Path:
+    """Stages with the same needs share one."""
+    folder = run.line.runs / run.id / "inputs" / digest([(need.stage, need.id, need.works) for need in needs])
+    if folder not in run.input_folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        for need in needs:
+            for result in (need, *(need.each or ())):
+                # A process that was taken over may be reading the one that is there.
+                draft = folder / ".draft"
+                with draft.open("wb") as file:
+                    file.writelines(envelope(result.to_json(), run.line.blobs, run.workspace.repo.prefix))
+                draft.replace(folder / f"{short_name(result)}.md")
+        run.input_folders.add(folder)
+    return folder

@@ -1,0 +1,94 @@
+"""Scripted replies in place of agents. They run as real processes, so every check treats them as real."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from loomfile.engine import support
+from loomfile.engine.visit import Command, Spot, Visit
+from loomfile.model.digest import encode
+from loomfile.model.errors import StageError
+from loomfile.model.status import Reason
+from loomfile.reuse.selection import path_of
+from loomfile.spec.rehearsal import Scripted
+from loomfile.state.answers import Answer
+from loomfile.state.journal import RunState
+
+Entry = Literal["real"] | Scripted | tuple[Scripted, ...]
+
+
+class Rehearsal:
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self.entries = entries
+        self._calls: Counter[str] = Counter()
+
+    def resume(self, state: RunState) -> None:
+        calls = [job["stage"] for job in state.jobs.values() if job["kind"] != "verify"]
+        self._calls.update(
+            map(self._key, [*calls, *(ask["stage"] for ask in state.asks.values() if ask.get("closed"))])
+        )
+
+    @property
+    def writes_files(self) -> bool:
+        return any(reply.files for key in self.entries for reply in self._replies(key))
+
+    def _key(self, instance: str) -> str:
+        return instance if instance in self.entries else path_of(instance)
+
+    def _replies(self, key: str) -> tuple[Scripted, ...]:
+        # An agent that settles a conflict is no stage of the file's, and is never called in a rehearsal.
+        entry = self.entries.get(key, Scripted(fail="a rehearsal calls no agent to settle a conflict"))
+        if isinstance(entry, Scripted):
+            return (entry,)
+        return () if entry == "real" else entry
+
+    def script_for(self, instance: str) -> list[Any]:
+        """Empty if the stage is real."""
+        return [[r.text, r.outputs, r.files, r.fail] for r in self._replies(self._key(instance))]
+
+    def _next(self, instance: str) -> Scripted:
+        key = self._key(instance)
+        replies, call = self._replies(key), self._calls[key]
+        self._calls[key] += 1
+        if isinstance(self.entries.get(key, replies[0]), Scripted):
+            return replies[0]
+        if call >= len(replies):
+            raise StageError(
+                Reason.MISSING, f"this is call {call + 1} of {key}, and the rehearsal lists {len(replies)}"
+            )
+        return replies[call]
+
+    def answer(self, instance: str, choices: tuple[str, ...]) -> Answer:
+        reply = self._next(instance)
+        choice = reply.approve if isinstance(reply.approve, str) else None
+        if reply.approve and choices and choice not in choices:
+            raise StageError(Reason.MISSING, f"the rehearsal has to answer with one of: {', '.join(choices)}")
+        if not reply.approve and self._calls[self._key(instance)] > 100:
+            raise StageError(Reason.MISSING, "the rehearsal never approves", "List a rejection, then an approval.")
+        return Answer(bool(reply.approve), reply.text, choice, "rehearsal")
+
+    def command(self, visit: Visit, spot: Spot) -> Command:
+        reply = self._next(visit.name)
+        text = reply.text
+        if reply.outputs is not None:
+            text = f"{text}\n{json.dumps(reply.outputs, ensure_ascii=False)}".lstrip("\n")
+        files, lines = {"reply": encode(text)}, []
+        for number, (name, content) in enumerate(reply.files.items()):
+            path = spot.root / visit.run.workspace.repo.prefix / name
+            if content is None:
+                lines.append(shlex.join(("rm", "-rf", str(path))))
+                continue
+            files[f"file-{number}"] = encode(content)
+            source = shlex.quote(str(spot.folder / f"file-{number}"))
+            lines += [
+                shlex.join(("mkdir", "-p", str(path.parent))),
+                f"cat {source} >{shlex.quote(str(path))}",
+            ]
+        lines.append(shlex.join(("cat", str(spot.folder / "reply"))))
+        if reply.fail:
+            said = reply.fail if isinstance(reply.fail, str) else "it fails in this rehearsal"
+            lines.append(f"printf '%s\\n' {shlex.quote(said)} >&2; exit 1")
+        files["script.sh"] = encode("\n".join(lines))
+        return Command(support.bash(spot.folder / "script.sh"), files, real=False)

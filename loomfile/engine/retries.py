@@ -1,0 +1,34 @@
+"""What to do about a failure: let it stand, or try again."""
+
+from loomfile.engine.turns import Clock
+from loomfile.engine.visit import Visit
+from loomfile.model.errors import StageError
+from loomfile.model.status import Reason
+from loomfile.model.work import Work
+
+PASSING_OUTAGES = (Reason.QUOTA, Reason.SERVER)
+NEVER_RETRIED = (Reason.AUTH, Reason.MISSING, Reason.TEMPLATE, Reason.CANCELLED)
+FIRST_BACKOFF_SECONDS = 15
+
+
+def error_of(visit: Visit, work: Work) -> StageError:
+    assert work.reason
+    hint = "Give it longer with `timeout`." if work.reason is Reason.TIMEOUT else work.hint
+    return StageError(work.reason, work.error, hint)
+
+
+async def retry(visit: Visit, error: StageError, attempt: int) -> bool:
+    """Says so and waits out the delay, if the stage has another try."""
+    times, delay, any_failure = visit.settings.retry
+    worth_it = error.reason in PASSING_OUTAGES or (any_failure and error.reason not in NEVER_RETRIED)
+    if attempt >= times or not worth_it or any(clock.left <= 0 for clock in visit.scope.clocks):
+        return False
+    visit.require_go_ahead(f"it failed last time ({error.reason})")
+    if delay is None:
+        delay = FIRST_BACKOFF_SECONDS * 4 ** min(attempt, 2) if error.reason in PASSING_OUTAGES else 0
+    if not visit.run.dry:
+        when = f" in {delay:g} s" if delay else ""
+        visit.say(f"{error.message.splitlines()[0].rstrip(':')}; trying again{when} (retry {attempt + 1} of {times})")
+        await visit.run.jobs.turns.sleep(delay)
+    visit.clock = Clock(visit.settings.timeout)
+    return True

@@ -1,0 +1,174 @@
+"""What all the stages of one `loom up` share, and what each inherits from the graph around it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import trio
+
+from loomfile.engine.jobs import Jobs
+from loomfile.engine.turns import Clock
+from loomfile.model.files import Files
+from loomfile.model.result import Result
+from loomfile.model.status import Status
+from loomfile.model.work import Work
+from loomfile.reuse.keys import secrets_in
+from loomfile.reuse.recall import Memory
+from loomfile.reuse.selection import Selection
+from loomfile.spec.pipeline import Graph, Pipeline
+from loomfile.spec.settings import WorkspaceSettings
+from loomfile.state.answers import Answer
+from loomfile.state.log import Record
+
+if TYPE_CHECKING:
+    from loomfile.engine.rehearsal import Rehearsal
+
+Action = Literal["reuse", "maybe", "run"]
+Asker = Callable[[Record], Awaitable[Answer | None]]
+
+
+class Forecast(NamedTuple):
+    action: Action
+    why: str
+
+
+@dataclass
+class People:
+    """How gates get their answers."""
+
+    asker: Asker | None = None  # at a terminal
+    wait: bool = False
+    in_advance: list[tuple[str, str | None]] = field(default_factory=list)  # (stage, choice)
+    carried: Mapping[str, Record] = field(default_factory=dict)  # asks that were open when this engine began
+    must_ask: dict[str, Forecast] = field(default_factory=dict)  # gates whose earlier yes will not do, by slot
+    rung: trio.Event = field(default_factory=trio.Event)
+    terminal: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+
+    def ring(self) -> None:
+        self.rung.set()
+        self.rung = trio.Event()
+
+
+class Run:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        jobs: Jobs,
+        memory: Memory,
+        *,
+        base: Files,
+        variables: Mapping[str, Any],
+        env: Mapping[str, str],
+        file_env: Mapping[str, str],
+        provisions: WorkspaceSettings,
+        selection: Selection,
+        people: People,
+        rehearsal: Rehearsal | None = None,
+        fail_fast: bool = False,
+        dry: bool = False,
+    ) -> None:
+        self.pipeline = pipeline
+        self.jobs = jobs
+        self.memory = memory
+        self.base = base
+        self.env = env  # inherited, with env_file's
+        self.file_env = file_env
+        self.provisions = provisions
+        self.selection = selection
+        self.people = people
+        self.rehearsal = rehearsal
+        self.fail_fast = fail_fast
+        self.dry = dry  # a plan: nothing runs and nothing is recorded
+        self.line, self.journal, self.store, self.workspace = (
+            jobs.line,
+            jobs.journal,
+            jobs.store,
+            jobs.workspace,
+        )
+        self.id = self.journal.state.id
+        self.in_place = self.workspace.mode == "in-place"
+        self.top = Scope(pipeline.graph, Inputs(base), {"vars": variables}, file_env)
+        self.stand_ins = {str(self.line.folder): "LOOM_STATE", **secrets_in({**env, **file_env})}
+        self.open_slots = {self.journal.state.jobs[work]["slot"] for work in self.journal.state.open_jobs}
+
+        self.forecasts: dict[str, Forecast] = {}
+        self.used: dict[str, Work] = {}  # everything that this engine's results rest on
+        self.snapshots: list[Files] = []
+        self.stale = False  # some result was taken although it is not current
+        self.first_failure = ""  # under --fail-fast
+        self.stoppable: set[trio.CancelScope] = set()
+        self.locks: dict[str, trio.Lock] = defaultdict(trio.Lock)
+        self.versions: dict[str, str | None] = {}
+        self.input_folders: set[Path] = set()
+        self.ports: set[int] = set()
+        self._said: set[tuple[str, str | None]] = set()
+
+    def say_once(self, message: str, stage: str | None = None) -> None:
+        if (message, stage) not in self._said:
+            self._said.add((message, stage))
+            self.journal.notice(message, stage)
+
+    def report(self, result: Result) -> None:
+        if result.status is Status.WAITING and result.stage in self.journal.state.open_asks:
+            return  # its `ask` event says more
+        self.journal.record("result", **result.to_json())
+        if result.change.digest:
+            self.snapshots += [result.change.before, result.change.after]
+
+    def forecast(self, stage: str, forecast: Forecast) -> None:
+        """A stage is met once in each round; the costliest meeting counts."""
+        order = ("reuse", "maybe", "run")
+        known = self.forecasts.get(stage)
+        if known is None or order.index(forecast.action) > order.index(known.action):
+            self.forecasts[stage] = forecast
+
+    def failed(self, stage: str) -> None:
+        if self.fail_fast and not self.first_failure:
+            self.first_failure = stage
+            for scope in self.stoppable:
+                scope.cancel()
+
+
+class Inputs(NamedTuple):
+    files: Files
+    needs: tuple[Result, ...] = ()  # whose handoffs it is given: its groups' needs, then its own
+    waited: tuple[Result, ...] = ()  # those, and the stages that its templates name
+    borrowed: frozenset[str] = frozenset()
+    unsure: frozenset[str] = frozenset()
+
+    def following(self, result: Result) -> Inputs:
+        """For the next round, item or revision."""
+        return self._replace(
+            files=result.files, borrowed=self.borrowed | result.borrowed, unsure=self.unsure | result.unsure
+        )
+
+
+class Scope(NamedTuple):
+    """One pass through one graph."""
+
+    graph: Graph
+    inputs: Inputs
+    names: Mapping[str, Any]  # for templates: vars, and perhaps item, round and previous
+    env: Mapping[str, str]
+    results: Mapping[str, Result] = {}
+    group: str = ""  # the instance that this is the inside of
+    slot: str = ""
+    outer: tuple[Scope, str] | None = None  # the graph around it, and the group's name there
+    cwd: str | None = None
+    cache: bool | None = None
+    tolerated: bool = False
+    always: bool = False
+    clocks: tuple[Clock, ...] = ()
+    feedback: tuple[str, ...] = ()  # what people said in sending the group back
+
+    def instance(self, name: str) -> str:
+        return f"{self.group}.{name}" if self.group else name
+
+    def find(self, name: str) -> Result:
+        if name in self.graph.nodes or self.outer is None:
+            return self.results[name]
+        return self.outer[0].find(name)

@@ -1,0 +1,64 @@
+"""A shell stage: a bash script or an argv."""
+
+from loomfile.engine import checks, support
+from loomfile.engine.retries import error_of, retry
+from loomfile.engine.visit import Command, Spot, Visit
+from loomfile.model.errors import StageError
+from loomfile.model.result import Result
+from loomfile.model.status import Reason, Status
+from loomfile.model.work import Work
+from loomfile.reuse.selection import Mode
+from loomfile.spec.shell import Script
+
+
+async def run_shell(visit: Visit) -> Result:
+    run, script = visit.run, visit.settings.run
+    assert script is not None
+    scripted = run.rehearsal and run.rehearsal.script_for(visit.name)
+    parts = {"run": script[:2] if isinstance(script, Script) else script, "rehearsal": scripted}
+    wanted = visit.wanted("shell", parts, [script.code] if isinstance(script, Script) else script)
+
+    def command(spot: Spot) -> Command:
+        if run.rehearsal and scripted:
+            return run.rehearsal.command(visit, spot)
+        if isinstance(script, Script):
+            return Command(support.bash(spot.folder / "script.sh"), script.files(spot.folder, "script.sh"))
+        return Command(script)
+
+    work, why = await visit.recall(wanted)
+    latest = run.store.latest(visit.slot)
+    if latest and latest.reason is Reason.LOST and visit.mode is not Mode.FRESH:
+        return _failure(visit, error_of(visit, latest), latest)
+    attempt = work.attempt if work else 0
+    while True:
+        work = work or await visit.perform(wanted, why, command, attempt=attempt)
+        try:
+            return _checked(visit, work)
+        except StageError as error:
+            if run.store.marked("closed", work):
+                if run.memory.is_final(work, error.reason, visit.tolerated):
+                    return _failure(visit, error, work)
+                attempt = 0
+            elif error.reason is not Reason.LOST and await retry(visit, error, attempt):
+                attempt += 1
+            else:
+                run.store.mark("closed", [work])
+                return _failure(visit, error, work)
+            work, why = None, f"it failed last time ({error.reason})"
+
+
+def _checked(visit: Visit, work: Work) -> Result:
+    if work.reason:
+        raise error_of(visit, work)
+    outputs, _ = checks.typed_outputs(visit, work)
+    checks.check_writes(visit, work.change)
+    return visit.result(Status.SUCCEEDED, work, outputs=outputs, files=visit.files_after(work.change))
+
+
+def _failure(visit: Visit, error: StageError, work: Work) -> Result:
+    if error.reason is Reason.EXIT:
+        error.hint = support.lacking(visit.run)
+    if error.reason is Reason.LOST:
+        again = visit.run.line.command(f"run --stage '{visit.name}'")
+        error.hint = f"It may have taken effect, so it runs again only when you say so: {again}"
+    return visit.failure(error, work)

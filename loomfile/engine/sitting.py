@@ -1,0 +1,162 @@
+"""One `loom up`, from taking over what an earlier one left to the event that ends it. Owns the nurseries."""
+
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import trio
+
+from loomfile.engine.containers import standing
+from loomfile.engine.graph import run_graph
+from loomfile.engine.jobs import Jobs
+from loomfile.engine.joins import join
+from loomfile.engine.run import Run
+from loomfile.engine.visit import Unsettled, Visit
+from loomfile.model.errors import StageError
+from loomfile.model.files import Files
+from loomfile.model.result import Result
+from loomfile.model.status import Status
+from loomfile.reuse.selection import Mode
+from loomfile.state.answers import read_answer
+from loomfile.state.line import STOP
+
+
+@asynccontextmanager
+async def attended(jobs: Jobs, wake: Callable[[], None] = lambda: None) -> AsyncIterator[trio.CancelScope]:
+    """Runs the keeper and follows the jobs left open. Ctrl-C, SIGTERM and `loom down` cancel the scope."""
+    with suppress(FileExistsError):
+        os.mkfifo(jobs.line.bell, 0o600)
+
+    async def serve() -> None:
+        with trio.CancelScope(shield=True):
+            await jobs.keeper.serve()
+
+    async def hear_signals(signals: AsyncIterator[int]) -> None:
+        async for _ in signals:
+            work.cancel()
+
+    async def hear_bell(bell: int) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(bell)
+            if STOP in os.read(bell, 4096):
+                work.cancel()
+            wake()
+
+    work = trio.CancelScope()
+    bell = os.open(jobs.line.bell, os.O_RDWR | os.O_NONBLOCK)
+    try:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as helpers:
+                helpers.start_soon(serve)
+                helpers.start_soon(hear_signals, signals)
+                helpers.start_soon(hear_bell, bell)
+                try:
+                    with work:
+                        async with trio.open_nursery() as nursery:
+                            jobs.adopt_open_jobs(nursery)
+                            with jobs.guarded():
+                                yield work
+                finally:
+                    jobs.keeper.close()
+                    helpers.cancel_scope.cancel()
+    finally:
+        os.close(bell)
+
+
+async def stop_open_jobs(jobs: Jobs) -> None:
+    """With no engine to do it. One that has finished is recorded like any other."""
+    async with attended(jobs) as work:
+        work.cancel()
+
+
+async def sit(run: Run, *, continued: bool) -> list[str]:
+    """Returns the final stages' names."""
+    finals: list[Result] = []
+    ending: dict[str, Any] = {"status": Status.CANCELLED}
+    async with attended(run.jobs, run.people.ring):
+        while True:
+            results, finals = await _evaluate(run)
+            outcome = await _outcome(run, results, finals, continued)
+            asks = run.journal.state.open_asks.values()
+            answered = any(read_answer(run.line, run.id, ask["ask"]) for ask in asks)
+            if outcome["status"] is not Status.WAITING or not answered:
+                break
+        await _settle_strays(run)
+        ending = outcome
+    _close(run, ending)
+    return [result.stage for result in finals]
+
+
+async def foresee_all(run: Run) -> None:
+    await _outcome(run, *await _evaluate(run), continued=False)
+
+
+async def _evaluate(run: Run) -> tuple[list[Result], list[Result]]:
+    """Every top-level result, and the furthest that ended: the final stages, if all went well."""
+    scope, _ = await run_graph(run, run.top)
+    nodes = run.pipeline.graph.nodes
+    passed = {name for name, result in scope.results.items() if result.ended and not result.blocks}
+    passed -= {waited for name in passed for waited in nodes[name].waits}
+    return [scope.results[name] for name in nodes], [scope.results[name] for name in nodes if name in passed]
+
+
+async def _outcome(run: Run, results: list[Result], finals: list[Result], continued: bool) -> dict[str, Any]:
+    status, _ = standing(results)
+    partial = status is Status.PENDING or run.stale
+    if partial and status in (Status.PENDING, Status.SUCCEEDED):
+        # A run that was under way stays open for the rest of its stages.
+        status = Status.PENDING if continued else Status.SUCCEEDED
+    outcome: dict[str, Any] = {"status": status, **({"partial": True} if partial else {})}
+    if run.in_place:
+        return outcome
+    node = replace(next(iter(run.pipeline.graph.nodes.values())), name="result", path="result")
+    visit = Visit(run, run.top, node, run.top.inputs)
+    complete = status in (Status.SUCCEEDED, Status.PENDING)
+    visit.mode = Mode.NORMAL if complete else Mode.PASSIVE
+    try:
+        outcome["result"] = await join(visit, [result.files for result in finals], run.base)
+    except StageError as error:
+        outcome |= {"reason": error.reason, "error": error.message, "hint": error.hint}
+        outcome["status"] = Status.FAILED if complete else status
+    except Unsettled:
+        outcome["error"] = "the changes so far conflict"
+    return outcome
+
+
+async def _settle_strays(run: Run) -> None:
+    """Processes from an earlier `loom up` that no stage has asked for."""
+    for slot, (intent, _) in list(run.jobs.adopted.items()):
+        wanted = run.selection.mode(intent.stage) in (Mode.OFF, Mode.PASSIVE)
+        if slot in run.jobs.adopted:
+            doing = "waiting for" if wanted else "nothing needs it now; stopping"
+            run.journal.notice(f"{doing} the process that an earlier `loom up` left", intent.stage)
+        await run.jobs.settle(slot, stop=not wanted)
+
+
+def _close(run: Run, ending: dict[str, Any]) -> None:
+    """Success is recorded last."""
+    state, workspace = run.journal.state, run.workspace
+    if run.in_place:
+        ending["result"] = left = workspace.checkout()
+        current = [work for work in run.used.values() if work.id not in run.memory.unsettled]
+        run.store.mark("left", current, left.to_json())
+    result: Files | None = ending.get("result")
+    workspace.pins.add([*run.snapshots, *([result] if result else [])])
+    if result:
+        ending |= {"result": result.to_json(), "digest": workspace.content_digest(result.tree)}
+    if ending["status"] is Status.SUCCEEDED and not ending.get("partial"):
+        _retire_overtaken(run)
+    waiting = () if ending["status"] is Status.CANCELLED else state.open_asks.values()
+    workspace.release_claims(keep=[run.line.ask_marker(run.id, ask["ask"]) for ask in waiting])
+    run.journal.record("end", **ending, sync=True)
+
+
+def _retire_overtaken(run: Run) -> None:
+    """Deploying item v2 undoes item v1, so a script's items and rounds that this run left out count no more."""
+    ran = {work.node for work in run.used.values() if work.kind == "shell" and work.run == run.id}
+    slots = {work.slot for work in run.used.values()}
+    others = (w for w in run.store.works.values() if w.kind == "shell" and w.node in ran and w.slot not in slots)
+    run.store.mark("retired", others)

@@ -1,0 +1,169 @@
+"""What every stage goes through, whatever its kind: may it start, its `if`, its revisions, its handoff."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from loomfile.engine import containers, handoffs
+from loomfile.engine.agent import run_agent
+from loomfile.engine.containers import RunGraph
+from loomfile.engine.forecast import foresee
+from loomfile.engine.gate import rejection_key, run_gate
+from loomfile.engine.joins import join
+from loomfile.engine.names import fields_of
+from loomfile.engine.run import Forecast, Inputs, Run, Scope
+from loomfile.engine.shell import run_shell
+from loomfile.engine.turns import Clock
+from loomfile.engine.visit import Revision, Unsettled, Visit
+from loomfile.model.errors import StageError, TemplateError
+from loomfile.model.result import Result
+from loomfile.model.status import Reason, Status
+from loomfile.reuse.selection import Mode
+from loomfile.spec.pipeline import Node
+from loomfile.spec.settings import flow
+
+LEAVES: dict[str, Callable[[Visit], Awaitable[Result]]] = {
+    "agent": run_agent,
+    "shell": run_shell,
+    "approval": run_gate,
+}
+
+
+async def run_stage(run: Run, scope: Scope, node: Node, run_graph: RunGraph) -> Result:
+    waited = [scope.results[name] for name in node.waits]
+    needs = [scope.find(name) for name in node.needs]
+    given = scope.inputs
+    inputs = Inputs(
+        waited[0].files if waited else given.files,
+        tuple({result.stage: result for result in (*given.needs, *needs)}.values()),
+        (*given.waited, *waited),
+        given.borrowed.union(*(result.borrowed for result in waited)),
+        given.unsure.union(*(result.unsure for result in waited)),
+    )
+    visit = Visit(run, scope, node, inputs)
+    blocker = next((result for result in waited if result.blocks), None)
+    unended = next((result for result in waited if not result.ended), None)
+
+    async def body(visit: Visit) -> Result:
+        if visit.mode is Mode.OFF:
+            return visit.result(Status.PENDING, error="it was not asked for")
+        if unended and not blocker:
+            return _held_up(visit, unended)
+        visit.flow = flow(node, visit.context)
+        if blocker and not visit.flow.always:
+            return _held_up(visit, blocker)
+        if unended:
+            return _held_up(visit, unended)
+        files = await join(visit, [result.files for result in waited], given.files)
+        visit.inputs = visit.inputs._replace(files=files)
+        if needs and all(need.status is Status.SKIPPED for need in needs) and not visit.flow.always:
+            return visit.result(Status.SKIPPED, error="all its needs were skipped")
+        if node.stage.for_each is None:
+            return await _instance(visit, run_graph)
+        return await containers.fan_out(visit, partial(_settled, body=partial(_instance, run_graph=run_graph)))
+
+    return await _settled(visit, body, blocked=blocker is not None)
+
+
+def _held_up(visit: Visit, by: Result) -> Result:
+    if not by.ended:
+        return visit.result(Status.PENDING, error=f"it waits for {by.stage}")
+    if by.status in (Status.BLOCKED, Status.SUCCEEDED, Status.SKIPPED):
+        return visit.result(
+            Status.BLOCKED,
+            error=by.error if by.status is Status.BLOCKED else f"a stage before {by.stage} failed",
+        )
+    return visit.result(
+        Status.BLOCKED, error=f"{by.stage} {'failed' if by.status is Status.FAILED else 'was ' + by.status}"
+    )
+
+
+async def _instance(visit: Visit, run_graph: RunGraph) -> Result:
+    run, node = visit.run, visit.node
+    if visit.behind:
+        return _held_up(visit, visit.behind)
+    if node.stage.if_ is not None and not node.source.templates.condition(node.stage.if_, visit.context):
+        return visit.result(Status.SKIPPED, error="its `if` is false")
+    slot, attempt = visit.slot, visit
+    while True:
+        if node.kind == "group":
+            result = await containers.run_group(attempt, run_graph)
+        else:
+            try:
+                result = await _leaf(attempt)
+            finally:
+                visit.forecast = visit.forecast or attempt.forecast
+        result = _with_handoff(attempt, result)
+        rejection = run.store.rejections.get(rejection_key(result)) if run.store.rejections and result.ok else None
+        if rejection is None or run.memory.disallowed(rejection, visit.mode):
+            return result
+        visit.use(rejection)
+        revisions = (*attempt.revisions, Revision(run.line.blobs.read(rejection.text), result))
+        attempt = visit.another(slot=f"{slot}~{len(revisions)}", revisions=revisions)
+
+
+async def _leaf(visit: Visit) -> Result:
+    run = visit.run
+    if visit.node.kind != "approval":
+        visit.clock = Clock(visit.settings.timeout)
+    with trio.CancelScope() as scope:
+        if not visit.always:
+            run.stoppable.add(scope)
+        try:
+            if visit.always or not run.first_failure:
+                return await LEAVES[visit.node.kind](visit)
+        finally:
+            run.stoppable.discard(scope)
+            visit.leave()
+    return visit.result(Status.CANCELLED, error=f"{run.first_failure} failed, under --fail-fast")
+
+
+def _with_handoff(visit: Visit, result: Result) -> Result:
+    run, template = visit.run, visit.node.stage.handoff
+    if result.status not in (Status.SUCCEEDED, Status.FAILED, Status.REJECTED):
+        return result
+    result = replace(result, handoff=handoffs.default_handoff(run.line.blobs, result))
+    if template is None or not result.ok:
+        return result
+    context = fields_of(run, result, visit.inside, visit.context)
+    try:
+        text = visit.node.source.templates.text(template, context)
+    except TemplateError as error:
+        failed = replace(result, status=Status.FAILED, files=visit.inputs.files, handoff="", relays=None)
+        return replace(failed, reason=error.reason, error=f"`handoff` at {error.message}", hint=error.hint)
+    return replace(result, handoff=run.line.blobs.put(text), relays=None)
+
+
+async def _settled(visit: Visit, body: Callable[[Visit], Awaitable[Result]], *, blocked: bool = False) -> Result:
+    """Turns whatever happens into a result, and reports it."""
+    run = visit.run
+    with run.jobs.guarded():
+        try:
+            result = await body(visit)
+        except StageError as error:
+            result = visit.failure(error)
+        except Unsettled as unsettled:
+            result = visit.result(Status.PENDING, error=unsettled.why, asks_again=unsettled.asks_again, reused=False)
+            for gate in unsettled.asks_again:
+                run.people.must_ask.setdefault(gate, Forecast("run", f"{visit.name} has to run ({unsettled.why})"))
+        failed = result.status in (Status.FAILED, Status.REJECTED)
+        # A conflict is never tolerated: the stages after it would go on without one side.
+        stands = failed and (not visit.flow.allow_failure or _holds_conflict(result))
+        if result.ended and not result.handoff and (failed or result.each):
+            result = replace(result, handoff=handoffs.default_handoff(run.line.blobs, result))
+        if stands or blocked or result.status in (Status.BLOCKED, Status.CANCELLED):
+            result = replace(result, blocks=result.ended)
+        if stands and not visit.scope.tolerated:
+            run.failed(visit.name)
+        if run.dry:
+            result = foresee(visit, result)
+        run.report(result)
+    return result
+
+
+def _holds_conflict(result: Result) -> bool:
+    if result.each is not None:
+        return any(one.blocks for one in result.each)
+    return result.reason is Reason.CONFLICT and result.stages is None and not result.cli

@@ -1,0 +1,58 @@
+"""The files that a stage sees, and what it did to them, as git object ids."""
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+def from_folder(path: str, prefix: str) -> str:
+    """A path from the top of the workspace, as it is written from the pipeline's folder."""
+    return posixpath.relpath(f"/{path}", f"/{prefix}") if prefix else path
+
+
+class Artifact(NamedTuple):
+    mode: str
+    blob: str
+    generation: int  # how many stages have written it; at a join the later writer wins
+
+
+class Files(NamedTuple):
+    tree: str  # every file that is not ignored
+    commit: str  # a snapshot of that tree, whose parents are the snapshots it came from
+    head: str | None = None  # what HEAD and the index hold in the stage's worktree
+    staged: str | None = None
+    artifacts: Mapping[str, Artifact] = {}
+    history: str = ""  # a digest of the changes that stages made on the way here
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Files":
+        artifacts = {path: Artifact(*entry) for path, entry in data.get("artifacts", {}).items()}
+        return cls(**{**data, "artifacts": artifacts})
+
+
+class Change(NamedTuple):
+    before: Files
+    after: Files
+    paths: tuple[str, ...] = ()  # from the top of the workspace
+    artifacts: tuple[str, ...] = ()
+    digest: str = ""  # of the new contents; it stays as recorded when the change is laid on other files
+
+    @classmethod
+    def none(cls, files: Files) -> "Change":
+        return cls(files, files)
+
+    def to_json(self) -> dict[str, Any]:
+        if self.after == self.before and not self.digest:
+            return {"before": self.before.to_json()}
+        return {**self._asdict(), "before": self.before.to_json(), "after": self.after.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Change":
+        before = Files.from_json(data["before"])
+        if "after" not in data:
+            return cls.none(before)
+        after = Files.from_json(data["after"])
+        return cls(before, after, tuple(data["paths"]), tuple(data["artifacts"]), data["digest"])

@@ -1,0 +1,77 @@
+"""The unit that loom pays for and reuses: one process, or one person's answer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from loomfile.model.files import Change
+from loomfile.model.status import Reason
+from loomfile.model.text import Text
+from loomfile.model.usage import Usage
+
+WorkKind = Literal["agent", "shell", "verify", "approval"]
+
+
+class Work(NamedTuple):
+    """Journalled as an intent before the spawn, with the first two groups of fields; stored whole after."""
+
+    id: str  # "RUN/N": also names the folder of its logs
+    kind: WorkKind
+    stage: str  # the instance, such as "group[2].build"
+    node: str  # its definition, such as "group.build"
+    slot: str  # the instance by item, round and revision; works in one slot replace each other
+    key: Mapping[str, str]  # a digest for each thing that it depends on
+    change: Change
+
+    place: str = ""  # the worktree that it ran in
+    artifacts: Sequence[str] = ()  # globs
+    cli: str | None = None
+    adapter: str | None = None  # the built-in adapter that reads its output
+    model: str | None = None
+    version: str | None = None
+    may_edit: bool = False
+    schema: Mapping[str, Any] | None = None
+    parent: str | None = None  # the reply that this one follows
+    round: int = 1
+    attempt: int = 0
+    totals: Usage = Usage()  # as the CLI last counted for the conversation
+
+    text: Text = ""
+    stderr: Text = ""
+    structured: Any = None
+    exit_code: int | None = None
+    reason: Reason | None = None
+    error: str = ""
+    hint: str = ""
+    seconds: float = 0.0
+    usage: Usage = Usage()
+    conversation: str | None = None
+    conversation_lost: bool = False
+    by: str | None = None  # who answered
+    approved: bool = False
+    revises: Sequence[str] = ()  # the results that a rejection sends back
+    logs: str | None = None  # the work that holds its logs, when it was recorded again under a new key
+
+    @property
+    def run(self) -> str:
+        return self.id.partition("/")[0]
+
+    def to_json(self) -> dict[str, Any]:
+        data = {name: value for name, value in self._asdict().items() if value != _DEFAULTS.get(name, ...)}
+        data["change"] = self.change.to_json()
+        for name in ("usage", "totals"):
+            if name in data:
+                data[name] = data[name]._asdict()
+        return data
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Work":
+        fields = {**data, "change": Change.from_json(data["change"])}
+        for name in ("usage", "totals"):
+            if name in data:
+                fields[name] = Usage(**data[name])
+        if "reason" in data:
+            fields["reason"] = Reason(data["reason"])
+        return cls(**fields)
+
+
+_DEFAULTS = Work._field_defaults

@@ -1,0 +1,30 @@
+"""`loom check`: does the lock file record a successful run of this pipeline, whose result is this checkout?"""
+
+from loomfile.ops.target import Target
+from loomfile.state.lockfile import read_lock
+from loomfile.workspace.in_place import InPlace
+from loomfile.workspace.repo import Repo
+
+
+def check(target: Target) -> str | None:
+    """Returns what is amiss."""
+    pipeline, line = target.load(), target.line()
+    lock, name = read_lock(line.lock_file), line.lock_file.name
+    if lock is None:
+        return f"there is no {name}"
+    if not lock:
+        return f"{name} is not a lock file; a merge may have left conflict markers in it"
+    if lock.get("pipeline") != pipeline.digest:
+        return f"the pipeline has changed since {name} was written"
+    if lock.get("status") != "succeeded":
+        return f"the run in {name} is {lock.get('status')}"
+    repo = Repo.open(line.pipeline.parent)
+    if repo.git_dir is None:
+        line.create()
+    workspace = InPlace(repo, line.folder, pipeline.own_files, writer=False)
+    content = workspace.content_digest(workspace.checkout().tree)
+    if content == lock.get("result"):
+        return None
+    if content == lock.get("base"):
+        return "the run's result has not been applied to this checkout"
+    return f"the checkout is not the result of the run in {name}"

@@ -1,0 +1,48 @@
+"""`loom approve` and `loom reject`, with or without a live engine."""
+
+import os
+import time
+
+from loomfile.model.errors import UsageError
+from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
+from loomfile.state.journal import find_run
+from loomfile.state.line import Line
+from loomfile.state.log import Record
+
+
+def refuse_inside_stage() -> None:
+    if "LOOM_STAGE" in os.environ:
+        raise UsageError("a stage cannot answer an approval", "Only a person can, from outside the pipeline.")
+
+
+def answer(
+    line: Line, stage: str | None, *, approved: bool, message: str = "", choice: str | None = None
+) -> tuple[Record, str]:
+    """Returns the question that was answered, and the command that goes on from there."""
+    state = find_run(line, None)
+    answered = {name: read_answer(line, state.id, ask["ask"]) for name, ask in state.open_asks.items()}
+    waiting = [name for name, given in answered.items() if given is None]
+    if stage is None and len(waiting or answered) == 1:
+        stage = next(iter(waiting or answered))
+    if stage not in state.open_asks:
+        hint = f"Waiting: {', '.join(waiting)}" if waiting else f"`{line.command('status')}` shows how the run stands."
+        problem = "several approvals are waiting; name one" if waiting else "no approval is waiting"
+        raise UsageError(f"`{stage}` is not waiting for an answer" if stage else problem, hint)
+    ask = state.open_asks[stage]
+    if approved and ask["choices"] and choice not in ask["choices"]:
+        problem = f"`{choice}` is not one of {stage}'s choices" if choice else f"{stage} asks for a choice"
+        raise UsageError(problem, f"Add --choice with one of: {', '.join(ask['choices'])}")
+    if choice and not ask["choices"]:
+        raise UsageError(f"{stage} has no choices", "Leave out --choice.")
+    if "deadline" in ask and time.time() > ask["deadline"]:
+        leave_answer(line, state.id, ask["ask"], Answer(False, timed_out=True))
+    if not leave_answer(line, state.id, ask["ask"], Answer(approved, message, choice, this_user())):
+        first = read_answer(line, state.id, ask["ask"])
+        assert first
+        verdict = (
+            "timed out" if first.timed_out else f"was {'approved' if first.approved else 'rejected'} by {first.by}"
+        )
+        raise UsageError(
+            f"{stage} {verdict} already, and the first answer stands", f"Go on with `{line.command('up')}`."
+        )
+    return ask, state.sitting["again"]

@@ -1,0 +1,148 @@
+"""Finding recorded work that still stands. `plan` and `up` both decide here, so they cannot disagree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loomfile.model.files import Files
+from loomfile.model.status import VERDICTS, Reason
+from loomfile.model.work import Work, WorkKind
+from loomfile.reuse.keys import Key, differences, files_changed
+from loomfile.reuse.selection import Mode
+from loomfile.state.store import Store
+from loomfile.workspace.base import Workspace
+
+
+class Wanted(NamedTuple):
+    kind: WorkKind
+    stage: str
+    slot: str
+    key: Key
+    files: Files
+    reads: tuple[str, ...] | None
+    mode: Mode
+    tolerated: bool  # under allow_failure
+    uncached: str = ""  # why only this run's own work counts
+
+
+class Recalled(NamedTuple):
+    work: Work | None  # with its change laid on today's files
+    why: str = ""  # why nothing is current; with a work, why that one is stale and taken all the same
+
+
+@dataclass
+class Memory:
+    store: Store
+    workspace: Workspace
+    run: str
+    force: bool = False
+    keep: bool = False
+    made: set[str] = field(default_factory=set)  # by this engine, or taken over by it
+    adopted: set[str] = field(default_factory=set)
+    # In place, later stages rewrite the files that earlier ones read, which does not outdate those.
+    trusted: set[str] = field(default_factory=set)
+    unsettled: set[str] = field(default_factory=set)  # trusted for this run, though the user has edited since
+
+    def recall(self, wanted: Wanted) -> Recalled:
+        works = self._candidates(wanted)
+        whys = []
+        for lenient in (False, True) if self.keep and wanted.kind == "agent" else (False,):
+            for work in works:
+                why = self.objection(work, wanted, lenient=lenient) or self._spent(work, wanted)
+                if not why and (laid := self._lay(work, wanted)):
+                    return Recalled(laid, "kept" if lenient else "")
+                whys.append(why or self._why_unlaid(work, wanted))
+        why = whys[0] if whys else "it has not run before"
+        return Recalled(self.last_success(wanted) if wanted.mode is Mode.RECORDED else None, why)
+
+    def whole_key(self, wanted: Wanted) -> Key:
+        """With the files, which take longer to digest than to compare. In place, the `left` mark stands for them."""
+        if self.workspace.mode == "in-place":
+            return wanted.key
+        return {**wanted.key, "files": self.workspace.read_digest(wanted.files, wanted.reads)}
+
+    def last_success(self, wanted: Wanted) -> Work | None:
+        for work in self.store.in_slot(wanted.slot):
+            if not work.reason and (work.kind != "agent" or self.store.marked("passed", work)):
+                return self._lay(work, wanted)
+        return None
+
+    def _candidates(self, wanted: Wanted) -> Sequence[Work]:
+        works = self.store.in_slot(wanted.slot)
+        if wanted.kind != "shell" and self.workspace.mode != "in-place":
+            return works
+        # What these did to the world cannot be undone, so only the latest counts, or the reply it broke off from.
+        return [work for work in works[:2] if work is works[0] or (works[0].reason and work.id == works[0].parent)]
+
+    def disallowed(self, work: Work, mode: Mode) -> str:
+        if mode is Mode.FRESH and work.id not in self.made - self.adopted:
+            return "asked for by name"
+        return "--force" if self.force and work.run != self.run else ""
+
+    def objection(self, work: Work, wanted: Wanted, *, lenient: bool = False) -> str:
+        """Why this work, finished or not, does not answer today's inputs."""
+        if why := self.disallowed(work, wanted.mode):
+            return why
+        if wanted.uncached and work.run != self.run and work.id not in self.adopted:
+            return wanted.uncached
+        if self.store.marked("retired", work):
+            return "it has run with other inputs since"
+        if changed := differences(work.key, wanted.key):
+            return ", ".join(changed)
+        same_upstream = work.change.before.history == wanted.files.history
+        if same_upstream and (lenient or work.id in self.trusted):
+            return ""
+        return self._files_objection(work, wanted)
+
+    def _files_objection(self, work: Work, wanted: Wanted) -> str:
+        workspace, then, now = self.workspace, work.change.before, wanted.files
+        in_place = workspace.mode == "in-place"
+        if in_place:
+            left = self.store.marked("left", work)
+            then = Files.from_json(left) if left else work.change.after._replace(artifacts={})
+        if (then.tree, then.artifacts) == (now.tree, now.artifacts):
+            return ""
+        # The digest also sees past a prompt file that has left the pipeline.
+        if not in_place and work.key.get("files") == workspace.read_digest(now, wanted.reads):
+            return ""
+        if not workspace.pins.holds(then):
+            return "its snapshot is gone from the repository"
+        artifacts = {*then.artifacts, *now.artifacts}
+        changed = workspace.changed(then.tree, now.tree, wanted.reads) + [
+            path
+            for path in sorted(artifacts)
+            if then.artifacts.get(path, ())[:2] != now.artifacts.get(path, ())[:2]
+            and workspace.counts(path, wanted.reads)
+        ]
+        if in_place and not changed:
+            changed = [path for path in workspace.changed(then.tree, now.tree) if path in work.change.paths]
+        return files_changed(changed) if changed else ""
+
+    def _spent(self, work: Work, wanted: Wanted) -> str:
+        """A failure is still wanted while it has not been reported, or as a verdict that is tolerated."""
+        if not work.reason:
+            return ""
+        if work.reason is Reason.CANCELLED:
+            return "it was cancelled last time"
+        if work.reason is Reason.LOST:
+            return "its end is unknown"
+        unreported = not self.store.marked("closed", work) and (work.run == self.run or work.id in self.adopted)
+        if unreported or self.is_final(work, work.reason, wanted.tolerated):
+            return ""
+        return f"it failed last time ({work.reason})"
+
+    def is_final(self, work: Work, reason: Reason, tolerated: bool) -> bool:
+        """Whether a failure that was reported stands, rather than being tried again."""
+        return work.id in self.made or (tolerated and reason in VERDICTS)
+
+    def _lay(self, work: Work, wanted: Wanted) -> Work | None:
+        change = self.workspace.lay(work.change, wanted.files, wanted.stage)
+        return None if change is None else work._replace(change=change)
+
+    def _why_unlaid(self, work: Work, wanted: Wanted) -> str:
+        before, after = work.change.before, work.change.after
+        if after.head != before.head != wanted.files.head:
+            return "HEAD changed, and it commits"
+        if not self.workspace.pins.holds(after):
+            return "its snapshot is gone from the repository"
+        return "its changes no longer apply"

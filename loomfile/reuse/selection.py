@@ -1,0 +1,115 @@
+"""Which stages a command is about, and how each of the others is treated."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
+from functools import cached_property
+
+from loomfile.model.errors import UsageError
+from loomfile.spec.pipeline import Node, Pipeline
+
+
+class Mode(Enum):
+    NORMAL = "reused if current, else run"
+    FRESH = "run whatever is recorded"
+    RECORDED = "reused even if stale; run only if it has no result"
+    PASSIVE = "reused if current, else left pending"
+    OFF = "left pending"
+
+
+def path_of(instance: str) -> str:
+    return re.sub(r"\[\d+\]", "", instance) if "[" in instance else instance
+
+
+def enclosing(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+class Selection:
+    """`loom up X` stops at X. With `fresh`, as in `loom run --stage X`, X runs again."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        targets: Sequence[str] = (),
+        *,
+        fresh: bool = False,
+        downstream: bool = False,
+    ) -> None:
+        self._nodes = pipeline.nodes
+        self.targets = tuple(targets)
+        self.fresh = fresh
+        for target in targets:
+            if path_of(target) not in pipeline.nodes:
+                raise unknown_stage(target, pipeline.nodes)
+        chosen = {path_of(target) for target in targets}
+        self._groups = {group for path in chosen for group in enclosing(path)}
+        self._after = self._inside(self._reach(chosen | self._groups, self._dependents)) if downstream else set()
+        self._before = self.before(chosen | self._after) | chosen
+
+    def mode(self, instance: str) -> Mode:
+        if not self.targets:
+            return Mode.NORMAL
+        path = path_of(instance)
+        if any(_covers(target, instance) for target in self.targets):
+            return Mode.FRESH if self.fresh else Mode.NORMAL
+        if path in self._after or path in self._groups:
+            return Mode.NORMAL
+        if path in self._before or any(group in self._before for group in enclosing(path)):
+            return Mode.RECORDED if self.fresh else Mode.NORMAL
+        return Mode.PASSIVE if self.fresh else Mode.OFF
+
+    def is_leaf(self, instance: str) -> bool:
+        node = self._nodes.get(path_of(instance))
+        return node is not None and node.graph is None
+
+    def before(self, paths: Iterable[str]) -> set[str]:
+        """Every stage that has ended by the time that these start."""
+        starts = {start for path in paths for start in (path, *enclosing(path))}
+        return self._inside(self._reach(starts, self._waits))
+
+    @cached_property
+    def _waits(self) -> dict[str, list[str]]:
+        return {path: [_sibling(node, name) for name in node.waits] for path, node in self._nodes.items()}
+
+    @cached_property
+    def _dependents(self) -> dict[str, list[str]]:
+        dependents = defaultdict(list)
+        for path, waits in self._waits.items():
+            for waited in waits:
+                dependents[waited].append(path)
+        return dependents
+
+    def _reach(self, starts: set[str], edges: Mapping[str, list[str]]) -> set[str]:
+        reached: set[str] = set()
+        unvisited = list(starts)
+        while unvisited:
+            new = set(edges.get(unvisited.pop(), ())) - reached
+            reached |= new
+            unvisited += new
+        return reached
+
+    def _inside(self, paths: set[str]) -> set[str]:
+        if not paths:
+            return paths
+        return paths | {path for path in self._nodes if not paths.isdisjoint(enclosing(path))}
+
+
+def _sibling(node: Node, name: str) -> str:
+    return node.path.removesuffix(node.name) + name
+
+
+def _covers(target: str, instance: str) -> bool:
+    """`g.x` covers `g[2].x[0].y`; `g[1].x` does not."""
+    wanted, parts = target.split("."), instance.split(".")
+    return len(wanted) <= len(parts) and all(w in (p, path_of(p)) for w, p in zip(wanted, parts, strict=False))
+
+
+def unknown_stage(name: str, known: Iterable[str]) -> UsageError:
+    names = list(known)
+    close = [other for other in names if other.endswith(f".{name}")] or difflib.get_close_matches(name, names)
+    listed = ", ".join(names[:20]) + (", ..." if names[20:] else "")
+    return UsageError(f"there is no stage `{name}`", f"Did you mean `{close[0]}`?" if close else f"Stages: {listed}")

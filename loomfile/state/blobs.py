@@ -1,0 +1,109 @@
+"""Long text lives in files named by their content, so that no record and no process holds it all."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from loomfile.model.digest import LENGTH, decode, digest_bytes, encode
+from loomfile.model.errors import TemplateError
+from loomfile.model.text import Text
+
+INLINE = 4096
+CHUNK = 1 << 20
+READ_LIMIT = 16 << 20
+
+
+class Blobs:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def put(self, text: str) -> Text:
+        data = encode(text)
+        return text if len(data) <= INLINE else {"blob": self._file(data).name, "size": len(data)}
+
+    def join(self, texts: Iterable[Text]) -> Text:
+        texts = list(texts)
+        if all(isinstance(text, str) for text in texts):
+            return self.put("".join(map(str, texts)))
+        return self._store(chunk for text in texts for chunk in self.chunks(text))
+
+    def take(self, path: Path) -> Text:
+        """A process's output, less its final newlines."""
+        try:
+            file = path.open("rb", buffering=0)
+        except FileNotFoundError:
+            return ""
+        with file:
+            fd = file.fileno()
+            size, tail = os.fstat(fd).st_size, b""
+            while size and not tail:
+                start = max(0, size - CHUNK)
+                tail = os.pread(fd, size - start, start).rstrip(b"\n")
+                size = start + len(tail)
+            if size <= INLINE:
+                return decode(os.pread(fd, size, 0))
+            return self._store(os.pread(fd, min(CHUNK, size - at), at) for at in range(0, size, CHUNK))
+
+    def path(self, text: Text) -> Path:
+        return self._file(encode(text)) if isinstance(text, str) else self.folder / text["blob"]
+
+    def read(self, text: Text, what: str = "the text") -> str:
+        if isinstance(text, str):
+            return text
+        if text["size"] > READ_LIMIT:
+            raise TemplateError(
+                f"{what} is {text['size'] / CHUNK:.0f} MiB, over the limit of {READ_LIMIT // CHUNK} MiB",
+                "Have the stage write it to a file and pass that on with `artifacts`.",
+            )
+        return decode(self.path(text).read_bytes())
+
+    def chunks(self, text: Text) -> Iterator[bytes]:
+        if isinstance(text, str):
+            yield encode(text)
+            return
+        with self.path(text).open("rb") as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+
+    def cut(self, text: Text, limit: int) -> str:
+        """Head and tail, around a marker that says where the whole is."""
+        if isinstance(text, str) or text["size"] <= limit:
+            return self.read(text)
+        with self.path(text).open("rb") as file:
+            head = file.read(limit // 2)
+            file.seek(-(limit // 2), os.SEEK_END)
+            tail = file.read()
+        marker = f"\n[... {text['size'] - limit} bytes cut; the whole text is in {self.path(text)} ...]\n"
+        return head.decode(errors="ignore") + marker + tail.decode(errors="ignore")
+
+    def tail(self, text: Text, lines: int, limit: int = INLINE) -> str:
+        if not isinstance(text, str):
+            with self.path(text).open("rb") as file:
+                file.seek(max(0, text["size"] - limit))
+                text = decode(file.read())
+        return "\n".join(text.split("\n")[-lines:])
+
+    def _file(self, data: bytes) -> Path:
+        path = self.folder / digest_bytes(data)
+        if not path.exists():
+            self._store([data])
+        return path
+
+    def _store(self, chunks: Iterable[bytes]) -> Text:
+        self.folder.mkdir(exist_ok=True)
+        draft, content = self.folder / f"{os.urandom(6).hex()}.tmp", hashlib.sha256()
+        try:
+            with draft.open("wb") as file:
+                for chunk in chunks:
+                    content.update(chunk)
+                    file.write(chunk)
+                file.flush()
+                os.fsync(file.fileno())
+                size = file.tell()
+            draft.chmod(0o400)
+            name = content.hexdigest()[:LENGTH]
+            draft.replace(self.folder / name)
+        finally:
+            draft.unlink(missing_ok=True)
+        return {"blob": name, "size": size}

@@ -1,0 +1,167 @@
+"""A run's journal, and the state that its events add up to. Status, history and the lock derive from it."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from loomfile.model.errors import UsageError
+from loomfile.model.files import Files
+from loomfile.model.status import Status
+from loomfile.model.usage import Usage
+from loomfile.state.line import Line
+from loomfile.state.log import Log, Record, read_log
+
+Listener = Callable[[Record], None]
+
+
+class RunState:
+    def __init__(self, run: str, events: Iterable[Record] = ()) -> None:
+        self.id = run
+        self.status = Status.PENDING
+        self.opening: Record = {}  # the `run` event
+        self.sitting: Record = {}  # the last `up` event
+        self.ending: Record = {}  # the `end` event since then
+        self.stages: dict[str, Record] = {}  # each instance's last `stage` or `result` event
+        self.jobs: dict[str, Record] = {}  # the intent of every process, by id
+        self.open_jobs: set[str] = set()
+        self.asks: dict[str, Record] = {}
+        self.open_asks: dict[str, Record] = {}  # by stage
+        self.used: set[str] = set()  # works that this run made or reused
+        self.usage = Usage()
+        self.spent: dict[str, tuple[float, Usage]] = {}  # by each stage's processes
+        self.seconds = 0.0  # with an engine at work
+        self.updated = 0.0
+        self._children: dict[str, list[str]] = {}
+        for event in events:
+            self.apply(event)
+
+    @property
+    def base(self) -> Files:
+        return Files.from_json(self.sitting["base"])
+
+    @property
+    def origin(self) -> Files:
+        """What the checkout held, which differs from the base once a result has been applied to it."""
+        return Files.from_json(self.sitting["origin"])
+
+    @property
+    def result(self) -> Files | None:
+        return Files.from_json(self.ending["result"]) if "result" in self.ending else None
+
+    def names(self, parent: str = "") -> list[str]:
+        """Every instance, each followed by those inside it."""
+        return [name for child in self._children.get(parent, ()) for name in (child, *self.names(child))]
+
+    def children(self, parent: str) -> Sequence[str]:
+        return self._children.get(parent, ())
+
+    def apply(self, event: Record) -> None:
+        if self.status is Status.RUNNING and event["event"] not in ("up", "down") and "late" not in event:
+            self.seconds += event["time"] - self.updated
+        self.updated = event["time"]
+        match event["event"]:
+            case "run":
+                self.opening = event
+            case "up":
+                self.sitting, self.ending, self.status = event, {}, Status.RUNNING
+            case "stages":
+                self._declare(event["parent"], event["names"])
+            case "stage" | "result":
+                self._move(event)
+            case "job":
+                self.jobs[event["work"]["id"]] = event["work"]
+                self.open_jobs.add(event["work"]["id"])
+                self.used.add(event["work"]["id"])
+            case "done":
+                self._spend(event)
+            case "ask":
+                self.asks[event["ask"]] = self.open_asks[event["stage"]] = event
+                self._move({**event, "status": Status.WAITING})
+            case "answer":
+                self.asks[event["ask"]] = {**self.asks[event["ask"]], "closed": True}
+            case "end":
+                self._end(event)
+
+    def _spend(self, event: Record) -> None:
+        self.open_jobs.discard(event["work"])
+        seconds, usage = self.spent.get(event["stage"], (0.0, Usage()))
+        if "usage" in event:
+            usage, self.usage = (total.plus(Usage(**event["usage"])) for total in (usage, self.usage))
+        self.spent[event["stage"]] = (seconds + event["seconds"], usage)
+
+    def _declare(self, parent: str, names: list[str]) -> None:
+        for name in self.names(parent):
+            self._children.pop(name, None)
+            self.open_asks.pop(name, None)
+            del self.stages[name]
+        self._children[parent] = list(names)
+        self.stages.update({name: {"status": Status.PENDING} for name in names})
+
+    def _move(self, event: Record) -> None:
+        name = event["stage"]
+        if name not in self.stages:  # an agent that settles a conflict is declared by no file
+            self._children.setdefault("", []).append(name)
+        self.stages[name] = event
+        self.used.update(event.get("works", ()))
+        if event["status"] != Status.WAITING:
+            self.open_asks.pop(name, None)
+
+    def _end(self, event: Record) -> None:
+        self.ending, self.status = event, Status(event["status"])
+        if self.status is Status.CANCELLED:
+            self.open_asks.clear()
+            for name, stage in self.stages.items():
+                if stage["status"] in (Status.RUNNING, Status.WAITING):
+                    self.stages[name] = {**stage, "status": Status.CANCELLED}
+
+
+class Journal:
+    """Records each event, then tells the listeners. With no path, as in a plan, it only tells."""
+
+    def __init__(self, state: RunState, path: Path | None, listeners: Sequence[Listener] = ()) -> None:
+        self.state = state
+        self._log = Log(path) if path else None
+        self._listeners = listeners
+
+    def record(self, event: str, *, sync: bool = False, **fields: Any) -> Record:
+        record = {"event": event, "time": round(time.time(), 3)}
+        record |= {name: value for name, value in fields.items() if value is not None}
+        if self._log:
+            self._log.append(record, sync=sync)
+        self.state.apply(record)
+        self.tell(record)
+        return record
+
+    def notice(self, message: str, stage: str | None = None) -> None:
+        self.record("notice", message=message, stage=stage)
+
+    def tell(self, event: Record) -> None:
+        for listener in self._listeners:
+            listener(event)
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+
+def read_run(line: Line, run: str) -> RunState:
+    return RunState(run, read_log(line.journal(run)))
+
+
+def last_run(line: Line) -> RunState | None:
+    state = read_run(line, run) if (run := line.current()) else None
+    return state if state and state.sitting else None
+
+
+def find_run(line: Line, wanted: str | None) -> RunState:
+    """The run whose id starts or ends with `wanted`, or else the last."""
+    if wanted:
+        matches = [run for run in line.run_ids() if run.startswith(wanted) or run.endswith(wanted)]
+        if len(matches) == 1 and (state := read_run(line, matches[0])).sitting:
+            return state
+        problem = f"{len(matches)} runs match `{wanted}`" if matches[1:] else f"there is no run `{wanted}`"
+        raise UsageError(problem, f"`{line.command('history')}` lists them.")
+    if last := last_run(line):
+        return last
+    raise UsageError(f"{line.pipeline.name} has not run yet", f"Start it with `{line.command('up')}`.")

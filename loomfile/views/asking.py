@@ -1,0 +1,94 @@
+"""Showing an approval, and taking its answer at a terminal."""
+
+import os
+import shlex
+import sys
+import termios
+
+from loomfile.model.digest import decode
+from loomfile.state.answers import Answer, this_user
+from loomfile.state.line import Line
+from loomfile.state.log import Record
+from loomfile.views.console import paint, say, tell
+from loomfile.views.progress import Progress
+from loomfile.views.words import indented, inert
+from loomfile.workspace.repo import Repo
+
+SHOWN_HANDOFF = 16 * 1024
+
+
+def _diff(line: Line, ask: Record, *options: str) -> str:
+    return decode(Repo.open(line.pipeline.parent).diff(ask["base"], ask["files"]["tree"], *options)).rstrip()
+
+
+def describe(line: Line, ask: Record) -> str:
+    sections = [f"From {h['stage']}:\n{indented(line.blobs.cut(h['text'], SHOWN_HANDOFF))}" for h in ask["handoffs"]]
+    if stat := _diff(line, ask, "--stat=78", "--stat-count=30"):
+        whole = line.command(f"diff {shlex.quote(ask['stage'])}")
+        sections.append(f"Changes so far (in full: {whole}):\n{indented(stat)}")
+    else:
+        sections.append("No file has changed so far.")
+    if "folder" in ask:
+        sections[-1] += f"\nTry it in {ask['folder']}"
+    return "\n\n".join([*sections, f"{ask['stage']} asks: {ask['question'].strip()}"])
+
+
+def how_to_answer(line: Line, ask: Record) -> str:
+    name = shlex.quote(ask["stage"])
+    choice = f" --choice {'|'.join(ask['choices'])}" if ask["choices"] else ""
+    reject = f"reject {name}" + (" -m 'what to change'" if "revise" in ask else "")
+    return f"  {line.command(f'approve {name}{choice}')}\n  {line.command(reject)}"
+
+
+class TerminalAsker:
+    def __init__(self, line: Line, progress: Progress) -> None:
+        self._line = line
+        self._progress = progress
+
+    async def __call__(self, ask: Record) -> Answer | None:
+        """None leaves it waiting. Only an explicit yes, or a choice, is a yes."""
+        choices = {choice.lower(): choice for choice in ask["choices"]}
+        yes = " / ".join(ask["choices"]) or "[y]es"
+        with self._progress.paused():
+            # What was typed before the question appeared was not an answer to it.
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+            say(f"\n{describe(self._line, ask)}")
+            while (typed := await _read(f"{yes} / [n]o / [d]iff / [l]ater")) is not None:
+                word, _, message = typed.partition(" ")
+                if typed.lower() in choices:
+                    return Answer(True, "", choices[typed.lower()], this_user())
+                if word.lower() in choices:
+                    return Answer(True, message.strip(), choices[word.lower()], this_user())
+                if typed.lower() in ("y", "yes") and not choices:
+                    return Answer(True, by=this_user())
+                if word.lower() in ("n", "no"):
+                    return await _rejection(ask, message.strip())
+                if typed.lower() in ("d", "diff"):
+                    say(_diff(self._line, ask, "-p") or "No file has changed so far.")
+                elif typed.lower() in ("l", "later"):
+                    break
+        return None
+
+
+async def _rejection(ask: Record, message: str) -> Answer | None:
+    if "revise" in ask and not message:
+        typed = await _read(f"What should {ask['revise']} change? (nothing rejects it for good)")
+        if typed is None:
+            return None
+        message = typed
+    return Answer(False, message, by=this_user())
+
+
+async def _read(prompt: str) -> str | None:
+    import trio
+
+    sys.stderr.write(paint(f"{inert(prompt)}: ", None, bold=True))
+    sys.stderr.flush()
+    typed = b""
+    try:
+        await trio.lowlevel.wait_readable(sys.stdin)
+        typed = os.read(sys.stdin.fileno(), 65536)
+    finally:
+        if not typed:
+            tell()
+    return typed.decode(errors="replace").strip() if typed else None

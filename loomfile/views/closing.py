@@ -1,0 +1,47 @@
+"""What `loom up` ends with: the command to type next, and the final handoffs."""
+
+from collections.abc import Sequence
+
+from loomfile.model.status import Status
+from loomfile.state.journal import RunState
+from loomfile.state.line import Line
+from loomfile.views.console import emit, say
+from loomfile.views.words import count
+
+SHOWN_ASKS = 5
+
+
+def next_steps(line: Line, state: RunState, *, applying: bool) -> None:
+    if asks := list(state.open_asks.values()):
+        from loomfile.views.asking import describe, how_to_answer
+
+        for ask in asks[:SHOWN_ASKS]:
+            say(f"\n{describe(line, ask)}\n{how_to_answer(line, ask)}")
+        if more := asks[SHOWN_ASKS:]:
+            say(f"\n{count(len(more), 'more approval')} waiting: see `{line.command('status')}`.")
+        say(f"Then go on with `{line.command(state.sitting['again'])}`.")
+    elif state.status is not Status.SUCCEEDED:
+        say(f"`{line.command('up')}` continues it; finished work is kept.")
+    elif (
+        state.sitting["mode"] != "in-place" and state.result and state.result.tree != state.origin.tree and not applying
+    ):
+        take = "" if line.rehearsal else f", and take them with `{line.command('apply')}`"
+        say(f"Your checkout is untouched. See the changes with `{line.command('diff')}`{take}.")
+
+
+def handoffs(line: Line, state: RunState, names: Sequence[str]) -> None:
+    told = [(name, text) for name in names if (text := state.stages.get(name, {}).get("handoff"))]
+    for number, (name, text) in enumerate(told):
+        if told[1:]:
+            emit([b"\n" * bool(number), f"## {name}\n\n".encode()])
+        emit(line.blobs.chunks(text))
+        emit([b"\n"])
+
+
+def applied(paths: Sequence[str], branch: str | None = None) -> None:
+    if not paths:
+        say("There is nothing to apply." if branch else "There is nothing to apply: the checkout has it all.")
+    elif branch:
+        say(f"Committed {count(len(paths), 'changed file')} to the new branch {branch}.")
+    else:
+        say(f"Applied {count(len(paths), 'changed file')} to the checkout, uncommitted.")

@@ -1,0 +1,52 @@
+"""Writing to stderr, where progress goes, and to stdout, where results go."""
+
+import codecs
+import json
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+import click
+
+from loomfile.views.words import in_ci_log, inert
+
+
+def paint(text: str, color: str | None, *, bold: bool = False) -> str:
+    if not sys.stderr.isatty() or os.environ.get("NO_COLOR"):
+        return text
+    return click.style(text, fg=color, bold=bold or None)
+
+
+def tell(text: str = "") -> None:
+    """Text that has been made inert. A closed stderr is no reason to stop a run."""
+    with suppress(OSError):
+        sys.stderr.write(f"{text}\n")
+        sys.stderr.flush()
+
+
+def say(text: str = "") -> None:
+    tell(inert(text))
+
+
+def emit(chunks: Iterable[bytes]) -> None:
+    """Exact for a pipe or a file; made inert for a terminal or a CI runner, which act on what they read."""
+    if sys.stdout.isatty() or (in_ci_log() and not _is_file(sys.stdout.fileno())):
+        chunks = (inert(text).encode() for text in codecs.iterdecode(chunks, "utf-8", "replace"))
+    for chunk in chunks:
+        sys.stdout.buffer.write(chunk)
+    sys.stdout.buffer.flush()
+
+
+def _is_file(fd: int) -> bool:
+    return os.path.isfile(f"/dev/fd/{fd}")
+
+
+def emit_text(text: str) -> None:
+    emit([text.encode(errors="surrogateescape"), b"\n"])
+
+
+def emit_json(data: object, *, indent: int | None = 2) -> None:
+    text = json.dumps(data, indent=indent)
+    sys.stdout.write(f"{text.replace('##', '#' + chr(92) + 'u0023') if in_ci_log() else text}\n")
+    sys.stdout.flush()

@@ -1,0 +1,81 @@
+"""`status`, `plan` and `history`, for people."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from loomfile.state.line import Line
+from loomfile.views.words import cost, duration, first_line, table
+
+
+def status_text(line: Line, status: Mapping[str, Any]) -> str:
+    rows = [
+        (name, _state(stage), duration(stage["seconds"]) if "seconds" in stage else "", _detail(stage))
+        for name, stage in status["stages"].items()
+    ]
+    head = f"{'Rehearsal' if line.rehearsal else 'Run'} {status['run']}: {_run_state(status)}"
+    lines = [", ".join([head, duration(status["seconds"]), *cost(status["usage"])])]
+    if status["error"]:
+        lines.append(status["error"])
+    if status["engine"] == "dead":
+        lines.append(f"`{line.command('up')}` takes its stages over; `{line.command('down')}` stops them.")
+    return "\n".join([*lines, "", table(rows, ("STAGE", "STATUS", "TIME", "DETAIL"))])
+
+
+def _run_state(run: Mapping[str, Any]) -> str:
+    if run["engine"] == "dead":
+        return "interrupted (its engine is dead)"
+    return f"{run['status']} (not every stage is current)" if run["partial"] else str(run["status"])
+
+
+def _state(stage: Mapping[str, Any]) -> str:
+    notes = [note for note in (stage["reason"], stage["reused"] and "reused") if note]
+    return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
+
+
+def _detail(stage: Mapping[str, Any]) -> str:
+    if answer := stage.get("answer"):
+        verdict = "timed out" if answer["timed_out"] else "approved" if answer["approved"] else "rejected"
+        return f"{verdict}; the next `loom up` acts on it"
+    if stage.get("process") == "ended":
+        return "its process has ended"
+    if "silent_seconds" in stage:
+        return f"silent for {duration(stage['silent_seconds'])}"
+    if said := stage.get("question") or stage.get("error"):
+        return first_line(said)[:100]
+    agent = " ".join(stage[key] for key in ("cli", "model") if key in stage)
+    return ", ".join(
+        filter(None, [agent, *cost(stage.get("usage")), f"round {stage['round']}" if "round" in stage else ""])
+    )
+
+
+def plan_text(stages: Mapping[str, Mapping[str, str]]) -> str:
+    return table([(name, one["action"], one["why"]) for name, one in stages.items()], ("STAGE", "ACTION", "WHY"))
+
+
+def history_text(history: Mapping[str, Any]) -> str:
+    runs = [
+        (
+            run["run"],
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"])),
+            _run_state(run),
+            duration(run["seconds"]),
+            run["ran"],
+            run["reused"],
+            ", ".join(cost(run["usage"])),
+        )
+        for run in history["runs"]
+    ]
+    medians = [
+        (
+            name,
+            one["runs"],
+            duration(one["seconds"]),
+            ", ".join(cost({"output_tokens": round(one["tokens"] or 0), "usd": one["usd"]})),
+        )
+        for name, one in history["stages"].items()
+    ]
+    tables = [table(runs, ("RUN", "STARTED", "STATUS", "TIME", "RAN", "REUSED", "USAGE"))]
+    if medians:
+        tables.append(table(medians, ("STAGE", "TIMES RUN", "MEDIAN TIME", "MEDIAN USAGE")))
+    return "\n\n".join(tables)

@@ -1,0 +1,61 @@
+"""Putting values into words, and keeping other people's text from acting on a terminal or a CI runner."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loomfile.model.usage import Usage
+
+ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(\x07|\x1b\\)?|[ -/]*[0-~])?")
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+RUNNER_COMMANDS = re.compile(r"^(\s*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
+COLORS = {
+    "succeeded": "green",
+    "failed": "red",
+    "rejected": "red",
+    "waiting": "yellow",
+    "cancelled": "yellow",
+    "running": "cyan",
+}
+
+
+def in_ci_log() -> bool:
+    return "GITHUB_ACTIONS" in os.environ or "TF_BUILD" in os.environ
+
+
+def inert(text: str) -> str:
+    text = CONTROLS.sub("\ufffd", ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+    return RUNNER_COMMANDS.sub("\\1\\2\u200b", text) if in_ci_log() else text
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def cost(usage: Usage | Mapping[str, Any] | None) -> list[str]:
+    known = usage if isinstance(usage, Usage) else Usage(**usage or {})
+    dollars = [f"${known.usd:.2f}" if known.usd >= 0.1 else f"${known.usd:.4f}"] if known.usd else []
+    return [f"{known.tokens:,} tokens", *dollars] if known.tokens else dollars
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0].rstrip(":")
+
+
+def indented(text: str) -> str:
+    return "\n".join(f"  {line}".rstrip() for line in text.split("\n"))
+
+
+def table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
+    from tabulate import tabulate
+
+    cells = [[inert(str(cell)) for cell in row] for row in rows]
+    return tabulate(cells, headers, tablefmt="plain", disable_numparse=True)

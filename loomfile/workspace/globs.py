@@ -1,0 +1,51 @@
+"""Globs in gitignore syntax, written from the pipeline's folder and matched from the top."""
+
+import posixpath
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+
+from loomfile.model.errors import TemplateError
+
+
+class Globs:
+    """The last pattern that matches decides. A list that opens with `!` starts from everything."""
+
+    def __init__(self, patterns: Sequence[str], prefix: str) -> None:
+        self.patterns = [_from_top(pattern, prefix) for pattern in patterns if pattern.strip()]
+        if self.patterns and self.patterns[0].startswith("!"):
+            self.patterns.insert(0, "*")
+        # A listed file may have brackets in its name, such as app/[id]/page.tsx.
+        self._exact = {posixpath.normpath(prefix + pattern) for pattern in patterns}
+        self._spec = None
+        if self.patterns:
+            from pathspec import PathSpec
+
+            try:
+                with warnings.catch_warnings(action="ignore"):  # pathspec 1 renames this syntax
+                    self._spec = PathSpec.from_lines("gitwildmatch", self.patterns)
+            except ValueError as error:
+                raise TemplateError(f"not a valid glob: {error}") from None
+
+    def __contains__(self, path: str) -> bool:
+        return self._spec is not None and (path in self._exact or self._spec.match_file(path))
+
+    def as_excludes(self) -> list[str]:
+        """Options that make `git ls-files --ignored` list at least what matches."""
+        return [f"--exclude={pattern}" for pattern in self.patterns if not pattern.startswith("!")]
+
+
+@lru_cache(maxsize=256)
+def globs(patterns: tuple[str, ...], prefix: str) -> Globs:
+    return Globs(patterns, prefix)
+
+
+def _from_top(pattern: str, prefix: str) -> str:
+    sign, body = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
+    if "/" not in body.rstrip("/") and body.rstrip("/") not in (".", ".."):
+        body = f"**/{body}"
+    folder = "".join(f"\\{char}" if char in "[]*?\\" else char for char in prefix)
+    path = posixpath.normpath(folder + body.lstrip("/"))
+    if path == ".":
+        return f"{sign}*"
+    return f"{sign}/{path}{'/' if body.endswith('/') else ''}"

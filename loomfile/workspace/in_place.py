@@ -1,0 +1,143 @@
+"""Stages run in the user's folder itself. Snapshots only watch it; nothing is ever put back."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+from loomfile.model.digest import digest
+from loomfile.model.files import Change, Files
+from loomfile.workspace.base import Say, Workspace, digest_files
+from loomfile.workspace.git import Git
+from loomfile.workspace.globs import Globs
+from loomfile.workspace.repo import Repo, extend
+from loomfile.workspace.scan import index_copy, scan, untracked_matching
+
+QUICK_LOOK_ENTRIES = 300  # past this git is the faster way to see that nothing changed
+CLOCK_TICK_NS = 20_000_000  # a file can change twice within one tick of the file system's clock
+
+
+class InPlace(Workspace):
+    """It is its own one place."""
+
+    mode = "in-place"
+    hold: tuple[int, ...] = ()
+
+    def __init__(self, repo: Repo, state: Path, own_files: Iterable[Path] = (), *, writer: bool = True) -> None:
+        super().__init__(repo, state, own_files)
+        self.root = repo.root
+        self._writer = writer
+        self._cleanup = ExitStack()
+        self._seen: Files | None = None
+        self._stats: list[object] | None = None
+
+    @cached_property
+    def _git(self) -> Git:
+        if self.repo.git_dir or not self._writer:
+            return self._cleanup.enter_context(index_copy(self.repo))
+        # Outside git there is no index to start from, so one is kept to save reading every file again.
+        (self.state / "index.lock").unlink(missing_ok=True)
+        return self.repo.git.with_env(GIT_INDEX_FILE=str(self.state / "index"))
+
+    def checkout(self) -> Files:
+        stats = _quick_look(self.root)
+        if self._seen is None or stats is None or stats != self._stats:
+            tree = scan(self._git)
+            if self._seen is None or tree != self._seen.tree:
+                self._seen = Files(tree, self.repo.commit(tree, "checkout"))
+            self._stats = stats
+        return self._seen
+
+    def current(self, files: Files, *, with_head: bool = False) -> Files:
+        head = self.repo.git.optional("rev-parse", "--quiet", "--verify", "HEAD") if with_head else None
+        return self.checkout()._replace(history=files.history, head=head)
+
+    def lay(self, change: Change, files: Files, label: str) -> Change:
+        return change._replace(after=change.after._replace(history=extend(files.history, change.digest)))
+
+    def chain(self, first: Change, then: Change, label: str) -> Change:
+        # Other stages may have written between the two.
+        changed = self.repo.differences(first.before.tree, then.after.tree)
+        return self._change(first.before, then.after, [p for p in (*first.paths, *then.paths) if p in changed])
+
+    def repeat(self, earlier: Change, change: Change) -> Change:
+        """Writing a file as it already was leaves no trace, yet the stage has the same result as before."""
+        if not earlier.paths or not self.pins.holds(earlier.after):
+            return change
+        since = self.repo.differences(earlier.after.tree, change.after.tree)
+        same = [path for path in earlier.paths if path not in since]
+        return self._change(change.before, change.after, [*same, *change.paths]) if same else change
+
+    def _change(self, before: Files, after: Files, paths: Iterable[str]) -> Change:
+        own = {path: self.repo.listing(after.tree).get(path) for path in sorted(paths)}
+        content = digest(own, after.artifacts) if own or after.artifacts else ""
+        after = after._replace(history=extend(before.history, content))
+        return Change(before, after, tuple(own), tuple(after.artifacts), content)
+
+    def take(self, files: Files, prefer: str = "") -> "InPlace":
+        return self
+
+    def resume(self, root: str) -> "InPlace":
+        return self
+
+    def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
+        if not reads:
+            return ""
+        wanted = self.globs(reads)
+        found = untracked_matching(self._git, wanted.as_excludes())
+        return digest_files(self.root, [path for path in found if path in wanted])
+
+    def enter(self, files: Files) -> Files:
+        return self.current(files)
+
+    def capture(self, before: Files, label: str, artifacts: Globs | None, say: Say) -> Change:
+        now = self.checkout()
+        changed = self.repo.differences(before.tree, now.tree)
+        if artifacts is None:
+            return self._change(before, now, changed)
+        found = [*self.repo.listing(now.tree), *untracked_matching(self._git, artifacts.as_excludes())]
+        kept = self.repo.read_artifacts(self.repo.git, (path for path in found if path in artifacts), {})
+        return self._change(before, now._replace(artifacts=kept), (p for p in changed if p not in artifacts))
+
+    def disturb(self) -> None:
+        pass
+
+    def needs_setup(self, wanted: str) -> bool:
+        record = self.state / "setup"
+        return not record.exists() or record.read_text() != wanted
+
+    def setup_done(self, wanted: str) -> None:
+        (self.state / "setup").write_text(wanted)
+
+    def claim(self, owner: Path | None) -> None:
+        pass
+
+    def environment(self, python_path: str) -> dict[str, str]:
+        return {}
+
+    def release(self) -> None:
+        pass
+
+
+def _quick_look(root: Path) -> list[object] | None:
+    """What `stat` says of a small folder, or None if that cannot show it to be unchanged."""
+    stats: list[object] = []
+    folders = [str(root)]
+    settled = time.time_ns() - CLOCK_TICK_NS
+    try:
+        while folders:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if entry.name in (".git", ".loom"):
+                        continue
+                    stat = entry.stat(follow_symlinks=False)
+                    if stat.st_ctime_ns > settled or len(stats) > QUICK_LOOK_ENTRIES:
+                        return None
+                    stats.append((entry.path, stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size, stat.st_ino))
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+    except OSError:
+        return None
+    return stats

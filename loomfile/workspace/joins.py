@@ -1,0 +1,84 @@
+"""Merging the files of branches that meet, with their true ancestry."""
+
+import os
+from typing import NamedTuple
+
+from loomfile.model.digest import digest
+from loomfile.model.files import Files
+from loomfile.workspace.base import Say
+from loomfile.workspace.git import GitError
+from loomfile.workspace.repo import Merge, Repo
+
+
+class Conflict(NamedTuple):
+    paths: tuple[str, ...]
+    ours: str  # the stages that changed them
+    theirs: str
+    tree: str  # both sides, between conflict markers
+
+    def __str__(self) -> str:
+        where = ", ".join(self.paths[:10]) + (f" and {len(self.paths) - 10} more" if self.paths[10:] else "")
+        return f"{self.ours} and {self.theirs} made conflicting changes to {where or 'the same folder'}"
+
+
+def merge_trees(repo: Repo, ours: Files, theirs: Files) -> str | Conflict:
+    if ours.commit == theirs.commit:
+        return ours.tree
+    merge = repo.merge(ours.commit, theirs.commit)
+    return merge.tree if merge.clean else _describe(repo, merge, ours.commit, theirs.commit)
+
+
+def _describe(repo: Repo, merge: Merge, ours: str, theirs: str) -> Conflict:
+    def authors(side: str, other: str) -> str:
+        log = ("log", "--no-merges", "--format=%s", f"{other}..{side}", "--")
+        labels = repo.git(*log, *merge.conflicts[:100]) or repo.git(*log)
+        return ", ".join(dict.fromkeys(reversed(labels.splitlines()))) or "a merge"
+
+    names = {ours: authors(ours, theirs), theirs: authors(theirs, ours)}
+    # git labels the markers with commit ids. Names tell more, and stay the same from run to run.
+    relabelled = {}
+    for path in merge.conflicts:
+        mode, kind, blob = repo.listing(merge.tree).get(path, "- - -").split()
+        if kind == "blob":
+            content = repo.git.output("cat-file", "blob", blob)
+            for commit, name in names.items():
+                content = content.replace(commit.encode(), os.fsencode(name))
+            relabelled[path] = (mode, repo.git("hash-object", "-w", "--stdin", stdin=content))
+    return Conflict(merge.conflicts, names[ours], names[theirs], repo.edit_tree(merge.tree, relabelled))
+
+
+def combine(repo: Repo, ours: Files, theirs: Files, tree: str, base: Files, say: Say) -> Files:
+    """Both sides as one, given their merged tree."""
+    same = ours.commit == theirs.commit and tree == ours.tree
+    commit = ours.commit if same else repo.commit(tree, "merge", ours.commit, theirs.commit)
+    artifacts = dict(ours.artifacts)
+    for path, entry in theirs.artifacts.items():
+        rival = artifacts.get(path, entry)
+        if rival.generation == entry.generation and rival != entry:
+            say(f"two stages made different artifacts at {path}; the later one in the file is kept")
+        artifacts[path] = entry if entry.generation >= rival.generation else rival
+    head, staged = _merge_git_state(repo, ours, theirs, base)
+    return Files(tree, commit, head, staged, artifacts, merge_histories(ours, theirs))
+
+
+def merge_histories(*sides: Files) -> str:
+    histories = sorted({side.history for side in sides} - {""})
+    return digest(histories) if histories[1:] else "".join(histories)
+
+
+def _merge_git_state(repo: Repo, ours: Files, theirs: Files, base: Files) -> tuple[str | None, str | None]:
+    states = {(side.head, side.staged) for side in (ours, theirs)} - {(base.head, base.staged)}
+    if len(states) < 2:
+        return states.pop() if states else (base.head, base.staged)
+    if not (ours.head and theirs.head) or ours.head == theirs.head:
+        return ours.head or theirs.head, None
+    for older, newer in ((ours, theirs), (theirs, ours)):
+        if repo.git.optional("merge-base", "--is-ancestor", str(older.head), str(newer.head)) is not None:
+            return newer.head, newer.staged
+    merge = repo.merge(ours.head, theirs.head)
+    # Where the commits conflict, the merged files show how that was settled, as uncommitted changes.
+    tree = merge.tree if merge.clean else f"{ours.head}^{{tree}}"
+    try:
+        return repo.commit(tree, "Merge the commits of parallel stages", ours.head, theirs.head), None
+    except GitError as error:
+        raise GitError(f"the commits of parallel stages cannot be merged: {error.message}") from None

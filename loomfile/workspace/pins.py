@@ -1,0 +1,54 @@
+"""Refs under refs/loom/ that keep a line's snapshots from git's garbage collector."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from loomfile.model.digest import digest
+from loomfile.model.files import Files
+from loomfile.workspace.repo import Repo
+
+
+class Pins:
+    def __init__(self, repo: Repo, owner: Path) -> None:
+        self._repo = repo
+        self._namespace = f"refs/loom/{digest(str(owner.resolve()))[:12]}/"
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(self._repo.git("for-each-ref", "--format=%(refname:lstrip=3)", self._namespace).split())
+
+    def add(self, snapshots: Iterable[Files]) -> None:
+        new: dict[str, str] = {}
+        for files in snapshots:
+            for name in _names(files) - self._names - new.keys():
+                if name in (files.commit, files.head):
+                    new[name] = name
+                else:  # many tools expect every ref to name a commit
+                    tree = name if name == files.staged else self._repo.edit_tree(None, files.artifacts)
+                    new[name] = self._repo.commit(tree, "kept by loom")
+        self._update([f"update {self._namespace}{name} {commit}" for name, commit in new.items()])
+        self._names.update(new)
+
+    def holds(self, files: Files) -> bool:
+        """Whether its objects still exist; someone may have deleted the refs and collected them."""
+        if _names(files) <= self._names:
+            return True
+        wanted = [files.commit, files.head, files.staged, *(a.blob for a in files.artifacts.values())]
+        found = self._repo.git("cat-file", "--batch-check", stdin="\n".join(filter(None, wanted)).encode())
+        return "missing" not in found
+
+    def keep_only(self, snapshots: Iterable[Files]) -> None:
+        dropped = self._names - {name for files in snapshots for name in _names(files)}
+        self._update([f"delete {self._namespace}{name}" for name in dropped])
+        self._names.difference_update(dropped)
+
+    def _update(self, commands: list[str]) -> None:
+        if commands:
+            self._repo.git("update-ref", "--stdin", stdin=os.fsencode("\n".join(commands) + "\n"))
+
+
+def _names(files: Files) -> set[str]:
+    artifacts = digest(files.artifacts) if files.artifacts else None
+    return {name for name in (files.commit, files.head, files.staged, artifacts) if name}

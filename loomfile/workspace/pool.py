@@ -1,0 +1,111 @@
+"""A repository's worktrees, kept in the user's cache folder and shared by all its pipelines.
+
+Two things keep a worktree to one stage. Its lock is held by the engine that uses it and by the
+processes running there. Its claim outlasts both: it guards finished work that no engine has collected.
+"""
+
+import fcntl
+import os
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from loomfile.model.digest import digest
+from loomfile.model.files import Files
+from loomfile.workspace.folders import remove
+from loomfile.workspace.repo import Repo
+from loomfile.workspace.worktree import Provisions, Worktree
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("XDG_CACHE_HOME", "")
+    return ((Path(chosen) if os.path.isabs(chosen) else Path.home() / ".cache") / "loom" / "worktrees").resolve()
+
+
+class Pool:
+    def __init__(self, repo: Repo) -> None:
+        self.repo = repo
+        self.folder = cache_folder() / f"{repo.root.name}-{digest(str(repo.root))[:10]}"
+        self._mine: dict[Path, Worktree] = {}
+        self._choosing = threading.Lock()
+
+    def take(self, provisions: Provisions, files: Files, prefer: str = "") -> Worktree:
+        with self._choosing:
+            worktree = next(self._free(provisions, files, prefer))
+            worktree.busy, worktree.provisions = True, provisions
+            return worktree
+
+    def _free(self, provisions: Provisions, files: Files, prefer: str) -> Iterator[Worktree]:
+        """Best first: the one asked for, one that holds these files, one that is set up alike, a new one."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        preferred = [Path(prefer).parent] if Path(prefer).parent.parent == self.folder else []
+        mine = sorted(self._mine, key=lambda slot: self._mine[slot].holds != files)
+        for slots in (preferred, mine):
+            yield from filter(None, map(self._acquire, slots))
+        others = sorted(self._slots(), key=lambda slot: Worktree.setup_in(slot) != provisions.setup)
+        yield from filter(None, map(self._acquire, others))
+        yield from filter(None, (self._acquire(self.folder / str(number)) for number in count(1)))
+
+    def _acquire(self, slot: Path) -> Worktree | None:
+        if slot not in self._mine:
+            if _claimant(slot) or (lock := _try_lock(slot)) is None:
+                return None
+            self._mine[slot] = Worktree(self.repo, slot, lock)
+        return None if self._mine[slot].busy or _claimant(slot) else self._mine[slot]
+
+    def resume(self, root: str) -> Worktree:
+        """Its claim keeps others out; its lock may be another keeper's for a while yet."""
+        return Worktree(self.repo, Path(root).parent, None)
+
+    def kept(self) -> list[str]:
+        return [path for worktree in self._mine.values() for path in worktree.kept]
+
+    def release_claims(self, within: Path, keep: Collection[Path]) -> None:
+        for slot in self._slots():
+            if (owner := _claimant(slot)) and owner.is_relative_to(within) and owner not in keep:
+                (slot / "claim").unlink(missing_ok=True)
+
+    def remove_idle(self) -> int:
+        removed = 0
+        for slot in self._slots():
+            if (worktree := self._acquire(slot)) and worktree.root.exists():
+                worktree.remove()
+                removed += 1
+        return removed
+
+    def _slots(self) -> list[Path]:
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        return [self.folder / name for name in sorted(filter(str.isdigit, names), key=int)]
+
+
+def remove_abandoned_pools() -> None:
+    """Those whose repository was moved or deleted."""
+    for record in cache_folder().glob("*/repository"):
+        with suppress(OSError):
+            if not Path(os.readlink(record)).exists():
+                locks = [_try_lock(slot) for slot in record.parent.glob("[0-9]*")]
+                if None not in locks:
+                    remove(record.parent)
+                for lock in filter(None, locks):
+                    os.close(lock)
+
+
+def _claimant(slot: Path) -> Path | None:
+    try:
+        owner = Path(os.readlink(slot / "claim"))
+    except FileNotFoundError:
+        return None
+    return owner if owner.exists() else None
+
+
+def _try_lock(slot: Path) -> int | None:
+    slot.mkdir(exist_ok=True)
+    lock = os.open(slot / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return None
+    return lock

@@ -1,0 +1,52 @@
+"""Python imports this at start-up in every stage, so that tests test the worktree.
+
+An editable install points into the user's checkout, by an entry in sys.path or by an import hook
+with a table of paths. Both are pointed at the worktree instead. It has to run on any Python 3.
+"""
+
+import os
+import sys
+
+
+def _remap(path: str, checkout: str, worktree: str) -> str:
+    real = os.path.realpath(path)
+    if not os.path.isabs(path) or not (real + os.sep).startswith(checkout + os.sep):
+        return path
+    environments = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)} - {checkout}
+    if any((real + os.sep).startswith(prefix + os.sep) for prefix in environments if prefix.startswith(checkout)):
+        return path  # a virtual environment inside the checkout
+    moved = worktree + real[len(checkout) :]
+    # Ignored folders, such as a build's output, are not in the worktree.
+    return moved if os.path.exists(os.path.dirname(moved)) and "site-packages" not in moved else path
+
+
+def _remap_installs(checkout: str, worktree: str) -> None:
+    sys.path[:] = [_remap(path, checkout, worktree) for path in sys.path]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__"):  # setuptools
+            tables = [getattr(module, "MAPPING", {})]
+            for paths in getattr(module, "NAMESPACES", {}).values():
+                paths[:] = [_remap(path, checkout, worktree) for path in paths]
+        elif name == "editables.redirector":  # hatch and pdm
+            tables = [module.RedirectingFinder._redirections]
+        else:
+            continue
+        for table in tables:
+            table.update({key: _remap(path, checkout, worktree) for key, path in table.items()})
+
+
+def _run_hidden_sitecustomize() -> None:
+    """This module shadows the one that the environment may have of its own."""
+    from importlib.machinery import PathFinder
+
+    here = os.path.dirname(__file__)
+    spec = PathFinder.find_spec("sitecustomize", [p for p in sys.path if not p.endswith(os.path.basename(here))])
+    if spec and spec.loader:
+        from importlib.util import module_from_spec
+
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+if "LOOM_WORKTREE" in os.environ:
+    _remap_installs(os.environ["LOOM_CHECKOUT"], os.environ["LOOM_WORKTREE"])
+_run_hidden_sitecustomize()

@@ -1,0 +1,150 @@
+"""The object store behind both kinds of workspace: snapshots, their differences, and their merges."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from loomfile.model.digest import digest
+from loomfile.model.errors import UsageError
+from loomfile.model.files import Artifact, Change, Files
+from loomfile.workspace.git import Git, GitError, nul_joined
+
+# With a fixed author and date, the same files and ancestry give the same snapshot in every run.
+SNAPSHOT_AUTHOR = {
+    f"GIT_{role}_{field}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for field, value in (("NAME", "loom"), ("EMAIL", "loom@localhost"), ("DATE", "@946684800 +0000"))
+}
+# Outside git there is often no .gitignore to name these.
+SHADOW_EXCLUDES = "__pycache__/\nnode_modules/\n.venv/\n.DS_Store\n"
+SUBMODULE = "160000"
+
+
+class Merge(NamedTuple):
+    tree: str  # with conflict markers, if there are conflicts
+    clean: bool
+    conflicts: tuple[str, ...] = ()
+
+
+class Repo:
+    def __init__(self, git: Git, folder: Path, git_dir: Path | None, common_dir: Path) -> None:
+        self.git = git
+        self.root = git.cwd
+        self.folder = folder  # the pipeline's
+        self.prefix = "" if folder == self.root else f"{folder.relative_to(self.root)}/"
+        self.git_dir = git_dir  # None outside git, where the objects are kept under .loom/
+        self.common_dir = common_dir
+        self._author = git.with_env(**SNAPSHOT_AUTHOR)
+        self.listing = lru_cache(maxsize=4)(self._listing)
+        self.differences = lru_cache(maxsize=64)(self._differences)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Repo":
+        folder = folder.resolve()
+        asked = ("--path-format=absolute", "--show-toplevel", "--git-dir", "--git-common-dir")
+        found = Git(folder).attempt("rev-parse", *asked)
+        if not found.returncode:
+            root, git_dir, common_dir = map(Path, os.fsdecode(found.stdout).splitlines()[-3:])
+            return cls(Git(root), folder, git_dir, common_dir)
+        if b"not a git repository (or any" not in found.stderr:
+            raise UsageError(f"git cannot open this repository: {os.fsdecode(found.stderr).strip()}")
+        shadow = folder / ".loom" / "files.git"
+        if not (shadow / "info" / "exclude").exists():
+            shadow.parent.mkdir(mode=0o700, exist_ok=True)
+            Git(folder)("init", "--quiet", "--bare", "--template=", str(shadow))
+            (shadow / "info").mkdir(exist_ok=True)
+            (shadow / "info" / "exclude").write_text(SHADOW_EXCLUDES)
+        return cls(Git(folder, {"GIT_DIR": str(shadow), "GIT_WORK_TREE": str(folder)}), folder, None, shadow)
+
+    def require_merge_tree(self) -> None:
+        version = self.git("version")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 38):
+            raise UsageError(f"worktrees need git 2.38 or later, and this is {version}", "Upgrade git.")
+
+    def commit(self, tree: str, label: str, *parents: str) -> str:
+        """The label keeps apart two stages that made the same change."""
+        options = [word for parent in parents for word in ("-p", parent)]
+        return self._author("commit-tree", "--no-gpg-sign", *options, tree, stdin=os.fsencode(label))
+
+    def _listing(self, tree: str) -> dict[str, str]:
+        """Path to "MODE TYPE ID"."""
+        entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rz", "--full-tree", tree))
+        return {path: entry for entry, _, path in entries}
+
+    def _differences(self, old: str, new: str) -> dict[str, str]:
+        """Path to its new "MODE ID STATUS". A rename counts under both its names."""
+        fields = self.git.fields("diff-tree", "-r", "-z", "--no-renames", old, new) if old != new else []
+        entries = zip(map(str.split, fields[::2]), fields[1::2], strict=True)
+        return {path: f"{mode} {blob} {status}" for (_, mode, _, blob, status), path in entries}
+
+    def diff(self, old: str, new: str, *options: str) -> bytes:
+        if old == new:
+            return b""
+        return self.git.output("diff-tree", "-r", "-M", *(options or ("-p", "--binary")), old, new)
+
+    def change(self, before: Files, after: Files, label: str) -> Change:
+        """What leads from one to the other, as one step in the ancestry of snapshots."""
+        changed = self.differences(before.tree, after.tree)
+        made = {
+            path: after.artifacts[path][:2] if path in after.artifacts else None
+            for path in sorted({*before.artifacts, *after.artifacts})
+            if before.artifacts.get(path) != after.artifacts.get(path)
+        }
+        content = digest(changed, made) if changed or made else ""
+        commit = self.commit(after.tree, label, before.commit) if changed else before.commit
+        after = after._replace(commit=commit, history=extend(before.history, content))
+        return Change(before, after, tuple(changed), tuple(made), content)
+
+    def merge(self, ours: str, theirs: str) -> Merge:
+        options = ("--write-tree", "-z", "--name-only", "--no-messages", "--allow-unrelated-histories")
+        done = self.git.attempt("merge-tree", *options, ours, theirs)
+        if done.returncode > 1 or not done.stdout:
+            raise GitError(f"`git merge-tree` failed: {os.fsdecode(done.stderr).strip()}")
+        tree, *conflicts = os.fsdecode(done.stdout).split("\0")
+        return Merge(tree, not done.returncode, tuple(filter(None, conflicts)))
+
+    def transplant(self, old: str, new: str, onto: str) -> Merge:
+        """Lay the difference between two trees on a third."""
+        if onto in (old, new) or old == new:
+            return Merge(onto if old == new else new, True)
+        base = self.commit(old, "base")
+        return self.merge(self.commit(onto, "ours", base), self.commit(new, "theirs", base))
+
+    @contextmanager
+    def scratch_index(self, git: Git | None = None) -> Iterator[Git]:
+        with tempfile.TemporaryDirectory(prefix="loom-") as folder:
+            yield (git or self.git).with_env(GIT_INDEX_FILE=f"{folder}/index")
+
+    def edit_tree(self, tree: str | None, entries: Mapping[str, Sequence[object]]) -> str:
+        """Set each path to a (mode, blob)."""
+        with self.scratch_index() as git:
+            if tree:
+                git("read-tree", tree)
+            lines = (f"{entry[0]} {entry[1]}\t{path}" for path, entry in entries.items())
+            git("update-index", "-z", "--index-info", stdin=nul_joined(lines))
+            return git("write-tree")
+
+    def write_artifacts(self, artifacts: Mapping[str, Artifact], folder: Path) -> None:
+        with self.scratch_index() as git:
+            git("read-tree", self.edit_tree(None, artifacts))
+            git("checkout-index", "--all", "--force", f"--prefix={folder}/")
+
+    def read_artifacts(self, git: Git, paths: Iterable[str], known: Mapping[str, Artifact]) -> dict[str, Artifact]:
+        with self.scratch_index(git) as scratch:
+            scratch("update-index", "-z", "--add", "--remove", "--stdin", stdin=nul_joined(paths))
+            entries = [line.partition("\t") for line in scratch.fields("ls-files", "-z", "--stage")]
+        found = {}
+        for entry, _, path in entries:
+            mode, blob, _ = entry.split()
+            old = known.get(path, Artifact("", "", 0))
+            found[path] = old if old[:2] == (mode, blob) else Artifact(mode, blob, old.generation + 1)
+        return found
+
+
+def extend(history: str, change: str) -> str:
+    return digest(history, change) if change else history

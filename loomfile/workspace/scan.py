@@ -1,0 +1,121 @@
+"""Turning a folder into a tree, through an index of loom's own."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from loomfile.model.errors import UsageError
+from loomfile.model.files import Files
+from loomfile.workspace.git import Git, nul_joined
+from loomfile.workspace.repo import Repo
+
+LOOMS_OWN = re.compile(r"(^|/)(\.loom/|([^/]*\.)?loom\.lock$)")
+MAX_UNTRACKED_FILES = 100_000
+MAX_UNTRACKED_BYTES = 2 << 30
+
+
+def is_looms_own(path: str) -> bool:
+    return "loom" in path and bool(LOOMS_OWN.search(path))
+
+
+def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
+    """Files that differ from the index, and paths that are not in it."""
+    entries = git.fields("ls-files", "-z", "-t", "--modified", "--others", *options)
+    changed = dict.fromkeys(entry[2:] for entry in entries if entry[0] != "?")
+    return list(changed), [entry[2:] for entry in entries if entry[0] == "?"]
+
+
+def files_within(root: Path, paths: list[str]) -> Iterator[str]:
+    """git lists a nested repository as one folder; its files are files like any other."""
+    for path in paths:
+        if path.endswith("/"):
+            inner = Git(root / path).fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+            yield from files_within(root, [path + name for name in inner if not _is_submodule(root / path, name)])
+        else:
+            yield path
+
+
+def _is_submodule(folder: Path, name: str) -> bool:
+    return not name.endswith("/") and (folder / name).is_dir() and not (folder / name).is_symlink()
+
+
+def record(git: Git, changed: list[str], added: list[str]) -> str:
+    # A file that became a folder, or lies beyond a new symlink, has to leave before others can enter.
+    gone = [path for path in changed if _is_gone(git.cwd, path)]
+    if gone:
+        git("update-index", "-z", "--force-remove", "--stdin", stdin=nul_joined(gone))
+    if paths := [*set(changed).difference(gone), *added]:
+        git("update-index", "-z", "--add", "--remove", "--replace", "--stdin", stdin=nul_joined(paths))
+    return git("write-tree")
+
+
+def _is_gone(root: Path, path: str) -> bool:
+    parent = (root / path).parent
+    return not os.path.lexists(root / path) or parent.resolve() != parent
+
+
+@contextmanager
+def index_copy(repo: Repo) -> Iterator[Git]:
+    """The user's index is only ever read. Its mtime comes along: git judges fresh edits by it."""
+    with repo.scratch_index() as git:
+        if repo.git_dir:
+            with suppress(FileNotFoundError):
+                shutil.copy2(repo.git_dir / "index", git.env["GIT_INDEX_FILE"])
+            _unhide_edits(git)
+        yield git
+
+
+def _unhide_edits(git: Git) -> None:
+    """An edit to a file marked assume-unchanged or skip-worktree is still part of the checkout."""
+    marked = [entry[2:] for entry in git.fields("ls-files", "-z", "-v") if entry[0] in "hSs"]
+    if present := nul_joined(path for path in marked if os.path.lexists(git.cwd / path)):
+        for option in ("--no-assume-unchanged", "--no-skip-worktree"):
+            git("update-index", "-z", option, "--stdin", stdin=present)
+
+
+def scan(git: Git, leave_out: Callable[[str], bool] = is_looms_own) -> str:
+    """The user's own folder, as a tree."""
+    changed, untracked = unrecorded(git, "--exclude-standard", "--exclude=.loom/")
+    added = [path for path in files_within(git.cwd, untracked) if not leave_out(path)]
+    _refuse_bulk(git.cwd, added)
+    return record(git, [path for path in changed if not leave_out(path)], added)
+
+
+def _refuse_bulk(root: Path, paths: list[str]) -> None:
+    sizes: dict[str, int] = {}
+    for path in paths[:MAX_UNTRACKED_FILES]:
+        with suppress(OSError):
+            top = path.partition("/")[0]
+            sizes[top] = sizes.get(top, 0) + os.lstat(root / path).st_size
+    if len(paths) > MAX_UNTRACKED_FILES or sum(sizes.values()) > MAX_UNTRACKED_BYTES:
+        largest = ", ".join(sorted(sizes, key=lambda top: -sizes[top])[:3])
+        raise UsageError(
+            f"{root} holds over {MAX_UNTRACKED_FILES:,} files or {MAX_UNTRACKED_BYTES >> 30} GiB "
+            f"that git neither tracks nor ignores (most of it in {largest})",
+            "loom keeps a copy of such files. List the bulky ones in .gitignore.",
+        )
+
+
+def snapshot_checkout(repo: Repo) -> Files:
+    """HEAD, the index, and the files on disk, untracked ones included."""
+    head = repo.git.optional("rev-parse", "--quiet", "--verify", "HEAD") if repo.git_dir else None
+    with index_copy(repo) as git:
+        staged = git.optional("write-tree")  # there is none in the middle of a conflict
+        tree = scan(git)
+    return Files(tree, repo.commit(tree, "checkout"), head, staged)
+
+
+def ignored_paths(git: Git) -> tuple[list[str], list[str]]:
+    """What is not in the index: (ignored files and whole folders, other files)."""
+    options = ("--porcelain", "-z", "--no-renames", "--ignored=matching", "--untracked-files=all")
+    entries = git.fields("status", *options, "--ignore-submodules=all")
+    return [e[3:] for e in entries if e.startswith("!!")], [e[3:] for e in entries if e.startswith("??")]
+
+
+def untracked_matching(git: Git, excludes: list[str]) -> list[str]:
+    """Files that are not in the index, ignored or not, and that one of these `--exclude` options matches."""
+    found = git.fields("ls-files", "-z", "--others", "--ignored", *excludes) if excludes else []
+    return [path for path in found if not is_looms_own(path) and not path.endswith("/")]

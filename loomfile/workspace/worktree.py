@@ -1,0 +1,254 @@
+"""One pooled worktree: putting a stage's files there, and reading back what it made of them.
+
+loom tracks the files with an index of its own, so a stage may do as it likes with the real one.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loomfile.model.files import Change, Files
+from loomfile.workspace import submodules
+from loomfile.workspace.base import Say
+from loomfile.workspace.folders import remove
+from loomfile.workspace.git import Git, GitError, nul_joined
+from loomfile.workspace.globs import Globs
+from loomfile.workspace.repo import Repo
+from loomfile.workspace.scan import (
+    files_within,
+    ignored_paths,
+    is_looms_own,
+    record,
+    unrecorded,
+    untracked_matching,
+)
+
+# The rest of a worktree's git folder is what some stage left: a lock, half a merge, a sparse pattern.
+GIT_DIR_ESSENTIALS = frozenset({"HEAD", "commondir", "gitdir", "index", "reftable", "refs", "logs", "modules"})
+UNBORN = "refs/worktree/unborn"
+
+
+class Provisions(NamedTuple):
+    """What a pipeline wants in each of its worktrees, besides a stage's files."""
+
+    base_tree: str = ""
+    copied: Sequence[str] = ()
+    copy: str = ""  # digests
+    setup: str = ""
+
+
+class Worktree:
+    def __init__(self, repo: Repo, slot: Path, lock: int | None) -> None:
+        self.repo = repo
+        self.slot = slot
+        self.root = slot / repo.root.name  # some tools name a project after its folder
+        self.hold: tuple[int, ...] = () if lock is None else (lock,)
+        self.busy = False
+        self.provisions = Provisions()
+        self.holds: Files | None = None  # what is there, if that is known to the last file
+        self._index_stat: object = None
+        self._adopt(_read_state(slot))
+
+    @staticmethod
+    def setup_in(slot: Path) -> str | None:
+        return _read_state(slot).get("setup")
+
+    def _adopt(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self.kept = frozenset((*state.get("copied", ()), *state.get("made", ())))
+        self._above_kept = {f"{parent}/" for path in self.kept for parent in Path(path).parents}
+        self._git_dir = Path(state.get("git_dir", self.slot / "missing"))
+        self._real = Git(self.root, {"GIT_DIR": str(self._git_dir), "GIT_WORK_TREE": str(self.root)}, self.hold)
+        self._git = self._real.with_env(GIT_INDEX_FILE=str(self.slot / "index"))
+
+    def _save(self, **changes: Any) -> None:
+        (self.slot / "state.tmp").write_text(json.dumps(self._state | changes))
+        (self.slot / "state.tmp").replace(self.slot / "state.json")
+        self._adopt(self._state | changes)
+
+    def enter(self, files: Files) -> Files:
+        if self.holds is None or self.holds._replace(commit="", history="") != files._replace(commit="", history=""):
+            self.holds = None
+            try:
+                self._arrange(files)
+            except (GitError, PermissionError):  # the last stage may have left it in any state
+                self.remove()
+                self._arrange(files)
+        self.holds = files
+        return files
+
+    def _arrange(self, files: Files) -> None:
+        if not self._is_sound():
+            self._create(files)
+        for name in set(os.listdir(self._git_dir)) - GIT_DIR_ESSENTIALS:
+            remove(self._git_dir / name)
+        (self.slot / "index.lock").unlink(missing_ok=True)
+        wanted = self.provisions
+        if self._state.get("setup") != wanted.setup:
+            self._save(setup=wanted.setup, made=[], set_up=None)
+        if self._state.get("copy") != wanted.copy:
+            self._save(copy=None, copied=[])
+        self._git("read-tree", "--reset", "-u", files.tree)
+        for path in unrecorded(self._git, "--directory")[1]:
+            self._clear(path)
+        submodules.populate(self.repo, files.tree, self.root)
+        if self._state.get("copy") != wanted.copy:
+            for path in wanted.copied:
+                (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+                remove(self.root / path)
+                shutil.copy2(self.repo.root / path, self.root / path, follow_symlinks=False)
+            self._save(copy=wanted.copy, copied=list(wanted.copied))
+        if files.artifacts:
+            self.repo.write_artifacts(files.artifacts, self.root)
+        self._arrange_git(files)
+
+    def _arrange_git(self, files: Files) -> None:
+        if not files.head:
+            self._real("update-ref", "-d", UNBORN)
+            self._real("symbolic-ref", "HEAD", UNBORN)
+        elif not self._is_detached_at(files.head):
+            self._real("update-ref", "--no-deref", "HEAD", files.head)
+        # The copy carries each file's stat, which spares the stage's first `git status` reading them all.
+        shutil.copy2(self.slot / "index", self._git_dir / "index")
+        staged = files.staged or files.head
+        if staged != files.tree:
+            self._real("read-tree", *(("--reset", staged) if staged else ("--empty",)))
+            differences = self.repo.differences(self.provisions.base_tree, files.tree)
+            if made := nul_joined(path for path, entry in differences.items() if entry.endswith("A")):
+                # So that `git diff HEAD` shows the files that earlier stages made.
+                self._real("add", "-N", "-f", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=made)
+        self._index_stat = self._stat_index()
+
+    def _is_sound(self) -> bool:
+        try:
+            return (self.root / ".git").read_text() == self._state.get("link") and (self._git_dir / "HEAD").exists()
+        except (OSError, ValueError):
+            return False
+
+    def _create(self, files: Files) -> None:
+        self.remove()
+        with (self.slot.parent / "lock").open("ab") as lock:  # git cannot add two at once
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with suppress(FileExistsError):
+                (self.slot.parent / "repository").symlink_to(self.repo.root)
+            git = Git(self.repo.root, {"GIT_DIR": str(self.repo.common_dir)}, (*self.hold, lock.fileno()))
+            git("worktree", "add", "-q", "-f", "-f", "--detach", "--no-checkout", str(self.root), files.commit)
+        git_dir = Git(self.root)("rev-parse", "--absolute-git-dir")
+        self._save(git_dir=git_dir, link=(self.root / ".git").read_text())
+
+    def remove(self) -> None:
+        registered = "git_dir" in self._state
+        for path in (self.slot / "state.json", self.slot / "index", self.root):
+            remove(path)
+        if registered:
+            self.repo.git.optional("worktree", "remove", "-f", "-f", str(self.root))
+        self._adopt({})
+
+    def _is_kept(self, path: str) -> bool:
+        return bool(self.kept) and (path in self.kept or any(f"{up}/" in self.kept for up in Path(path).parents))
+
+    def _clear(self, path: str) -> None:
+        if self._is_kept(path) or path.rstrip("/") in self.kept:
+            return
+        if path not in self._above_kept:
+            remove(self.root / path)
+            return
+        for entry in list(os.scandir(self.root / path)):
+            self._clear(path + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else ""))
+
+    def capture(self, before: Files, label: str, artifacts: Globs | None, say: Say) -> Change:
+        entered, self.holds = self.holds, None
+        (self.slot / "index.lock").unlink(missing_ok=True)
+        if not self.root.is_dir():
+            raise GitError("it deleted its own worktree, so its changes are gone")
+        submodules.refuse_edits(self.repo, before.tree, self.root)
+        after = self._read_git(before)
+        if entered and after == before and not before.artifacts and artifacts is None:
+            changed, others = unrecorded(self._git, "--directory")
+            if not changed and all(map(self._is_kept, others)):
+                self.holds = entered
+                return Change.none(before)
+
+        def is_artifact(path: str) -> bool:
+            return path in before.artifacts or (artifacts is not None and path in artifacts)
+
+        changed, others = unrecorded(self._git, "--exclude-standard")
+        others = [path for path in others if not self._is_kept(path)]
+        added = list(files_within(self.root, others))
+        for nested in (path for path in others if path.endswith("/")):
+            say(f"{nested} is a nested git repository: its files travel, and its .git does not")
+            remove(self.root / nested / ".git")
+        ordinary = [[p for p in paths if not is_artifact(p) and not is_looms_own(p)] for paths in (changed, added)]
+        after = after._replace(tree=record(self._git, *ordinary))
+        if artifacts is not None or before.artifacts:
+            ignored = untracked_matching(self._git, artifacts.as_excludes()) if artifacts else []
+            found = {*before.artifacts, *changed, *(path for path in ignored if not self._is_kept(path))}
+            found = {path for path in found if is_artifact(path) and not (self.root / path).is_dir()}
+            after = after._replace(artifacts=self.repo.read_artifacts(self._real, found, before.artifacts))
+        return self.repo.change(before, after, label)
+
+    def _read_git(self, files: Files) -> Files:
+        """With what the stage committed or staged."""
+        if not (files.head and self._is_detached_at(files.head)):
+            files = files._replace(head=self._real.optional("rev-parse", "--quiet", "--verify", "HEAD"))
+            if files.head:  # a branch that is checked out here cannot be checked out by the user
+                self._real("update-ref", "--no-deref", "HEAD", files.head)
+        if self._stat_index() != self._index_stat:
+            (self._git_dir / "index.lock").unlink(missing_ok=True)
+            files = files._replace(staged=self._real.optional("write-tree"))
+        return files
+
+    def _is_detached_at(self, head: str) -> bool:
+        with suppress(OSError):
+            return (self._git_dir / "HEAD").read_bytes() == f"{head}\n".encode()
+        return False
+
+    def _stat_index(self) -> object:
+        with suppress(OSError):
+            stat = (self._git_dir / "index").stat()
+            return stat.st_ino, stat.st_ctime_ns, stat.st_size
+        return ()
+
+    def disturb(self) -> None:
+        self.holds = None
+
+    def needs_setup(self, wanted: str) -> bool:
+        if self._state.get("set_up") == wanted and all(os.path.lexists(self.root / p) for p in self.kept):
+            return False
+        self._save(set_up=None)  # one that is cut short counts for nothing
+        return True
+
+    def setup_done(self, wanted: str) -> None:
+        entered, self.holds = self.holds, None
+        foreign = {*self._state.get("copied", ()), *(entered.artifacts if entered else ())}
+        made = [path for paths in ignored_paths(self._git) for path in paths if path not in foreign]
+        self._save(set_up=wanted, made=made)
+
+    def claim(self, owner: Path | None) -> None:
+        (self.slot / "claim").unlink(missing_ok=True)
+        if owner:
+            (self.slot / "claim").symlink_to(owner)
+
+    def environment(self, python_path: str) -> dict[str, str]:
+        """Has Python find in the worktree what was installed, editable, from the checkout."""
+        hook = str(Path(__file__).with_name("python_hook"))
+        return {
+            "PYTHONPATH": os.pathsep.join(filter(None, (hook, python_path))),
+            "LOOM_CHECKOUT": str(self.repo.root),
+            "LOOM_WORKTREE": str(self.root),
+        }
+
+    def release(self) -> None:
+        self.busy = False
+
+
+def _read_state(slot: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((slot / "state.json").read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}

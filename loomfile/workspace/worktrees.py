@@ -1,0 +1,114 @@
+"""Each stage runs in a git worktree of its own, and the user's checkout is only read."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from loomfile.model.files import Change, Files
+from loomfile.workspace.base import Workspace, digest_files
+from loomfile.workspace.pool import Pool
+from loomfile.workspace.repo import Repo, extend
+from loomfile.workspace.scan import ignored_paths, snapshot_checkout, untracked_matching
+from loomfile.workspace.worktree import Provisions, Worktree
+
+# Tools make these again for themselves, so a stage that lacks one has not failed for it.
+CACHES = ("__pycache__/", "_cache/", ".cache/", ".loom/", ".idea/", ".vscode/", ".hypothesis/", ".egg-info/")
+
+
+class Worktrees(Workspace):
+    mode = "worktree"
+
+    def __init__(
+        self,
+        repo: Repo,
+        state: Path,
+        own_files: Iterable[Path] = (),
+        copy: tuple[str, ...] = (),
+        setup: str = "",
+    ) -> None:
+        super().__init__(repo, state, own_files)
+        self.pool = Pool(repo)
+        self._copy = copy
+        self._setup = setup  # a digest of the scripts
+        self._ignored: dict[tuple[str, ...] | None, str] = {}
+        self.base_tree = ""  # files beyond this were made by stages
+
+    @cached_property
+    def copied(self) -> list[str]:
+        wanted = self.globs(self._copy)
+        found = untracked_matching(self.repo.git, wanted.as_excludes())
+        return [path for path in found if path in wanted and path not in self.repo.listing(self.base_tree)]
+
+    def checkout(self) -> Files:
+        return snapshot_checkout(self.repo)
+
+    def current(self, files: Files, *, with_head: bool = False) -> Files:
+        return files
+
+    def lay(self, change: Change, files: Files, label: str) -> Change | None:
+        before, after = change.before, change.after
+        if before == files:
+            return change if self.pins.holds(after) else None
+        if before == after:
+            return Change.none(files)
+        committed = after.head != before.head
+        if (committed and files.head != before.head) or not (self.pins.holds(before) and self.pins.holds(after)):
+            return None
+        merge = self.repo.transplant(before.tree, after.tree, files.tree)
+        if not merge.clean:
+            return None
+        artifacts = {path: entry for path, entry in files.artifacts.items() if path not in change.artifacts}
+        for path in set(change.artifacts) & after.artifacts.keys():
+            generation = files.artifacts[path].generation if path in files.artifacts else 0
+            artifacts[path] = after.artifacts[path]._replace(generation=generation + 1)
+        laid = Files(
+            merge.tree,
+            files.commit if merge.tree == files.tree else self.repo.commit(merge.tree, label, files.commit),
+            after.head if committed else files.head,
+            after.staged if committed else self._lay_staged(before.staged, after.staged, files.staged),
+            artifacts,
+            extend(files.history, change.digest),
+        )
+        return change._replace(before=files, after=laid)
+
+    def chain(self, first: Change, then: Change, label: str) -> Change:
+        return self.repo.change(first.before, then.after, label)
+
+    def _lay_staged(self, old: str | None, new: str | None, onto: str | None) -> str | None:
+        if not (old and new and onto):
+            return onto
+        merge = self.repo.transplant(old, new, onto)
+        return merge.tree if merge.clean else onto
+
+    def take(self, files: Files, prefer: str = "") -> Worktree:
+        return self.pool.take(self._provisions, files, prefer)
+
+    def resume(self, root: str) -> Worktree:
+        return self.pool.resume(root)
+
+    @cached_property
+    def _provisions(self) -> Provisions:
+        return Provisions(self.base_tree, self.copied, self.ignored_digest(None), self._setup)
+
+    def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
+        if not self._copy:
+            return ""
+        if reads not in self._ignored:
+            paths = [path for path in self.copied if self.counts(path, reads)]
+            self._ignored[reads] = digest_files(self.repo.root, paths)
+        return self._ignored[reads]
+
+    def release_claims(self, keep: Iterable[Path] = ()) -> None:
+        self.pool.release_claims(self.state, set(keep))
+
+    def lacking(self) -> list[str]:
+        provided = (*self.copied, *self.pool.kept())
+        return [
+            folder
+            for folder in self._ignored_folders
+            if not folder.endswith(CACHES) and not any(path.startswith(folder) for path in provided)
+        ]
+
+    @cached_property
+    def _ignored_folders(self) -> list[str]:
+        return [path for path in ignored_paths(self.repo.git)[0] if path.endswith("/")]
