@@ -56,6 +56,7 @@ class Reader(Protocol):
     """Reads one call's stdout."""
 
     hopeless: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
+    over: bool  # the CLI has given its verdict: if it does not exit soon, stop it and keep the reply
 
     def feed(self, line: bytes) -> list[str]:
         """Take one line; return what the agent was seen doing, a short line each."""
@@ -67,6 +68,21 @@ class Reader(Protocol):
 class Adapter(Protocol):
     @property
     def executable(self) -> str: ...
+
+    @property
+    def tested(self) -> str | None:
+        """The version that the adapter was run against."""
+
+    @property
+    def install(self) -> str:
+        """How to install the CLI."""
+
+    @property
+    def login_probe(self) -> tuple[str, ...] | None:
+        """Arguments, to follow `executable`, that tell the login state without calling a model."""
+
+    def logged_in(self, exit_code: int, stdout: str) -> bool | None:
+        """What the probe found; None if it cannot be told."""
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         """(key, why) for each of model, effort, system, permissions and flags that it cannot honour."""

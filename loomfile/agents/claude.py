@@ -2,29 +2,25 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.base import Builtin
 from loomfile.agents.claude_permissions import EDITING_TOOLS, READING_TOOLS, permission_flags
 from loomfile.agents.schemas import for_tool
 from loomfile.agents.settings import (
     BREAKS_STREAM,
+    FIXED_TOOLS,
     MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
-    flags_of,
     option,
-    refused_flags,
-    stray_word,
     unicode,
-    unknown_effort,
     use,
 )
-from loomfile.agents.stream import EventReader, Fields, one_line, since
+from loomfile.agents.stream import EventReader, Fields, flag_in, since
 from loomfile.model.usage import Usage
 
-_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _REFUSED = {
     "-- -p --print --output-format --input-format --bg --background -h --help -v --version": BREAKS_STREAM,
     "-r --resume -c --continue --session-id --fork-session --from-pr --teleport": OWN_SESSION,
@@ -36,23 +32,19 @@ _REFUSED = {
     "--append-system-prompt --append-system-prompt-file": use("system"),
     "--json-schema": use("outputs"),
 }
-_REFUSED_IF_READ_ONLY = {"--tools": "a read-only stage has a fixed set of tools"}
 _ANSWER_TOOL = "StructuredOutput"
 _SYSTEM_FILE = "claude-system.md"
 _ABSENT_TOOL = re.compile(r"<tool_use_error>Error: No such tool available: ([\w-]+)")
 
 
-class Claude:
-    executable = "claude"
-
-    def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        flags = flags_of(settings)
-        refused = _REFUSED | (_REFUSED_IF_READ_ONLY if settings.get("permissions") == "read-only" else {})
-        return [
-            *unknown_effort("claude", settings.get("effort"), _EFFORTS),
-            *stray_word("claude", flags),
-            *refused_flags("claude", flags, refused),
-        ]
+class Claude(Builtin):
+    name = executable = "claude"
+    tested = "2.1.358"
+    install = "npm install -g @anthropic-ai/claude-code"
+    login_probe = ("auth", "status", "--json")
+    efforts = ("low", "medium", "high", "xhigh", "max")
+    refused = _REFUSED
+    refused_if_read_only: ClassVar = {"--tools": FIXED_TOOLS}
 
     def launch(self, call: Call) -> Launch:
         usable = for_tool(call.schema) if call.schema else None
@@ -85,6 +77,9 @@ class Claude:
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
 
+    def logged_in(self, exit_code: int, stdout: str) -> bool | None:
+        return flag_in(stdout, "loggedIn")
+
 
 class _Reader(EventReader):
     name = "claude"
@@ -104,7 +99,7 @@ class _Reader(EventReader):
     def read(self, event: Fields) -> list[str]:
         match event.text("type"), event.text("subtype"):
             case "system", "init":
-                self._init = event
+                self._init, self.folder = event, event.text("cwd")
             case "system", "api_retry":
                 status = event.count("error_status")
                 return self.retrying(f"{status or ''} {event.text('error')}".strip(), status)
@@ -125,7 +120,7 @@ class _Reader(EventReader):
         seen = []
         for block in event["message"].each("content"):
             if block.text("type") == "tool_use" and block.text("name") != _ANSWER_TOOL:
-                seen.append(self._describe(block.text("name"), block["input"]))
+                seen.append(self.describe(block.text("name"), block["input"]))
                 self._worked_since |= not from_subagent
             elif (text := block.text("text")) and not from_subagent:
                 seen.append(text)
@@ -152,11 +147,6 @@ class _Reader(EventReader):
         elif not self._model_spoke:
             self.error = f"claude ended without asking the model\n{result.text('result')}".strip()
 
-    def _describe(self, tool: str, arguments: Fields) -> str:
-        names = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
-        subject = next(filter(None, map(arguments.text, names)), "")
-        return one_line(f"{tool} {subject.removeprefix(self._init.text('cwd') + '/')}")
-
     def reply(self, stderr: str) -> Reply:
         result = self._result
         denials = [(each.text("tool_name"), each["tool_input"]) for each in result.each("permission_denials")]
@@ -173,7 +163,7 @@ class _Reader(EventReader):
             totals=self._earlier if totals == Usage() else totals,
             model=self._init.text("model") or None,
             version=self._init.text("claude_code_version") or None,
-            denied=tuple(self._describe(tool, arguments) for tool, arguments in denials),
+            denied=tuple(self.describe(tool, arguments) for tool, arguments in denials),
             edits_denied=any(tool in EDITING_TOOLS for tool, _ in denials),
         )
 

@@ -23,9 +23,7 @@ def permission_flags(call: Call) -> list[str]:
     elif call.permissions == "edit":
         flags = ["--permission-mode=acceptEdits"]
         allowed += [rule for script in call.commands for rule in _shell_rules(script)]
-        denied += [
-            f"Edit({_below(folder)})" for folder in call.readable if not call.cwd.is_relative_to(folder)
-        ]
+        denied += [f"Edit({_below(folder)})" for folder in call.readable if not call.cwd.is_relative_to(folder)]
     elif os.geteuid() != 0:
         flags = ["--permission-mode=bypassPermissions"]
     else:
@@ -48,9 +46,7 @@ def _shell_rules(script: str) -> list[str]:
     """Claude judges some scripts whole and others command by command, so both get a rule."""
     commands = dict.fromkeys(command.strip() for command in (script, *_SIMPLE_COMMAND.findall(script)))
     # `*` is a wildcard with no escape: a line that starts with one would allow any program.
-    return [
-        f"Bash({_escaped(command)})" for command in commands if re.match(r"[^\s*#][^\s*]*(\s|$)", command)
-    ]
+    return [f"Bash({_escaped(command)})" for command in commands if re.match(r"[^\s*#][^\s*]*(\s|$)", command)]
 
 
 def _escaped(command: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.base import Builtin
 from loomfile.agents.schemas import strict, without_filler
 from loomfile.agents.settings import (
     BREAKS_STREAM,
@@ -13,18 +14,14 @@ from loomfile.agents.settings import (
     OWN_FOLDER,
     OWN_SESSION,
     flags_of,
+    instructed,
     option,
-    refused_flags,
-    stray_word,
     unicode,
-    unknown_effort,
     use,
-    with_system,
 )
 from loomfile.agents.stream import EventReader, Fields, one_line, parse, since
 from loomfile.model.usage import Usage
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 _SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
 _REFUSED = {
     "-- --json --experimental-json -h --help -V --version": BREAKS_STREAM,
@@ -48,23 +45,22 @@ _SCHEMA_FILE = "codex-schema.json"
 _REJECTED_PATCH = re.compile(r"\berror=(patch rejected: .*)")
 
 
-class Codex:
-    executable = "codex"
+class Codex(Builtin):
+    name = executable = "codex"
+    tested = "0.177.4"
+    install = "npm install -g @openai/codex"
+    login_probe = ("login", "status")
+    efforts = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+    refused = _REFUSED
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        flags = flags_of(settings)
-        return [
-            *unknown_effort("codex", settings.get("effort"), _EFFORTS),
-            *stray_word("codex", flags),
-            *refused_flags("codex", flags, _REFUSED),
-            *_refused_config(flags),
-        ]
+        return [*super().objections(settings), *_refused_config(flags_of(settings))]
 
     def launch(self, call: Call) -> Launch:
         prompt, instructions = call.prompt, _config("developer_instructions", call.system)
         # The only file that Codex takes instructions from replaces its own, so long ones join the prompt.
         if len("".join(instructions).encode()) > MAX_ARGUMENT_BYTES:
-            prompt, instructions = with_system(None if call.session else call.system, prompt), []
+            prompt, instructions = instructed(call), []
         schema = strict(call.schema) if call.schema else None
         argv = [
             self.executable,
@@ -85,6 +81,10 @@ class Codex:
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier, schema if schema and strict(schema) else None)
+
+    def logged_in(self, exit_code: int, stdout: str) -> bool | None:
+        # "Not logged in" proves nothing: the probe does not look at keys in the environment.
+        return True if exit_code == 0 else None
 
 
 def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
@@ -124,17 +124,14 @@ class _Reader(EventReader):
         super().__init__()
         self._earlier = earlier
         self._schema = schema
-        self._session = ""
         self._totals = Usage()
         self._message = ""
         self._prose = ""  # the last message that was not JSON
-        self._denied: list[str] = []
-        self._edits_denied = False
 
     def read(self, event: Fields) -> list[str]:
         match event.text("type"):
             case "thread.started":
-                self._session = event.text("thread_id")
+                self.session = event.text("thread_id")
             case "turn.started":
                 self.succeeded = False
             case "item.started":
@@ -164,9 +161,7 @@ class _Reader(EventReader):
             return [self._message]
         unapproved = "requires approval" in item["error"].text("message")
         if unapproved or status == "declined" or (kind, status) == ("file_change", "failed"):
-            self._denied.append(_describe(item))
-            self._edits_denied |= kind == "file_change"
-            return [f"denied: {self._denied[-1]}"]
+            return self.deny(_describe(item), edit=kind == "file_change")
         return []
 
     def reply(self, stderr: str) -> Reply:
@@ -178,11 +173,11 @@ class _Reader(EventReader):
         return Reply(
             text=text,
             structured=structured,
-            session=self._session or None,
+            session=self.session or None,
             usage=since(self._earlier, self._totals),
             totals=self._earlier if self._totals == Usage() else self._totals,
-            denied=(*self._denied, *rejected),
-            edits_denied=self._edits_denied or bool(rejected),
+            denied=(*self.denied, *rejected),
+            edits_denied=self.edits_denied or bool(rejected),
         )
 
 

@@ -21,6 +21,15 @@ class Custom:
     render: Callable[[Call, Path], tuple[str, ...]]  # the argv, given the call and the prompt's file
     uses: frozenset[str]  # which of prompt, prompt_file, model and permissions the command names
     executable: str
+    tested = None
+    login_probe = None
+
+    @property
+    def install(self) -> str:
+        return f"put `{self.executable}` on PATH, or correct its `command` under `clis`"
+
+    def logged_in(self, exit_code: int, stdout: str) -> bool | None:
+        return None
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         found = []
@@ -52,6 +61,7 @@ class Custom:
 class TextReader:
     def __init__(self, name: str) -> None:
         self.hopeless = False  # set once the reply is too long to keep
+        self.over = False
         self._name = name
         self._stdout = bytearray()
 

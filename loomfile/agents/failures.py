@@ -12,7 +12,7 @@ _QUOTA = re.compile(
     re.I,
 )
 _AUTH = re.compile(
-    r"unauthori[sz]ed|authentication.(?:failed|error)|failed to authenticate|not (?:logged|signed) in"
+    r"unauthori[sz]ed|authentication.(?:failed|error|required)|failed to authenticate|not (?:logged|signed) in"
     r"|/login\b|(?:log|sign) in again|(?:invalid|incorrect|missing).api.key"
     r"|missing environment variable\W+\w*(?:KEY|TOKEN)",
     re.I,

@@ -12,6 +12,7 @@ from loomfile.model.usage import Usage
 BUILTIN = {
     "claude": "loomfile.agents.claude",
     "codex": "loomfile.agents.codex",
+    "cursor": "loomfile.agents.cursor",
 }
 
 
@@ -32,6 +33,12 @@ class Renamed:
         self.adapter = adapter
         self.command = command
         self.executable = command[0]
+        self.tested = adapter.tested
+        self.install = f"put `{self.executable}` on PATH, or correct its `command` under `clis`"
+        self.login_probe = adapter.login_probe and (*command[1:], *adapter.login_probe)
+
+    def logged_in(self, exit_code: int, stdout: str) -> bool | None:
+        return self.adapter.logged_in(exit_code, stdout)
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         return self.adapter.objections(settings)

@@ -115,8 +115,7 @@ def _closed_object(node: Schema, depth: int) -> dict[str, Any]:
     fields = {name: _strict(field, depth + 1) for name, field in properties.items()}
     return {
         "properties": {
-            name: field if name in required else {"anyOf": [field, {"type": "null"}]}
-            for name, field in fields.items()
+            name: field if name in required else {"anyOf": [field, {"type": "null"}]} for name, field in fields.items()
         },
         "required": list(fields),
         "additionalProperties": False,

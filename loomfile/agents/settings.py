@@ -4,10 +4,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from loomfile.agents.adapter import Call
+
 BREAKS_STREAM = "loom could not read the reply"
 OWN_SESSION = "loom starts and continues conversations itself"
 OWN_FOLDER = "the agent must work in the stage's own folder; see `cwd`"
+FIXED_TOOLS = "a read-only stage has a fixed set of tools"
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 KiB
+PREAMBLE = "Your task:\n\n"  # before a prompt that the CLI might take for a command of its own
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -52,6 +56,11 @@ def option(flag: str, value: object) -> list[str]:
 def with_system(system: str | None, prompt: str) -> str:
     """For a CLI that has no other way to take a system prompt."""
     return f"{system}\n\n{prompt}" if system else prompt
+
+
+def instructed(call: Call) -> str:
+    """The prompt, led by the system prompt unless the conversation has had that already."""
+    return unicode(with_system(None if call.session else call.system, call.prompt))
 
 
 def unicode(text: str) -> str:

@@ -14,6 +14,9 @@ from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 
 _LINE_WIDTH = 160
+_STOPPED = (-15, -9, 143, 137)  # by SIGTERM or SIGKILL
+# The arguments that say most about a tool call, by every CLI's name for them.
+_SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "path", "url", "query", "description")
 
 
 class Fields:
@@ -56,6 +59,12 @@ def parse(text: bytes | str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def flag_in(text: str, name: str) -> bool | None:
+    """A boolean field of the JSON object that `text` is."""
+    value = Fields(parse(text)).raw.get(name)
+    return value if isinstance(value, bool) else None
+
+
 def one_line(text: str) -> str:
     """Short, and free of control characters, which a terminal would act on."""
     start = text.strip()[: _LINE_WIDTH * 4]
@@ -72,27 +81,63 @@ def since(earlier: Usage, totals: Usage) -> Usage:
     )
 
 
+def with_cache(fresh: int | None, output: int | None, read: int | None, written: int | None) -> Usage:
+    """For a CLI whose count of input tokens leaves out those read from or written to the cache."""
+    return Usage(fresh, output, read).plus(Usage(read)).plus(Usage(written))
+
+
 class EventReader(ABC):
     """Gives the verdict on a stream. A subclass reads the events and sets the fields below."""
 
     name: str
     login: str  # how to log in, as the start of a sentence
-    unknown_session: str  # the CLI's words for a conversation that it cannot find
+    unknown_session: str | None = None  # the CLI's words for a conversation that it cannot find
 
     def __init__(self) -> None:
         self.hopeless = False
+        self.over = False
         self.succeeded = False  # the stream came to a good end
         self.error = ""  # why it came to a bad one
         self.status: int | None = None  # the HTTP status behind `error`
+        self.folder = ""  # where the CLI works
+        self.session = ""
+        self.model = ""
+        self.text = ""
+        self.usage = Usage()
+        self.denied: list[str] = []
+        self.edits_denied = False
         self._refused_login = ""
 
     @abstractmethod
     def read(self, event: Fields) -> list[str]:
         """Take one event; return what the agent was seen doing."""
 
-    @abstractmethod
     def reply(self, stderr: str) -> Reply:
         """All that the CLI has said, without the verdict."""
+        return Reply(
+            text=self.text,
+            session=self.session or None,
+            usage=self.usage,
+            model=self.model or None,
+            denied=tuple(self.denied),
+            edits_denied=self.edits_denied,
+        )
+
+    def said(self, text: str) -> list[str]:
+        """Note a message from the model. The last one with any words is the reply."""
+        self.answered()
+        self.text = text if text.strip() else self.text
+        return [text]
+
+    def describe(self, tool: str, arguments: Fields) -> str:
+        subject = next(filter(None, map(arguments.text, _SUBJECTS)), "")
+        return one_line(f"{tool} {subject.removeprefix(self.folder + '/') if self.folder else subject}")
+
+    def deny(self, call: str, *, edit: bool) -> list[str]:
+        """Note a tool call that was refused."""
+        self.denied.append(call)
+        self.edits_denied |= edit
+        return [f"denied: {call}"]
 
     def retrying(self, message: str, status: int | None = None) -> list[str]:
         """Note a request that the CLI will repeat. One refused login may be a token due for renewal."""
@@ -107,13 +152,11 @@ class EventReader(ABC):
 
     def feed(self, line: bytes) -> list[str]:
         event = parse(line)
-        return (
-            [] if event is None else [shown for seen in self.read(Fields(event)) if (shown := one_line(seen))]
-        )
+        return [] if event is None else [shown for seen in self.read(Fields(event)) if (shown := one_line(seen))]
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
-        if self.succeeded and exit_code == 0:
+        if self.succeeded and (exit_code == 0 or (self.over and exit_code in _STOPPED)):
             return reply
         if self.hopeless:
             reason, error = Reason.AUTH, f"{self.name} could not log in: {self._refused_login}"
@@ -125,7 +168,7 @@ class EventReader(ABC):
             error = f"{self.name} exited with code {exit_code} {when} its reply\n{words}".strip()
             # Once a conversation is under way, stderr holds warnings and tools' noise, not the cause.
             reason = Reason.EXIT if reply.session else failures.classify(words)
-        lost = self.unknown_session in error
+        lost = bool(self.unknown_session and self.unknown_session in error)
         return reply._replace(
             session=None if lost else reply.session,
             session_lost=lost,

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from loomfile.agents.adapter import Call
-from loomfile.agents.registry import BUILTIN, Renamed, builtin
+from loomfile.agents.registry import Renamed, builtin
 
-every = pytest.mark.parametrize("cli", BUILTIN)
+every = pytest.mark.parametrize("cli", ["claude", "codex"])
 CALL = Call("Do it", Path("/work"), Path("/scratch"))
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 

@@ -136,9 +136,7 @@ def test_a_call_to_a_withheld_tool_is_a_denial():
 
 
 def test_codex_reports_a_rejected_patch_only_on_stderr():
-    stderr = (
-        "ERROR codex_core::tools::router: error=patch rejected: writing is blocked by read-only sandbox\n"
-    )
+    stderr = "ERROR codex_core::tools::router: error=patch rejected: writing is blocked by read-only sandbox\n"
     assert read("codex", lines("codex", "reply"), stderr=stderr).edits_denied
 
 

@@ -33,6 +33,4 @@ def model_requests() -> Callable[[], list[dict[str, Any]]]:
     """What the scripted model has been asked since the test began; tests must not run side by side."""
     log = Path(os.environ["SCRIPTED_MODEL_LOG"])
     start = log.stat().st_size if log.exists() else 0
-    return lambda: (
-        [json.loads(line) for line in log.read_bytes()[start:].splitlines()] if log.exists() else []
-    )
+    return lambda: [json.loads(line) for line in log.read_bytes()[start:].splitlines()] if log.exists() else []

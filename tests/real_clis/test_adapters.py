@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from loomfile.agents.adapter import Call
-from loomfile.agents.registry import BUILTIN, builtin
+from loomfile.agents.registry import builtin
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 
-pytestmark = pytest.mark.parametrize("cli", BUILTIN)
+pytestmark = pytest.mark.parametrize("cli", ["claude", "codex"])
 NOTHING = Usage()
 
 
