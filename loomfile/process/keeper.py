@@ -1,6 +1,8 @@
 """The keeper: the process that parents an engine's jobs, and outlives the engine if they do.
 
-It enforces deadlines, ends each job's whole tree, and only then records the end and releases the job's locks.
+It relays output, enforces deadlines and ends each job's whole tree. Only when the tree is gone and its output
+is in the files does it record the end and release the job's locks.
+
 There is one for each engine, because starting Python for each job would cost more than most jobs do. It has
 one thread, never waits for a job or for the engine to read, and imports little until a tree must be swept.
 """
@@ -15,7 +17,8 @@ import socket
 import time
 from contextlib import suppress
 
-from loomfile.process import marks, status_file, wire
+from loomfile.process import descriptors, marks, status_file, wire
+from loomfile.process.relay import Relay
 from loomfile.process.spawn import SpawnError, reset_signals, spawn
 
 TYPE_CHECKING = False  # importing `typing` would delay the first job
@@ -27,14 +30,21 @@ _DISK_INTERVAL = 0.1  # between looks for stop requests, and between tries to wr
 
 
 class _Job:
-    def __init__(self, request: wire.Request, status: int, held: list[int]) -> None:
+    def __init__(self, request: wire.Request, fds: list[int]) -> None:
+        status, stdout, stderr, *held = map(descriptors.park, fds)
         self.marker = request["marker"]
         self.stop_file = request["stop_file"]
         self.tied = request["tied"]
         self.companions = request["companions"]
         self.status = status
         self.status_size = os.fstat(status).st_size
-        self.held = held
+        self.held = [stdout, stderr, *held]
+        self.stdout, self.stderr = stdout, stderr
+        self.relays = [] if request["direct_stdout"] else [Relay("stdout", stdout)]
+        if not request["merge_stderr"]:
+            self.relays.append(Relay("stderr", stderr))
+        self.complained = False
+        self.abandoned = False  # it will not be a success, so its output is not worth waiting for
         self.began = time.monotonic()
         self.deadline = float("inf") if request["timeout"] is None else self.began + request["timeout"]
         self.pid = 0
@@ -42,10 +52,34 @@ class _Job:
         self.cause = ""  # set once, by whatever first ends the job
         self.code: int | None = None
         self.sweep: Sweep | None = None
-        self.end_line = b""  # set when the tree is gone
+        self.seconds: float | None = None  # set when the tree is gone
+
+    def start(self, request: wire.Request, env: dict[str, str]) -> None:
+        inlets: list[int] = []
+        try:
+            for relay in self.relays:
+                inlets.append(relay.open())
+            stdio = [self.stdout, *inlets] if request["direct_stdout"] else inlets
+            self.status_size = status_file.write(self.status, status_file.STARTED, self.status_size)
+            descriptors.restore_limit()
+            self.pid = spawn(request, env, stdio[0], stdio[-1])
+        except (SpawnError, OSError) as error:
+            self.code, self.cause = (error.code, "exit") if isinstance(error, SpawnError) else (126, "unstarted")
+            with suppress(OSError):
+                os.write(self.stderr, f"loom: {error}\n".encode(errors="replace"))
+        finally:
+            descriptors.raise_limit()
+            descriptors.close(inlets)
 
     def end(self, cause: str) -> None:
         self.cause = self.cause or cause
+        self.abandoned |= cause == "stopped" or self.cause != "exit"
+
+    @property
+    def end_line(self) -> bytes:
+        cut = self.cause == "exit" and any(relay.unwritten for relay in self.relays)
+        code = 128 + signal.SIGKILL if self.code is None else self.code
+        return status_file.ended(code, "stopped" if cut else self.cause, self.seconds or 0)
 
     def record_end(self) -> bool:
         try:
@@ -53,10 +87,10 @@ class _Job:
         except OSError:
             return False
         # Whoever learns of the end must find the job's other locks free.
-        _close(self.held)
+        descriptors.close(self.held)
         with suppress(OSError):
             fcntl.flock(self.status, fcntl.LOCK_UN)  # a child that the engine is forking may have a copy
-        _close([self.status])
+        descriptors.close([self.status])
         return True
 
 
@@ -82,26 +116,42 @@ class _Keeper:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self._engine or self._jobs or self._unrecorded:
-            engine = [self._engine.fileno()] if self._engine else []
-            readable, _, _ = select.select([woken, *engine], engine if self._reports else [], [], self._pause())
+            readable = self._relay_until_needed(woken)
             if woken in readable:
                 os.read(woken, 4096)
             # Reap first: a job that has exited by itself was neither stopped nor late.
             self._reap()
-            if engine and engine[0] in readable:
+            if self._engine and self._engine.fileno() in readable:
                 self._obey()
             self._check_disk()
             for job in list(self._jobs.values()):
                 self._advance(job)
             self._report()
 
-    def _pause(self) -> float | None:
+    def _relay_until_needed(self, woken: int) -> set[int]:
+        """Returns which of `woken` and the engine's socket can be read. Output alone is no reason to return."""
+        poll, wake_at = select.poll(), self._wake_at()
+        relays = {r.outlet: r for job in self._jobs.values() for r in job.relays if r.outlet and not r.error}
+        for fd in (woken, *relays):
+            poll.register(fd, select.POLLIN)
+        if self._engine:
+            poll.register(self._engine, select.POLLIN | (select.POLLOUT if self._reports else 0))
+        while True:
+            events = dict(poll.poll(None if wake_at is None else max(0.0, wake_at - time.monotonic()) * 1000))
+            for fd in events.keys() & relays.keys():
+                del events[fd]
+                relays[fd].pump()
+                if relays[fd].error or relays[fd].outlet is None:
+                    poll.unregister(fd)
+            if events or (wake_at is not None and time.monotonic() >= wake_at):
+                return {fd for fd, event in events.items() if event != select.POLLOUT}
+
+    def _wake_at(self) -> float | None:
         if not self._jobs and not self._unrecorded:
             return None
         if any(job.cause for job in self._jobs.values()):
-            return _SWEEP_INTERVAL
-        wake_at = min([self._next_disk_check, *(job.deadline for job in self._jobs.values())])
-        return max(0.0, wake_at - time.monotonic())
+            return time.monotonic() + _SWEEP_INTERVAL
+        return min([self._next_disk_check, *(job.deadline for job in self._jobs.values())])
 
     def _reap(self) -> None:
         self._childless, self._limits_in_use, self._census = False, None, None
@@ -132,25 +182,17 @@ class _Keeper:
 
     def _start(self, request: wire.Request, fds: list[int]) -> None:
         if len(fds) < request["descriptors"]:  # the kernel drops those over this process's limit
-            _close(fds)
+            descriptors.close(fds)
             self._reports += request["marker"].encode() + b" " + status_file.ended(126, "unstarted", 0)
             return
-        status, stdout, stderr, *held = fds
-        job = self._jobs[request["marker"]] = _Job(request, status, held)
+        job = self._jobs[request["marker"]] = _Job(request, fds)
         env = self._env | request["env"] | {marks.VARIABLE: marks.variable_for(job.marker)}
         job.has_limit_mark = marks.set_limit(job.marker)
-        try:
-            job.status_size = status_file.write(status, status_file.STARTED, job.status_size)
-            job.pid = spawn(request, env, stdout, stderr)
-        except (SpawnError, OSError) as error:
-            job.code, job.cause = (error.code, "exit") if isinstance(error, SpawnError) else (126, "unstarted")
-            with suppress(OSError):
-                os.write(stderr, f"loom: {error}\n".encode(errors="replace"))
-        else:
+        job.start(request, env)
+        if job.pid:
             self._leaders[job.pid] = job
             self._childless = False
         marks.set_limit(self._own_limit)
-        _close([stdout, stderr])
 
     def _check_disk(self) -> None:
         if time.monotonic() < self._next_disk_check:
@@ -160,21 +202,35 @@ class _Keeper:
         for job in self._jobs.values():
             if os.access(job.stop_file, os.F_OK):
                 job.end("stopped")
+            for relay in job.relays:
+                relay.flush()
+
+    def _mind_output(self, job: _Job) -> None:
+        """The engine is told of a file that cannot be written, so that it can say so rather than hang."""
+        for relay in job.relays:
+            if relay.error and not job.complained:
+                job.complained = True
+                self._reports += f"{job.marker} unwritable {relay.name} {relay.error}\n".encode()
+            if relay.hopeless:
+                job.end("stopped")
 
     def _advance(self, job: _Job) -> None:
+        self._mind_output(job)
         if time.monotonic() >= job.deadline:
             job.end("timeout")
         if not job.cause:
             return
-        if not job.end_line:
+        if job.seconds is None:
             if not (self._left_nothing(job) or self._sweep(job)):
                 return
-            code = 128 + signal.SIGKILL if job.code is None else job.code
-            job.end_line = status_file.ended(code, job.cause, time.monotonic() - job.began)
+            job.seconds = time.monotonic() - job.began
+            for relay in job.relays:
+                relay.drain()
+            self._mind_output(job)
         companions = [self._jobs[marker] for marker in job.companions if marker in self._jobs]
         for companion in companions:
             companion.end("stopped")
-        if not companions:
+        if not companions and (job.abandoned or not any(relay.unwritten for relay in job.relays)):
             self._finish(job)
 
     def _left_nothing(self, job: _Job) -> bool:
@@ -209,7 +265,7 @@ class _Keeper:
         self._leaders.pop(job.pid, None)
         if not job.record_end():
             # The engine is told all the same, so that it can report the full disk rather than hang.
-            _close(job.held)
+            descriptors.close(job.held)
             self._unrecorded.append(job)
         self._reports += job.marker.encode() + b" " + job.end_line
 
@@ -222,12 +278,7 @@ class _Keeper:
         self._engine.setblocking(True)
 
 
-def _close(fds: list[int]) -> None:
-    while fds:
-        with suppress(OSError):
-            os.close(fds.pop())
-
-
 def main() -> None:
     reset_signals()
+    descriptors.raise_limit()
     _Keeper(socket.socket(fileno=0)).run()

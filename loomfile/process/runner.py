@@ -31,10 +31,17 @@ class _Started:
     link: "_Link"
     end: End | None = None
     ended: trio.Event = field(default_factory=trio.Event)
+    unwritable: OSError | None = None
+    news: trio.Event = field(default_factory=trio.Event)  # of either
 
     def finish(self, end: End | None) -> None:
         self.end = end
         self.ended.set()
+        self.news.set()
+
+    def hold_up(self, name: str, number: int) -> None:
+        self.unwritable = OSError(number, os.strerror(number), str(self.folder / name))
+        self.news.set()
 
 
 class _Link:
@@ -80,8 +87,11 @@ class _Link:
                     return
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
-                    marker, _, end = line.partition(b" ")
-                    self.running.pop(marker.decode()).finish(parse_end(end + b"\n"))
+                    match line.decode().split():
+                        case marker, "unwritable", name, number:
+                            self.running[marker].hold_up(name, int(number))
+                        case marker, *_:
+                            self.running.pop(marker).finish(parse_end(line.partition(b" ")[2] + b"\n"))
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
@@ -141,6 +151,8 @@ class Keeper:
                 "env": _plain(job.env) | {"PWD": cwd},
                 "stdin": os.path.abspath(job.stdin or os.devnull),
                 "timeout": None if job.timeout is None else float(job.timeout),
+                "merge_stderr": job.merge_stderr,
+                "direct_stdout": job.direct_stdout,
                 "tied": job.tied,
                 "companions": companions,
                 "descriptors": len(fds),
@@ -149,7 +161,18 @@ class Keeper:
             self._jobs[job.folder] = link.running[marker] = _Started(job.folder, marker, link)
 
     async def wait(self, folder: Path) -> End:
-        """Waits for a job of this keeper or of any other. If cancelled, the job runs on."""
+        """Waits for a job of this keeper or of any other. If cancelled, the job runs on.
+
+        Raises OSError if this keeper cannot write the job's output. On a full disk the job is held up until
+        there is room, and can be taken over; after any other error it is stopped.
+        """
+        if started := self._jobs.get(folder):
+            await started.news.wait()
+            if started.unwritable and not (started.end and started.end.cause == "exit"):
+                raise started.unwritable
+        return await self._end_of(folder)
+
+    async def _end_of(self, folder: Path) -> End:
         if started := self._jobs.get(folder):
             await started.ended.wait()
             if started.end:
@@ -165,7 +188,7 @@ class Keeper:
             started.link.send("stop", started.marker, [])
         elif probe(folder) is None:
             (folder / status_file.STOP_REQUEST).touch()
-        return await self.wait(folder)
+        return await self._end_of(folder)
 
     def close(self) -> None:
         """To the keeper this is the engine's death: it stops the tied jobs, and exits after the others."""
@@ -175,7 +198,7 @@ class Keeper:
         self._link = None
         self._changed.set()
         for started in self._jobs.values():
-            started.ended.set()  # whoever still waits can learn the end from the disk
+            started.finish(started.end)  # whoever still waits can learn the end from the disk
 
     def _connect(self) -> _Link:
         if self._closed:

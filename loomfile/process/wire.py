@@ -24,6 +24,8 @@ if TYPE_CHECKING:
         env: dict[str, str]
         stdin: str
         timeout: float | None
+        merge_stderr: bool
+        direct_stdout: bool
         tied: bool
         companions: list[str]
         descriptors: int

@@ -1,6 +1,7 @@
 import pytest
 
 from loomfile.process import runner
+from tests.process.small_disk import small_disk  # noqa: F401
 
 
 @pytest.fixture(params=["native", "portable"])

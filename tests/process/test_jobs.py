@@ -12,7 +12,7 @@ import trio
 from loomfile.model.errors import LoomError
 from loomfile.process import marks, runner
 from loomfile.process.jobs import End, probe
-from tests.process.bench import (
+from tests.process.support import (
     Bench,
     is_locked,
     on_bench,

@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from loomfile.process.jobs import probe
-from tests.process.bench import (
+from tests.process.support import (
     AWAIT_STRAY,
     HIDDEN_STRAY,
     SETSID,

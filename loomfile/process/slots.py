@@ -1,0 +1,56 @@
+"""A queue for each agent CLI, across all of this user's runs on the machine.
+
+A place in it is a locked file, named by when it was taken. Whoever runs the process holds the lock,
+so a place is given up however its holder ends, and no pid is involved.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+
+class Slot:
+    def __init__(self, queues: Path, cli: str) -> None:
+        self._queue = queues / f"{quote(cli, safe='')}.queue"
+        self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._name = f"{time.time_ns()}-{os.urandom(4).hex()}"
+        with self._alone():
+            self.fd = os.open(self._queue / self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            fcntl.flock(self.fd, fcntl.LOCK_EX)
+
+    def try_to_start(self, limit: int | None) -> bool:
+        """Whether fewer than `limit` are running or have waited longer."""
+        with self._alone():
+            ahead = sum(running or name < self._name for name, running in self._others())
+            if limit is not None and ahead >= limit:
+                return False
+            os.ftruncate(self.fd, 1)
+        return True
+
+    def close(self) -> None:
+        """A keeper may hold the lock for longer; whoever next finds it free removes the file."""
+        os.close(self.fd)
+
+    def _others(self) -> Iterator[tuple[str, bool]]:
+        for name in set(os.listdir(self._queue)) - {self._name}:
+            with (self._queue / name).open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    yield name, os.fstat(file.fileno()).st_size > 0
+                else:
+                    (self._queue / name).unlink()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        fd = os.open(self._queue, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a child being forked by another thread may have a copy
+            os.close(fd)
