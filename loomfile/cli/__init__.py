@@ -6,12 +6,12 @@ import sys
 import click
 
 from loomfile import __version__
-from loomfile.cli import deciding, results, running, watching, writing
+from loomfile.cli import deciding, doctor, results, running, watching, writing
 from loomfile.cli.common import remember_target, target_options
 from loomfile.model.errors import LoomError
 
 SECTIONS = {
-    "Writing": writing.COMMANDS,
+    "Writing": (*writing.COMMANDS, doctor.doctor),
     "Running": running.COMMANDS,
     "Watching": watching.COMMANDS,
     "Deciding": deciding.COMMANDS,
@@ -21,6 +21,12 @@ BUG_EXIT_CODE = 70
 
 
 class Sections(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError as error:  # click would exit 1, which says that a stage failed
+            return _explain(error)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in SECTIONS.items():
             with formatter.section(title):

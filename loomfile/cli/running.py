@@ -48,7 +48,7 @@ running_options = options(
 def plan(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Say what `loom up` would run and reuse, and why."""
     from loomfile.ops.opening import Options
-    from loomfile.ops.up import plan as forecast
+    from loomfile.ops.plan import plan as forecast
     from loomfile.spec.variables import parse_vars
     from loomfile.views.console import emit_json, emit_text, say
     from loomfile.views.tables import plan_text

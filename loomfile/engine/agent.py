@@ -4,23 +4,19 @@ Each reply is recorded before it is checked, under a key that leaves the checks 
 stops, the next one picks the conversation up at its last reply.
 """
 
-import os
 from functools import cached_property
 
-from loomfile.agents.adapter import Call
 from loomfile.engine import checks, prompts
+from loomfile.engine.calls import Caller, Request
 from loomfile.engine.checks import Miss
-from loomfile.engine.clis import Cli
-from loomfile.engine.handoffs import AUTOMATIC_LIMIT
 from loomfile.engine.retries import error_of, retry
-from loomfile.engine.visit import Command, Spot, Visit
-from loomfile.model.digest import encode
-from loomfile.model.errors import StageError, TemplateError
+from loomfile.engine.visit import Visit
+from loomfile.engine.works import recall, want
+from loomfile.model.errors import StageError
 from loomfile.model.result import Result
 from loomfile.model.status import Status
 from loomfile.model.work import Work
 from loomfile.reuse import keys
-from loomfile.reuse.recall import Wanted
 
 
 async def run_agent(visit: Visit) -> Result:
@@ -32,25 +28,19 @@ class Conversation:
         self.visit = visit
         self.settings = own = visit.settings
         self.store = visit.run.store
-        self.cli = Cli(visit.run.pipeline, visit.node.source, own.cli, visit.context)
-        self.scripted = visit.run.rehearsal and visit.run.rehearsal.script_for(visit.name)
+        self.caller = caller = Caller(visit)
         self.round = 0  # replies so far, of the `rounds` granted
         self.attempt = 0
         self.why = ""
-        asked = {name: getattr(own, name) for name in ("model", "effort", "system", "permissions", "flags")}
-        for key, objection in self.cli.adapter.objections({name: value for name, value in asked.items() if value}):
-            raise TemplateError(f"`{key}`: {objection}")
-        if not own.prompt.strip():
-            raise TemplateError("its prompt is empty")
         parts = {
             "prompt": own.prompt,
-            "cli": [own.cli, self.cli.reads_like, self.cli.command],
-            **asked,
+            "cli": [own.cli, caller.cli.reads_like, caller.cli.command],
+            **caller.asked_of(caller.choices[0]),
             "outputs": own.outputs and own.outputs.schema,
             "feedback": [*visit.scope.feedback, *((r.message, r.of.id) for r in visit.revisions)],
-            "rehearsal": self.scripted,
+            "rehearsal": caller.scripted,
         }
-        self.wanted: Wanted = visit.wanted("agent", parts)
+        self.wanted = want(visit, "agent", parts)._replace(fallbacks=[str(one) for one in caller.choices[1:]])
 
     @cached_property
     def checks_key(self) -> str:
@@ -60,28 +50,35 @@ class Conversation:
 
     async def run(self) -> Result:
         visit = self.visit
-        work, self.why = await visit.recall(self.wanted)
+        work, self.why = await recall(visit, self.wanted)
         if work and self.why:  # stale, and taken as it was recorded
             return self._success(work)
         if work:
             self.round, self.attempt = work.round, work.attempt
+            self.caller.stay_with(work)
+            if work.fallback:
+                visit.run.say_once(f"its recorded reply is from the fallback, {work.fallback}", visit.name)
         else:
             work = await self._open()
         while True:
             try:
                 return await self._checked(work)
             except StageError as error:
-                following = await self._after(work, error)
-                if following is None:
-                    self.store.mark("closed", [work], self.checks_key)
-                    if isinstance(error, Miss) and self.settings.rounds > 1:
-                        error.message = f"after {self.settings.rounds} replies, {error.message}"
-                    return visit.failure(error, work)
-                work = following
+                miss = error
+            try:
+                following = await self._after(work, miss)
+            except StageError as error:  # no further call could start; its work so far stays in view
+                return visit.failure(error, work)
+            if following is None:
+                self.store.mark("closed", [work], self.checks_key)
+                if isinstance(miss, Miss) and self.settings.rounds > 1:
+                    miss.message = f"after {self.settings.rounds} replies, {miss.message}"
+                return visit.failure(miss, work)
+            work = following
 
     async def _checked(self, work: Work) -> Result:
         if work.reason:
-            raise error_of(self.visit, work)
+            raise error_of(work)
         checks.typed_outputs(self.visit, work)
         checks.check_writes(self.visit, work.change)
         await checks.verify(self.visit, work)
@@ -118,109 +115,35 @@ class Conversation:
         self.why = f"its recorded reply failed ({error.reason})"
         if isinstance(error, Miss) and self.round < rounds:
             visit.require_go_ahead(self.why)
-            visit.say(
-                f"{error.message.splitlines()[0].rstrip(':')}; sending it back (reply {self.round + 1} of {rounds})"
-            )
+            visit.say(f"{error.headline}; sending it back (reply {self.round + 1} of {rounds})")
             return await self._ask(work, error.evidence)
         if not work.reason and not isinstance(error, Miss):
             return None  # the check is at fault, not the reply
-        if not await retry(visit, error, self.attempt):
+        if work.in_doubt or not self.caller.fall_back(error):
+            if not await retry(visit, error, self.attempt):
+                return None
+            self.attempt += 1
+        return self._reply_before(work) or await self._open()
+
+    def _reply_before(self, failed: Work) -> Work | None:
+        """A call that broke off in a later round is tried again from there, not from the start."""
+        earlier = self.store.works.get(failed.parent or "") if failed.reason else None
+        if earlier is None or earlier.slot != failed.slot:
             return None
-        self.attempt += 1
-        earlier = self.store.works.get(work.parent or "") if work.reason else None
-        change = earlier and visit.run.workspace.lay(earlier.change, self.wanted.files, visit.name)
-        if earlier and change and earlier.slot == work.slot:
-            self.round = work.round - 1
-            self.store.mark("closed", [earlier], None)
-            return earlier._replace(change=change)
-        self.round = 0
-        return await self._open()
+        change = self.visit.run.workspace.lay(earlier.change, self.wanted.files, self.visit.name)
+        self.round = failed.round - 1
+        self.store.mark("closed", [earlier], None)
+        return change and earlier._replace(change=change)
 
     async def _open(self) -> Work:
+        self.round = 0
         if not self.visit.revisions:
             return await self._ask(None, "")
         message, rejected = self.visit.revisions[-1]
         earlier = self.store.works[rejected.reply or ""]._replace(change=rejected.change)
-        self.why = f"sent back: {message.splitlines()[0]}"
+        self.why = f"sent back: {message.strip().splitlines()[0]}"
         return await self._ask(earlier, prompts.sent_back(message))
 
-    async def _ask(self, earlier: Work | None, request: str) -> Work:
-        visit, run = self.visit, self.visit.run
-        visit.require_go_ahead(self.why)
+    async def _ask(self, earlier: Work | None, words: str) -> Work:
         self.round += 1
-        resumable = bool(earlier and earlier.conversation)
-        if earlier and resumable and not run.dry:
-            # Some CLIs would go on working in the folder where the conversation began.
-            resumable = str((await visit.place(earlier.place)).root) == earlier.place
-            if not resumable:
-                visit.say("its worktree is in use, so a new conversation takes over from its last reply")
-        work = await self._call(earlier, request, resumable)
-        if work.conversation_lost:
-            visit.say(f"{self.cli.name} no longer has the conversation, so a new one takes over from its last reply")
-            self.store.mark("retired", [work])
-            work = await self._call(earlier, request, False)
-        return work
-
-    async def _call(self, earlier: Work | None, request: str, resume: bool) -> Work:
-        visit, run, own = self.visit, self.visit.run, self.settings
-        schema = own.outputs.schema if own.outputs else None
-        env = {**run.env, **visit.env}
-        real = not self.scripted and not run.dry
-        if real and not self.cli.locate(env):
-            raise self.cli.missing()
-        if real and self.cli.name not in run.versions:
-            await visit.place()
-            run.versions[self.cli.name] = await self.cli.version(env)
-
-        def command(spot: Spot) -> Command:
-            prompt = self._prompt(earlier, request, resume)
-            if run.rehearsal and self.scripted:
-                played = run.rehearsal.command(visit, spot)
-                return played._replace(files={**played.files, "prompt.md": encode(prompt)})
-            call = Call(
-                prompt,
-                spot.cwd,
-                spot.folder,
-                own.permissions,
-                own.model,
-                own.effort,
-                own.system,
-                own.flags,
-                schema,
-                session=earlier.conversation if earlier and resume else None,
-                commands=tuple(script.shown.strip() for script in own.verify),
-                readable=(run.line.blobs.folder, run.line.runs / run.id / "inputs"),
-                root=spot.root,
-            )
-            launch = self.cli.adapter.launch(call)
-            files = {name: encode(text) for name, text in {**launch.files, "prompt.md": prompt}.items()}
-            stdin = "prompt.md" if launch.stdin == prompt else "stdin"
-            program = launch.argv[0]
-            if os.sep in program and not (spot.cwd / program).exists():  # ignored by git, or beside another cwd
-                program = self.cli.locate(env) or program
-            return Command((program, *launch.argv[1:]), {stdin: encode(launch.stdin)} | files, stdin, launch.env)
-
-        return await visit.perform(
-            self.wanted,
-            self.why,
-            command,
-            earlier.change if earlier else None,
-            cli=self.cli.name,
-            adapter=None if self.scripted else self.cli.reads_like,
-            model=own.model,
-            version=run.versions.get(self.cli.name),
-            schema=schema,
-            parent=earlier.id if earlier else None,
-            round=self.round,
-            attempt=self.attempt,
-            **({"totals": earlier.totals} if earlier and resume else {}),
-        )
-
-    def _prompt(self, earlier: Work | None, request: str, resume: bool) -> str:
-        visit = self.visit
-        if earlier is None:
-            return prompts.first(visit)
-        if resume:
-            return prompts.follow_up(visit, request)
-        last_reply = visit.run.line.blobs.cut(earlier.text, AUTOMATIC_LIMIT)
-        return prompts.follow_up_anew(visit, request, last_reply, [one.message for one in visit.revisions])
+        return await self.caller.ask(self.wanted, Request(self.why, earlier, words, self.round, self.attempt))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from loomfile.engine import support
-from loomfile.engine.visit import Command, Spot, Visit
+from loomfile.engine.visit import Visit
+from loomfile.engine.works import Command, Spot, perform, recall, want
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change
@@ -77,7 +78,7 @@ async def verify(visit: Visit, reply: Work) -> None:
     if not scripts:
         return
     parts = {"verify": [script[:2] for script in scripts], "reply": reply.logs or reply.id}
-    wanted = visit.wanted("verify", parts, (script.code for script in scripts))
+    wanted = want(visit, "verify", parts, (script.code for script in scripts))
     wanted = wanted._replace(slot=f"{wanted.slot}/verify", files=run.workspace.current(reply.change.after))
 
     def command(spot: Spot) -> Command:
@@ -90,9 +91,9 @@ async def verify(visit: Visit, reply: Work) -> None:
             lines += [f"printf '%s\\n' {shlex.quote(heading)}", shlex.join(support.bash(spot.folder / name))]
         return Command(support.bash(spot.folder / "verify.sh"), files | {"verify.sh": encode("\n".join(lines))})
 
-    work, why = await visit.recall(wanted)
+    work, why = await recall(visit, wanted)
     if work is None:
-        work = await visit.perform(wanted, f"checking its recorded reply: {why}", command)
+        work = await perform(visit, wanted, f"checking its recorded reply: {why}", command)
     if not work.reason:
         return
     run.store.mark("closed", [work])

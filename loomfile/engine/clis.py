@@ -1,9 +1,11 @@
 """From a CLI's name in a pipeline to its adapter."""
 
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +19,28 @@ from loomfile.model.status import Reason
 from loomfile.spec.pipeline import Pipeline, Source
 from loomfile.spec.settings import cli_command
 
+ANSWER_SECONDS = 20
 PLACEHOLDERS = {name: f"<{name}>" for name in ("prompt", "prompt_file", "model", "permissions")}
 
 
 class Cli:
-    def __init__(self, pipeline: Pipeline, source: Source, name: str, context: Mapping[str, Any]) -> None:
+    def __init__(self, pipeline: Pipeline | None, source: Source | None, name: str, context: Mapping[str, Any]) -> None:
         self.name = name
-        self._folder = pipeline.path.parent
-        owner = source if name in source.file.clis else pipeline.graph.source
-        definition = owner.file.clis.get(name)
+        self._folder = pipeline.path.parent if pipeline else Path()
+        sources = [one for one in (source, pipeline and pipeline.graph.source) if one]
+        owner = next((one for one in sources if name in one.file.clis), None)
+        definition = owner.file.clis[name] if owner else None
         if definition is None and name not in BUILTIN:
-            known = ", ".join(sorted({*BUILTIN, *source.file.clis, *owner.file.clis}))
+            known = ", ".join(sorted({*BUILTIN, *(own for one in sources for own in one.file.clis)}))
             raise TemplateError(f"there is no CLI `{name}`", f"Use one of {known}, or define it under `clis`.")
         self.reads_like = definition.like if definition else name  # None: its stdout is the reply
         self.command: tuple[str, ...] = ()
         names = {"vars": context["vars"], "env": context["env"]}
-        if definition and definition.command:
+        if owner and definition and definition.command:
             self.command, uses = cli_command(owner, definition, names | PLACEHOLDERS)
 
         def render(call: Call, prompt_file: Path) -> tuple[str, ...]:
-            assert definition
+            assert owner and definition
             values = (call.prompt, str(prompt_file), call.model, call.permissions)
             return cli_command(owner, definition, names | dict(zip(PLACEHOLDERS, values, strict=True)))[0]
 
@@ -54,24 +58,30 @@ class Cli:
         return shutil.which(self._folder / executable if os.sep in executable else executable, path=env.get("PATH"))
 
     def missing(self) -> StageError:
+        install = "" if self.command else f" ({self.adapter.install})"
         return StageError(
             Reason.MISSING,
             f"`{self.adapter.executable}` is not installed, or not on PATH",
-            "Install it, or choose another `cli` (for yourself alone, in loom.override.yaml).",
+            f"Install it{install}, or choose another `cli` (for yourself alone, in loom.override.yaml).",
         )
 
     async def version(self, env: Mapping[str, str]) -> str | None:
         """Only a built-in CLI is asked: the user's own might take `--version` for a prompt."""
-        if self.command:
+        if self.command or os.path.isabs(self.adapter.executable):
             return None
-        with trio.move_on_after(10):
-            done = await trio.run_process(
-                [self.adapter.executable, "--version"],
-                capture_stdout=True,
-                stderr=subprocess.DEVNULL,
-                check=False,
-                env=env,
-            )
-            words = done.stdout.decode(errors="replace").split()
-            return next((word.rstrip(".") for word in words if word[0].isdigit() and "." in word), None)
+        answer = await self._ask(["--version"], env)
+        found = answer and re.search(r"\d+\.\d+[\w.+-]*\w|\d+\.\d+", answer[1])
+        return found.group() if found else None
+
+    async def logged_in(self, env: Mapping[str, str]) -> bool | None:
+        """None where the CLI has no free way to tell."""
+        probe = self.adapter.login_probe
+        answer = await self._ask(probe, env) if probe else None
+        return self.adapter.logged_in(*answer) if answer else None
+
+    async def _ask(self, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
+        argv = [self.locate(env) or self.adapter.executable, *self.command[1:], *arguments]
+        with trio.move_on_after(ANSWER_SECONDS), suppress(OSError):
+            done = await trio.run_process(argv, capture_stdout=True, stderr=subprocess.STDOUT, check=False, env=env)
+            return done.returncode, done.stdout.decode(errors="replace")
         return None

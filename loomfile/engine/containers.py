@@ -22,7 +22,6 @@ from loomfile.model.usage import Usage
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars
 
-MAX_ITEMS = 20_000
 RunGraph = Callable[[Run, Scope], Awaitable[tuple[Scope, list[Result]]]]
 RunInstance = Callable[[Visit], Awaitable[Result]]
 
@@ -147,7 +146,7 @@ def _inner_scope(visit: Visit) -> Scope:
     )
     if graph.source is visit.node.source:
         return scope
-    for key in ("workspace", "env_file"):
+    for key in ("workspace", "env_file", "limits", "budget"):
         if key in graph.source.file.model_fields_set:
             run.say_once(
                 f"`{key}` in {graph.source.path.name} is not applied: the outermost file's holds",
@@ -164,8 +163,6 @@ def _inner_scope(visit: Visit) -> Scope:
 async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     run, flow = visit.run, visit.flow
     items = visit.node.source.templates.items(visit.node.stage.for_each, visit.context)
-    if len(items) > MAX_ITEMS:
-        raise TemplateError(f"`for_each` gave {len(items):,} items, over the limit of {MAX_ITEMS:,}")
     visits, seen = [], Counter[str]()
     for index, item in enumerate(items):
         seen[identity := digest(item)] += 1  # the same item twice is two instances

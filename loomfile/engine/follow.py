@@ -1,10 +1,30 @@
 """Reading a process's output files as they grow."""
 
 import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from loomfile.agents.adapter import Reader
+import trio
 
+from loomfile.agents.adapter import Reply
+from loomfile.agents.registry import reader_for
+from loomfile.model.status import Reason
+from loomfile.model.work import Work
+from loomfile.process.jobs import End
+from loomfile.state.journal import Journal
+from loomfile.state.line import Line
+
+LOOK_SECONDS = 0.1
+SECONDS_TO_EXIT = 3  # for a CLI that has given its verdict
+ENDINGS = {
+    "timeout": (Reason.TIMEOUT, "it ran out of time"),
+    "stopped": (Reason.CANCELLED, "it was stopped"),
+    "unstarted": (Reason.CANCELLED, "it never started"),
+    "lost": (Reason.LOST, "its process vanished, so loom cannot tell how far it got"),
+}
+LINES_PER_LOOK = 200
 SHOWN_PER_LOOK = 8192
 CHUNK = 1 << 20
 LONGEST_LINE = 64 << 20
@@ -31,38 +51,102 @@ class Tail:
             data = data[: data.rfind(b"\n") + 1]
         self._at += skipped + len(data)
         lines = data.decode(errors="replace").splitlines()
-        return [f"[{skipped} bytes not shown here; `loom logs` has them]", *lines] if skipped else lines
+        return [_not_shown(f"{skipped} bytes"), *lines] if skipped else lines
 
 
 class Stream:
-    """Every line of an agent's stdout, fed to its adapter's reader."""
+    """Every line of a file that an agent writes, fed to its adapter's reader."""
 
-    def __init__(self, path: Path, reader: Reader) -> None:
+    def __init__(self, path: Path, feed: Callable[[bytes], list[str]]) -> None:
         self._path = path
-        self._reader = reader
+        self._feed = feed
         self._at = 0
         self._partial = bytearray()
 
     def lines(self, *, last: bool) -> list[str]:
-        shown: list[str] = []
-        if self._path.exists():
-            with self._path.open("rb") as file:
-                file.seek(self._at)
-                while not self._reader.hopeless or last:
-                    if not (piece := file.readline(CHUNK)):
-                        break
-                    self._partial += piece
-                    if piece.endswith(b"\n") or len(self._partial) > LONGEST_LINE:
-                        shown += self._feed()
-                self._at = file.tell()
-        if last and self._partial:
-            shown += self._feed()
-        return (
-            [f"[{len(shown) - 200} lines not shown here; `loom logs` has them]", *shown[-200:]]
-            if shown[200:]
-            else shown
-        )
+        shown: deque[str] = deque(maxlen=LINES_PER_LOOK)
+        total = 0
+        for line in self._whole_lines(last):
+            said = self._feed(line)
+            shown += said
+            total += len(said)
+        return [_not_shown(f"{total - len(shown)} lines"), *shown] if total > len(shown) else list(shown)
 
-    def _feed(self) -> list[str]:
-        line, self._partial = bytes(self._partial), bytearray()
-        return self._reader.feed(line)
+    def _whole_lines(self, last: bool) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # or a flood would keep it here for ever
+            file.seek(self._at)
+            while self._at < size and (piece := file.readline(CHUNK)):
+                self._at += len(piece)
+                self._partial += piece
+                if piece.endswith(b"\n") or len(self._partial) > LONGEST_LINE:
+                    yield bytes(self._partial)
+                    self._partial.clear()
+        if last and self._partial:
+            yield bytes(self._partial)
+
+
+def _not_shown(amount: str) -> str:
+    return f"[{amount} not shown here; `loom logs` has them]"
+
+
+class Follower:
+    """Shows one process's output, and at its end says what it amounts to."""
+
+    def __init__(self, intent: Work, line: Line, journal: Journal) -> None:
+        self._intent, self._blobs, self._journal = intent, line.blobs, journal
+        self._folder = folder = line.job(intent.id)
+        self._reader = reader = intent.cli and reader_for(intent.adapter, intent.cli, intent.totals, intent.schema)
+        self._sources: list[Stream | Tail] = [Tail(folder / "stdout"), Tail(folder / "stderr")]
+        self.edits_denied = False
+        if reader:
+            aside = [Stream(folder / reader.aside, reader.overhear)] if reader.aside else []
+            self._sources = [Stream(folder / "stdout", reader.feed), *aside]
+
+    def _look(self, *, last: bool) -> None:
+        if lines := [line for source in self._sources for line in source.lines(last=last)]:
+            self._journal.tell({"event": "output", "stage": self._intent.stage, "lines": lines})
+
+    async def until_nothing_is_to_come(self) -> None:
+        """Returns only for a CLI that is retrying in vain, or that stays on after its verdict."""
+        reader = self._reader
+        while not (reader and (reader.hopeless or reader.over)):
+            await trio.sleep(LOOK_SECONDS)
+            self._look(last=False)
+        await trio.sleep(0 if reader.hopeless else SECONDS_TO_EXIT)
+
+    def finish(self, end: End) -> Work:
+        """The work, but for its file changes."""
+        self._look(last=True)
+        reader, stderr = self._reader, self._blobs.take(self._folder / "stderr")
+        work = self._intent._replace(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)
+        if reader:
+            work = self._with_reply(work, reader.finish(end.code, self._blobs.tail(stderr, 100, 16384)))
+        else:
+            work = work._replace(text=self._blobs.take(self._folder / "stdout"))
+            if end.code:
+                work = work._replace(reason=Reason.EXIT, error=f"it exited with code {end.code}")
+        spoke_first = reader and (reader.over or (reader.hopeless and work.reason))
+        if end.cause in ENDINGS and not (spoke_first and end.cause in ("stopped", "timeout")):
+            reason, error = ENDINGS[end.cause]
+            work = work._replace(reason=reason, error=error, hint="")
+        return work
+
+    def _with_reply(self, work: Work, reply: Reply) -> Work:
+        self.edits_denied = reply.edits_denied
+        for call in reply.denied:
+            self._journal.notice(f"{work.cli} was denied: {call}", work.stage)
+        return work._replace(
+            text=self._blobs.put(reply.text),
+            structured=reply.structured,
+            reason=reply.failure,
+            error=reply.error,
+            hint=reply.hint,
+            usage=reply.usage,
+            totals=reply.totals,
+            conversation=reply.session,
+            conversation_lost=reply.session_lost,
+            in_doubt=reply.in_doubt,
+            model=work.model or reply.model,
+            version=reply.version or work.version,
+        )

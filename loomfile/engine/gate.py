@@ -89,7 +89,7 @@ async def _ask(visit: Visit, ask_id: str, why: str) -> Answer | None:
     asks = run.journal.state.asks
     if not carried and any(asks[old]["slot"] == visit.slot and "closed" not in asks[old] for old in run.people.carried):
         visit.say("what it shows has changed since it asked, so it asks again; no earlier answer counts")
-    if in_advance := _answer_in_advance(visit):
+    if not read_answer(run.line, run.id, ask_id) and (in_advance := _answer_in_advance(visit)):
         leave_answer(run.line, run.id, ask_id, in_advance)
     answer = read_answer(run.line, run.id, ask_id)
     folder = carried.get("folder") if carried else None if answer else await _folder_to_try(visit, ask_id)
@@ -147,7 +147,7 @@ async def _folder_to_try(visit: Visit, ask_id: str) -> str:
         place.disturb()
         return str(place.root / run.workspace.repo.prefix)
     finally:
-        visit.leave()
+        visit.seat.leave()
 
 
 async def _first_of(*waits: Callable[[], Awaitable[None]]) -> None:

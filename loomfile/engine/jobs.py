@@ -12,9 +12,7 @@ from typing import TypeVar
 
 import trio
 
-from loomfile.agents.adapter import Reader
-from loomfile.agents.registry import reader_for
-from loomfile.engine.follow import Stream, Tail
+from loomfile.engine.follow import Follower
 from loomfile.engine.turns import Turns
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
@@ -29,13 +27,6 @@ from loomfile.state.store import Store
 from loomfile.workspace.base import Place, Workspace
 
 T = TypeVar("T")
-LOOK_SECONDS = 0.1
-ENDINGS = {
-    "timeout": (Reason.TIMEOUT, "it ran out of time"),
-    "stopped": (Reason.CANCELLED, "it was stopped"),
-    "unstarted": (Reason.CANCELLED, "it never started"),
-    "lost": (Reason.LOST, "its process vanished, so loom cannot tell how far it got"),
-}
 
 
 class Jobs:
@@ -131,25 +122,11 @@ class Jobs:
             self._beside_writers.pop(intent.id, None)
 
     async def _follow(self, intent: Work, place: Place) -> Work:
-        folder = self.line.job(intent.id)
-        reader = reader_for(intent.adapter, intent.cli, intent.totals, intent.schema) if intent.cli else None
-        sources: list[Stream | Tail] = (
-            [Stream(folder / "stdout", reader)] if reader else [Tail(folder / "stdout"), Tail(folder / "stderr")]
-        )
-
-        def look(*, last: bool = False) -> None:
-            if lines := [line for source in sources for line in source.lines(last=last)]:
-                self.journal.tell({"event": "output", "stage": intent.stage, "lines": lines})
+        folder, follower = self.line.job(intent.id), Follower(intent, self.line, self.journal)
 
         async def watch() -> None:
-            while not (reader and reader.hopeless):
-                await trio.sleep(LOOK_SECONDS)
-                look()
+            await follower.until_nothing_is_to_come()
             await self.keeper.stop(folder)
-
-        async def collect(end: End) -> Work:
-            look(last=True)
-            return await self._record(intent, end, reader, place)
 
         try:
             async with trio.open_nursery() as nursery:
@@ -160,43 +137,15 @@ class Jobs:
             if not self.leaving and not _has_fault(error):
                 # It may have finished just now, and then its work is kept like any other.
                 with trio.CancelScope(shield=True):
-                    await collect(await self.keeper.stop(folder))
+                    await self._record(follower, await self.keeper.stop(folder), place)
             raise
-        with trio.CancelScope(shield=True):
-            work = await collect(end)
-        return work
+        return await self._record(follower, end, place)
 
-    async def _record(self, intent: Work, end: End, reader: Reader | None, place: Place) -> Work:
-        folder, blobs = self.line.job(intent.id), self.line.blobs
-        work = intent._replace(exit_code=end.code, seconds=round(end.seconds, 3), stderr=blobs.take(folder / "stderr"))
-        edits_denied = False
-        if reader:
-            reply = reader.finish(end.code, blobs.tail(work.stderr, 100, 16384))
-            edits_denied = reply.edits_denied
-            for call in reply.denied:
-                self.journal.notice(f"{intent.cli} was denied: {call}", intent.stage)
-            work = work._replace(
-                text=blobs.put(reply.text),
-                structured=reply.structured,
-                reason=reply.failure,
-                error=reply.error,
-                hint=reply.hint,
-                usage=reply.usage,
-                totals=reply.totals,
-                conversation=reply.session,
-                conversation_lost=reply.session_lost,
-                model=intent.model or reply.model,
-                version=reply.version or intent.version,
-            )
-        else:
-            work = work._replace(text=blobs.take(folder / "stdout"))
-            if end.code:
-                work = work._replace(reason=Reason.EXIT, error=f"it exited with code {end.code}")
-        if end.cause in ENDINGS and not (end.cause == "stopped" and reader and reader.hopeless and work.reason):
-            reason, error = ENDINGS[end.cause]
-            work = work._replace(reason=reason, error=error, hint="")
-        work = await self._capture(work, place)
-        if edits_denied and intent.may_edit and not work.reason and not work.change.digest:
+    async def _record(self, follower: Follower, end: End, place: Place) -> Work:
+        work = follower.finish(end)
+        with trio.CancelScope(shield=True):
+            work = await self._capture(work, place)
+        if follower.edits_denied and work.may_edit and not work.reason and not work.change.digest:
             hint = "Allow them with `permissions: full`, or in the CLI's own settings."
             work = work._replace(reason=Reason.DENIED, error="every edit that it tried was denied", hint=hint)
         if end.cause != "unstarted":
@@ -224,6 +173,8 @@ class Jobs:
                 change = self.workspace.repeat(last.change, change)
         except StageError as error:
             return work if work.reason else work._replace(reason=error.reason, error=error.message, hint=error.hint)
+        if artifacts and not change.after.artifacts and not work.reason:
+            notices.append("`artifacts` matches no file")
         for notice in notices:
             self.journal.notice(notice, work.stage)
         return work._replace(change=change)

@@ -74,7 +74,7 @@ async def _resolve(visit: Visit, conflict: Conflict, ours: Files) -> str:
         try:
             result = await run_agent(agent)
         finally:
-            agent.leave()
+            agent.seat.leave()
             if agent.forecast:
                 run.forecast(name, agent.forecast)
     run.report(result)

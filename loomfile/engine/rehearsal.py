@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from loomfile.engine import support
-from loomfile.engine.visit import Command, Spot, Visit
+from loomfile.engine.visit import Visit
+from loomfile.engine.works import Command, Spot
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason

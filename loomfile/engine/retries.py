@@ -1,5 +1,7 @@
 """What to do about a failure: let it stand, or try again."""
 
+import trio
+
 from loomfile.engine.turns import Clock
 from loomfile.engine.visit import Visit
 from loomfile.model.errors import StageError
@@ -11,7 +13,7 @@ NEVER_RETRIED = (Reason.AUTH, Reason.MISSING, Reason.TEMPLATE, Reason.CANCELLED)
 FIRST_BACKOFF_SECONDS = 15
 
 
-def error_of(visit: Visit, work: Work) -> StageError:
+def error_of(work: Work) -> StageError:
     assert work.reason
     hint = "Give it longer with `timeout`." if work.reason is Reason.TIMEOUT else work.hint
     return StageError(work.reason, work.error, hint)
@@ -28,7 +30,8 @@ async def retry(visit: Visit, error: StageError, attempt: int) -> bool:
         delay = FIRST_BACKOFF_SECONDS * 4 ** min(attempt, 2) if error.reason in PASSING_OUTAGES else 0
     if not visit.run.dry:
         when = f" in {delay:g} s" if delay else ""
-        visit.say(f"{error.message.splitlines()[0].rstrip(':')}; trying again{when} (retry {attempt + 1} of {times})")
-        await visit.run.jobs.turns.sleep(delay)
+        visit.say(f"{error.headline}; trying again{when} (retry {attempt + 1} of {times})")
+        with visit.run.jobs.turns.busy():
+            await trio.sleep(delay)
     visit.clock = Clock(visit.settings.timeout)
     return True

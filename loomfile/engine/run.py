@@ -14,13 +14,13 @@ from loomfile.engine.jobs import Jobs
 from loomfile.engine.turns import Clock
 from loomfile.model.files import Files
 from loomfile.model.result import Result
+from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Status
 from loomfile.model.work import Work
-from loomfile.reuse.keys import secrets_in
 from loomfile.reuse.recall import Memory
 from loomfile.reuse.selection import Selection
 from loomfile.spec.pipeline import Graph, Pipeline
-from loomfile.spec.settings import WorkspaceSettings
+from loomfile.spec.settings import Limits, WorkspaceSettings
 from loomfile.state.answers import Answer
 from loomfile.state.log import Record
 
@@ -65,6 +65,7 @@ class Run:
         env: Mapping[str, str],
         file_env: Mapping[str, str],
         provisions: WorkspaceSettings,
+        limits: Limits,
         selection: Selection,
         people: People,
         rehearsal: Rehearsal | None = None,
@@ -78,6 +79,7 @@ class Run:
         self.env = env  # inherited, with env_file's
         self.file_env = file_env
         self.provisions = provisions
+        self.limits = limits
         self.selection = selection
         self.people = people
         self.rehearsal = rehearsal
@@ -102,6 +104,7 @@ class Run:
         self.first_failure = ""  # under --fail-fast
         self.stoppable: set[trio.CancelScope] = set()
         self.locks: dict[str, trio.Lock] = defaultdict(trio.Lock)
+        self.queues: dict[str, trio.Semaphore] = {}
         self.versions: dict[str, str | None] = {}
         self.input_folders: set[Path] = set()
         self.ports: set[int] = set()

@@ -2,7 +2,8 @@
 
 from loomfile.engine import checks, support
 from loomfile.engine.retries import error_of, retry
-from loomfile.engine.visit import Command, Spot, Visit
+from loomfile.engine.visit import Visit
+from loomfile.engine.works import Command, Spot, perform, recall, want
 from loomfile.model.errors import StageError
 from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status
@@ -16,7 +17,7 @@ async def run_shell(visit: Visit) -> Result:
     assert script is not None
     scripted = run.rehearsal and run.rehearsal.script_for(visit.name)
     parts = {"run": script[:2] if isinstance(script, Script) else script, "rehearsal": scripted}
-    wanted = visit.wanted("shell", parts, [script.code] if isinstance(script, Script) else script)
+    wanted = want(visit, "shell", parts, [script.code] if isinstance(script, Script) else script)
 
     def command(spot: Spot) -> Command:
         if run.rehearsal and scripted:
@@ -25,13 +26,13 @@ async def run_shell(visit: Visit) -> Result:
             return Command(support.bash(spot.folder / "script.sh"), script.files(spot.folder, "script.sh"))
         return Command(script)
 
-    work, why = await visit.recall(wanted)
+    work, why = await recall(visit, wanted)
     latest = run.store.latest(visit.slot)
     if latest and latest.reason is Reason.LOST and visit.mode is not Mode.FRESH:
-        return _failure(visit, error_of(visit, latest), latest)
+        return _failure(visit, error_of(latest), latest)
     attempt = work.attempt if work else 0
     while True:
-        work = work or await visit.perform(wanted, why, command, attempt=attempt)
+        work = work or await perform(visit, wanted, why, command, attempt=attempt)
         try:
             return _checked(visit, work)
         except StageError as error:
@@ -49,7 +50,7 @@ async def run_shell(visit: Visit) -> Result:
 
 def _checked(visit: Visit, work: Work) -> Result:
     if work.reason:
-        raise error_of(visit, work)
+        raise error_of(work)
     outputs, _ = checks.typed_outputs(visit, work)
     checks.check_writes(visit, work.change)
     return visit.result(Status.SUCCEEDED, work, outputs=outputs, files=visit.files_after(work.change))

@@ -116,7 +116,7 @@ async def _leaf(visit: Visit) -> Result:
                 return await LEAVES[visit.node.kind](visit)
         finally:
             run.stoppable.discard(scope)
-            visit.leave()
+            visit.seat.leave()
     return visit.result(Status.CANCELLED, error=f"{run.first_failure} failed, under --fail-fast")
 
 

@@ -1,5 +1,6 @@
 """What a stage's process needs around it: its files, `workspace.setup`, its environment and its services."""
 
+import math
 import socket
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -19,7 +20,7 @@ from loomfile.spec.shell import Script
 from loomfile.workspace.base import Place
 
 SETUP_SECONDS = 3600
-READY_SECONDS = 120
+READY_SECONDS = 120  # for a stage with no timeout
 
 
 def bash(script: Path) -> tuple[str, ...]:
@@ -93,7 +94,9 @@ def _end_of(run: Run, folder: Path) -> str:
 
 
 @asynccontextmanager
-async def serving(run: Run, stage: str, services: Mapping[str, Service], job: Job, place: Place) -> AsyncIterator[Job]:
+async def serving(
+    run: Run, stage: str, services: Mapping[str, Service], job: Job, place: Place, time_left: float
+) -> AsyncIterator[Job]:
     """Yields the job with their ports. The keeper stops them when it ends, engine or no engine."""
     ports = {name: _free_port(run) for name in services}
     env = {**job.env, **{f"{name.upper().replace('-', '_')}_PORT": str(port) for name, port in ports.items()}}
@@ -104,7 +107,9 @@ async def serving(run: Run, stage: str, services: Mapping[str, Service], job: Jo
             server = _scripted(own, service.run, job.folder / f"service-{name}")
             await run.jobs.keeper.start(server)
             started.append(server.folder)
-            await _await_ready(run, name, service, server, ports[name])
+            await _await_ready(
+                run, name, service, server, ports[name], time_left if time_left < math.inf else READY_SECONDS
+            )
             run.journal.notice(f"service {name} is ready on port {ports[name]}", stage)
         yield job._replace(env=env, companions=started)
     except BaseException:
@@ -119,10 +124,10 @@ async def serving(run: Run, stage: str, services: Mapping[str, Service], job: Jo
         run.ports.difference_update(ports.values())
 
 
-async def _await_ready(run: Run, name: str, service: Service, server: Job, port: int) -> None:
+async def _await_ready(run: Run, name: str, service: Service, server: Job, port: int, seconds: float) -> None:
     check = service.ready and _scripted(server, service.ready, server.folder / "ready")
     delay = 0.02
-    with trio.move_on_after(READY_SECONDS):
+    with trio.move_on_after(max(seconds, 0)):
         while True:
             ready = not await _finish(run, check) if check else await _accepts(port)
             if end := probe(server.folder):
@@ -132,7 +137,7 @@ async def _await_ready(run: Run, name: str, service: Service, server: Job, port:
             if ready:
                 return
             await trio.sleep(delay := min(delay * 1.5, 0.5))
-    raise StageError(Reason.SERVICE, f"service {name} was not ready in {READY_SECONDS} s{_end_of(run, server.folder)}")
+    raise StageError(Reason.SERVICE, f"service {name} was not ready in {seconds:.3g} s{_end_of(run, server.folder)}")
 
 
 async def _accepts(port: int) -> bool:

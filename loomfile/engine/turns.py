@@ -1,8 +1,8 @@
 """Who may run now: the `-j` limit, stages that run alone in place, and clocks that skip the waiting."""
 
 import math
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -11,7 +11,7 @@ class Turns:
     """First come, first served. Also knows when nothing is left to do but wait for people."""
 
     def __init__(self, jobs: int) -> None:
-        self._jobs = jobs
+        self.most = jobs
         self._running = 0
         self._alone = False
         self._queue = trio.StrictFIFOLock()
@@ -30,7 +30,7 @@ class Turns:
             self.seize(alone=alone)
 
     def _has_room(self, alone: bool) -> bool:
-        return not self._alone and self._running < (1 if alone else self._jobs)
+        return not self._alone and self._running < (1 if alone else self.most)
 
     def seize(self, *, alone: bool) -> None:
         """Without asking, for a process that is running already."""
@@ -44,18 +44,12 @@ class Turns:
         self._freed.set()
         self._rest()
 
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        await self.take(alone=False)
-        try:
-            yield
-        finally:
-            self.give_back()
-
-    async def sleep(self, seconds: float) -> None:
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """For a wait that ends by itself."""
         self._busy += 1
         try:
-            await trio.sleep(seconds)
+            yield
         finally:
             self._rest()
 

@@ -63,6 +63,10 @@ class StageError(LoomError):
         super().__init__(message, hint)
         self.reason = reason
 
+    @property
+    def headline(self) -> str:
+        return self.message.strip().partition("\n")[0].rstrip(":")
+
 
 class TemplateError(StageError):
     """A template could not be rendered, or gave a value that its key does not take."""

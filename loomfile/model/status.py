@@ -27,6 +27,7 @@ class Reason(StrEnum):
     AUTH = "auth"
     QUOTA = "quota"
     SERVER = "server"
+    BUDGET = "budget"
     MISSING = "missing"
     TEMPLATE = "template"
     LOST = "lost"

@@ -27,6 +27,8 @@ class Work(NamedTuple):
     cli: str | None = None
     adapter: str | None = None  # the built-in adapter that reads its output
     model: str | None = None
+    fallback: str | None = None  # which of the stage's fallbacks took the call
+    ticket: str | None = None  # names the call to a service that runs it elsewhere
     version: str | None = None
     may_edit: bool = False
     schema: Mapping[str, Any] | None = None
@@ -46,6 +48,7 @@ class Work(NamedTuple):
     usage: Usage = Usage()
     conversation: str | None = None
     conversation_lost: bool = False
+    in_doubt: bool = False  # it failed here, but may be going on elsewhere
     by: str | None = None  # who answered
     approved: bool = False
     revises: Sequence[str] = ()  # the results that a rejection sends back

@@ -1,40 +1,31 @@
-"""`loom up`, `loom run` and `loom plan`: one preparation, then the engine, with or without effects."""
+"""`loom up` and `loom run`: open a run, hand it to the engine, and write the lock file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import cache
 from typing import NamedTuple
 
 import trio
 
-from loomfile.engine.clis import Cli
-from loomfile.engine.jobs import Jobs
-from loomfile.engine.rehearsal import Rehearsal
-from loomfile.engine.run import Asker, Forecast, People, Run
-from loomfile.engine.sitting import foresee_all, sit
-from loomfile.engine.turns import Turns
+from loomfile.engine.run import Asker, People
+from loomfile.engine.sitting import sit
 from loomfile.model.digest import digest
-from loomfile.model.errors import LoomError, TemplateError, UsageError
+from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.status import Status
 from loomfile.ops.decide import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
-from loomfile.ops.opening import Options, choose_variables, decide
+from loomfile.ops.needed_clis import needed_clis
+from loomfile.ops.opening import Options
+from loomfile.ops.plan import forecast
+from loomfile.ops.preparation import Preparation
 from loomfile.ops.target import Target
-from loomfile.process.runner import Keeper
-from loomfile.reuse.recall import Memory
 from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
-from loomfile.spec.pipeline import Node, Pipeline
-from loomfile.spec.settings import file_env, workspace_settings
-from loomfile.spec.variables import load_env_files
-from loomfile.state.journal import Journal, Listener, RunState, last_run, read_run
+from loomfile.spec.pipeline import Pipeline
+from loomfile.state.journal import Journal, Listener, RunState
 from loomfile.state.line import Line
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
 from loomfile.state.store import Store
-from loomfile.workspace.base import Workspace
-from loomfile.workspace.git import inherited_environment
-from loomfile.workspace.in_place import InPlace
-from loomfile.workspace.repo import Repo
-from loomfile.workspace.worktrees import Worktrees
 
 KEPT_RUNS = 50
 
@@ -44,135 +35,6 @@ class Finished(NamedTuple):
     state: RunState
     finals: list[str]
     exit_code: int
-
-
-class Preparation:
-    """Everything that is settled before a stage starts. It changes nothing that a run could be harmed by."""
-
-    def __init__(self, pipeline: Pipeline, line: Line, options: Options, *, dry: bool) -> None:
-        self.pipeline, self.line, self.options = pipeline, line, options
-        self.selection = Selection(pipeline, options.stages, fresh=options.fresh, downstream=options.downstream)
-        self.env = inherited_environment() | load_env_files(pipeline)
-        self.keeper = Keeper(self.env)
-        if not dry:
-            self.keeper.warm()
-        self.rehearsal = self._rehearsal()
-        self.last = last_run(line)
-        self.variables = choose_variables(pipeline, self.last, options, self.env)
-        names = {
-            "vars": self.variables.values,
-            "env": self.env,
-            "__file__": lambda text: str(line.blobs.path(text)),
-        }
-        try:
-            self.file_env = file_env(pipeline.graph.source, names)
-            self.provisions = workspace_settings(pipeline, {**names, "env": self.env | self.file_env})
-        except TemplateError as error:
-            raise UsageError(error.message, error.hint) from error
-        self.notes: list[str] = []
-        self.workspace = self._workspace(writer=not dry)
-        self.opening = decide(line, self.workspace, self.last, self.variables, options)
-        if isinstance(self.workspace, Worktrees):
-            self.workspace.base_tree = self.opening.base.tree
-            if self.provisions.copy and not self.workspace.copied:
-                self.notes.append("workspace.copy matches no ignored file")
-
-    def _rehearsal(self) -> Rehearsal | None:
-        if self.options.rehearse is None:
-            return None
-        from loomfile.spec.rehearsal import load_rehearsal
-
-        return Rehearsal(load_rehearsal(self.options.rehearse, self.pipeline))
-
-    def _workspace(self, *, writer: bool) -> Workspace:
-        repo, wanted = Repo.open(self.line.pipeline.parent), self.provisions
-        own = [*self.pipeline.own_files, *filter(None, [self.options.rehearse])]
-        if wanted.mode == "worktree" and not repo.git_dir:
-            raise UsageError("`workspace.mode` is worktree, and this is not a git repository", "Run `git init`.")
-        if wanted.mode == "in-place" or not repo.git_dir:
-            if not (self.rehearsal and self.rehearsal.writes_files):
-                self.notes += [
-                    f"workspace.{key} does not apply in place" for key in ("copy", "resolve") if getattr(wanted, key)
-                ]
-                if any(
-                    getattr(node.stage, "merge", None) is False
-                    for node in self.pipeline.nodes.values()
-                    if "merge" in node.written
-                ):
-                    self.notes.append("`merge: false` does not apply in place: nothing is rolled back")
-                return InPlace(repo, self.line.folder, own, writer=writer)
-            self.notes.append("rehearsed replies write files, so stages run in worktrees rather than in place")
-        repo.require_merge_tree()
-        return Worktrees(repo, self.line.folder, own, wanted.copy, digest([script[:2] for script in wanted.setup]))
-
-    def run(self, journal: Journal, store: Store, people: People, *, dry: bool) -> Run:
-        options, state, opening = self.options, journal.state, self.opening
-        force = options.force or self.rehearsal is not None or state.opening.get("force", False)
-        memory = Memory(store, self.workspace, state.id, force, opening.keep or state.opening.get("keep", False))
-        memory.adopted.update(state.open_jobs)
-        memory.made.update(state.open_jobs)
-        if self.workspace.mode == "in-place":
-            memory.trusted.update(state.used if opening.continues else state.open_jobs)
-            memory.unsettled.update(memory.trusted if opening.disturbed else ())
-        return Run(
-            self.pipeline,
-            Jobs(self.line, journal, store, self.workspace, self.keeper, Turns(options.jobs)),
-            memory,
-            base=opening.base,
-            variables=self.variables.values,
-            env=self.env,
-            file_env=self.file_env,
-            provisions=self.provisions,
-            selection=self.selection,
-            people=people,
-            rehearsal=self.rehearsal,
-            fail_fast=options.fail_fast,
-            dry=dry,
-        )
-
-    def forecasts(self) -> dict[str, Forecast]:
-        last = self.last and read_run(self.line, self.last.id)
-        state = last if last and self.opening.continues else RunState("plan", _inherited_jobs(last))
-        run = self.run(Journal(state, None), Store(self.line.results), People(carried=_open_asks(state)), dry=True)
-        trio.run(foresee_all, run)
-        forecasts = {name: run.forecasts[name] for name in state.names() if name in run.forecasts} | run.forecasts
-        return _mind_shared_folder(self.selection, forecasts) if run.in_place else forecasts
-
-
-def _mind_shared_folder(selection: Selection, forecasts: dict[str, Forecast]) -> dict[str, Forecast]:
-    """In place, a stage that runs may change what any stage reads that has not ended by then."""
-    leaves = [name for name in forecasts if selection.is_leaf(name)]
-    running = [name for name in leaves if forecasts[name].action != "reuse"]
-    safe = set(map(path_of, leaves))
-    for name in running:  # grows as stages turn out not to be safe
-        safe &= selection.before([path_of(name)])
-        for other in leaves:
-            if forecasts[other].action == "reuse" and path_of(other) not in safe:
-                forecasts[other] = Forecast("maybe", f"{name} may change its files")
-                running.append(other)
-        if not safe:
-            break
-    for name in running:
-        for group in forecasts:
-            if name.startswith((f"{group}.", f"{group}[")) and forecasts[group].action == "reuse":
-                forecasts[group] = Forecast("maybe", "stages inside it may run")
-    return forecasts
-
-
-def _inherited_jobs(last: RunState | None) -> list[dict[str, object]]:
-    jobs = [last.jobs[work] for work in sorted(last.open_jobs)] if last else []
-    return [{"event": "job", "time": 0, "work": job} for job in jobs]
-
-
-def _open_asks(state: RunState) -> dict[str, dict[str, object]]:
-    return {ask["ask"]: ask for ask in state.open_asks.values()}
-
-
-def plan(target: Target, options: Options) -> tuple[dict[str, Forecast], list[str]]:
-    line = target.line()
-    line.create()
-    prepared = Preparation(target.load(), line, options, dry=True)
-    return prepared.forecasts(), prepared.notes + prepared.opening.notes
 
 
 def up(target: Target, options: Options, listeners: Sequence[Listener], asker: Asker | None = None) -> Finished:
@@ -187,10 +49,10 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         if options.apply and (line.rehearsal or prepared.workspace.mode == "in-place"):
             raise UsageError(f"--apply has nothing to apply {'in a rehearsal' if line.rehearsal else 'in place'}")
         _require_clis(prepared)
-        journal = stack.enter_context(closing(_open_run(prepared, listeners)))
         store = stack.enter_context(closing(Store(line.results, writable=True)))
+        journal = stack.enter_context(closing(_open_run(prepared, listeners)))
         state = journal.state
-        people = People(asker, options.wait, in_advance, _open_asks(state))
+        people = People(asker, options.wait, in_advance)
         if prepared.rehearsal:
             prepared.rehearsal.resume(state)
         run = prepared.run(journal, store, people, dry=False)
@@ -222,39 +84,19 @@ def _answers_in_advance(pipeline: Pipeline, given: Sequence[str]) -> list[tuple[
 
 def _require_clis(prepared: Preparation) -> None:
     """Before anything is paid for. One that only reused stages name need not be there."""
-    pipeline, rehearsal, env = prepared.pipeline, prepared.rehearsal, prepared.env | prepared.file_env
-    names = {"vars": prepared.variables.values, "env": env}
+    env, rehearsal = prepared.env | prepared.file_env, prepared.rehearsal
+    is_installed = cache(lambda cli: bool(cli.locate(env)))
     missing: dict[str, LoomError] = {}
-    found: set[tuple[object, ...]] = set()
-    for path, node in pipeline.nodes.items():
-        if node.kind != "agent" or (rehearsal and rehearsal.script_for(path)) or "PATH" in node.written.get("env", ()):
+    for node, clis in needed_clis(prepared.pipeline, {"vars": prepared.variables.values, "env": env}):
+        if any(map(is_installed, clis)) or prepared.selection.mode(node.path) in (Mode.OFF, Mode.PASSIVE):
             continue
-        for name in _cli_names(node, names) if prepared.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) else ():
-            if (node.source, name) not in found:
-                try:
-                    cli = Cli(pipeline, node.source, name, names)
-                except TemplateError:
-                    continue
-                if cli.locate(env):
-                    found.add((node.source, name))
-                elif os.sep not in cli.adapter.executable or not node.waits:  # else an earlier stage may make it
-                    missing[path] = cli.missing()
-    for name, forecast in prepared.forecasts().items() if missing else ():
-        if forecast.action != "reuse" and (error := missing.get(path_of(name))):
+        own_path = "PATH" in node.written.get("env", ())
+        may_be_made = os.sep in clis[0].adapter.executable and (node.waits or prepared.provisions.setup)
+        if not (own_path or may_be_made or (rehearsal and rehearsal.script_for(node.path))):
+            missing[node.path] = clis[0].missing()
+    for name, expected in forecast(prepared).items() if missing else ():
+        if expected.action != "reuse" and (error := missing.get(path_of(name))):
             raise UsageError(f"{name} cannot run: {error.message}", error.hint)
-
-
-def _cli_names(node: Node, names: Mapping[str, object]) -> list[str]:
-    """As far as they can be known before any stage has run."""
-    templates = node.source.templates
-    try:
-        items = [None] if node.stage.for_each is None else templates.items(node.stage.for_each, names)
-    except TemplateError:
-        items = [None]
-    try:
-        return list({templates.text(node.written["cli"], {**names, "item": item}): None for item in items})
-    except TemplateError:
-        return []
 
 
 def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
@@ -268,8 +110,8 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
     declared = list(prepared.variables.values)
     flags = {"force": prepared.options.force, "keep": opening.keep, "rehearsal": line.rehearsal}
     journal.record("run", run=run, declared=declared, **flags)
-    for job in _inherited_jobs(last):
-        journal.record("job", work=job["work"])
+    for job in prepared.inherited_jobs():
+        journal.record("job", work=job)
     return journal
 
 

@@ -8,8 +8,6 @@ from loomfile.model.digest import digest_bytes
 
 Key = Mapping[str, str]
 
-SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(API)?KEY(_|$)", re.IGNORECASE)
-SECRET_LENGTH = 8
 # These tell where a stage runs, not what it does.
 VOLATILE = re.compile(r"PWD|OLDPWD|SHLVL|_|TMPDIR|LOOM_(RUN|STAGE|INPUTS|CHECKOUT|WORKTREE)")
 WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -23,11 +21,6 @@ EXPLANATIONS = {
     "reply": "there is a new reply to check",
     "setup": "workspace.setup changed",
 }
-
-
-def secrets_in(env: Mapping[str, str]) -> dict[str, str]:
-    """Value to name."""
-    return {value: name for name, value in env.items() if len(value) >= SECRET_LENGTH and SECRET_NAME.search(name)}
 
 
 def make_key(parts: Mapping[str, object], stand_ins: Mapping[str, str]) -> dict[str, str]:

@@ -23,11 +23,13 @@ class Wanted(NamedTuple):
     mode: Mode
     tolerated: bool  # under allow_failure
     uncached: str = ""  # why only this run's own work counts
+    fallbacks: Sequence[str] = ()
 
 
 class Recalled(NamedTuple):
     work: Work | None  # with its change laid on today's files
     why: str = ""  # why nothing is current; with a work, why that one is stale and taken all the same
+    kept: bool = False  # by --keep
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Memory:
             for work in works:
                 why = self.objection(work, wanted, lenient=lenient) or self._spent(work, wanted)
                 if not why and (laid := self._lay(work, wanted)):
-                    return Recalled(laid, "kept" if lenient else "")
+                    return Recalled(laid, kept=lenient)
                 whys.append(why or self._why_unlaid(work, wanted))
         why = whys[0] if whys else "it has not run before"
         return Recalled(self.last_success(wanted) if wanted.mode is Mode.RECORDED else None, why)
@@ -89,6 +91,8 @@ class Memory:
             return "it has run with other inputs since"
         if changed := differences(work.key, wanted.key):
             return ", ".join(changed)
+        if work.fallback and work.fallback not in wanted.fallbacks:
+            return f"its reply is from {work.fallback}, which is no longer a fallback"
         same_upstream = work.change.before.history == wanted.files.history
         if same_upstream and (lenient or work.id in self.trusted):
             return ""

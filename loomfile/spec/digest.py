@@ -11,7 +11,7 @@ from loomfile.spec.draft import Draft
 from loomfile.spec.places import Map, map_at
 from loomfile.spec.values import plain
 
-_PERSONAL = ("cli", "model")
+_PERSONAL = ("cli", "model", "fallback")
 _HOLDERS = ("defaults", "stages", "workspace", "resolve")
 
 
@@ -42,7 +42,7 @@ def _without_extensions(written: Map) -> dict[str, Any]:
 
 
 def _impersonal_file(override: Map) -> Map:
-    return _impersonal(override, ("clis",))
+    return _impersonal(override, ("clis", "limits", "budget"))
 
 
 def _impersonal(written: Map, dropped: Sequence[str]) -> Map:

@@ -88,6 +88,12 @@ def _whole(least: int) -> Rule:
     return Rule(read, {"type": ["integer", "string"], "minimum": least, "pattern": "^[0-9]+$"})
 
 
+def _amount(value: Any) -> float:
+    if re.fullmatch(r"\$?[0-9]{1,9}(\.[0-9]+)?", written := as_text(value).strip()):
+        return float(written.removeprefix("$"))
+    raise must_be("an amount", value, "Write dollars with a point: 5, 0.50.")
+
+
 def _seconds(value: Any) -> float:
     written = as_text(value).strip()
     if not re.fullmatch(_DURATION, written):
@@ -226,6 +232,7 @@ Boolean = Annotated[bool, _BOOLEAN]
 MaybeBoolean = Annotated[bool | None, _BOOLEAN]
 Count = Annotated[int, _whole(0)]
 Positive = Annotated[int | None, _whole(1)]
+Amount = Annotated[float | None, Rule(_amount, {"type": ["number", "string"], "minimum": 0})]
 Delay = Annotated[float | None, Rule(_seconds, _DURATIONS)]
 Timeout = Annotated[float | None, Rule(_timeout, _DURATIONS)]
 Globs = Annotated[tuple[str, ...] | None, Rule(_globs, _TEXTS)]

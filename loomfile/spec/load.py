@@ -5,7 +5,7 @@ Every phase goes on past a mistake, so that the user sees them all at once.
 """
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from loomfile.spec import limits
 from loomfile.spec.digest import config, digest
 from loomfile.spec.document import merged, read_document
 from loomfile.spec.draft import Draft, read_stage, written_names
+from loomfile.spec.fields import flattened
 from loomfile.spec.find import yaml_named
 from loomfile.spec.graph import all_nodes, build_graph, check_cycles, check_revise, link_needs
 from loomfile.spec.models import CliDef
 from loomfile.spec.pipeline import Pipeline, Source
-from loomfile.spec.places import Map, Problem, Report, Text, choose_from, map_at
+from loomfile.spec.places import Map, Place, Problem, Report, Text, choose_from, map_at
 from loomfile.spec.references import check_stage
 from loomfile.spec.sources import EXAMPLE, as_map, read_source
 from loomfile.spec.syntax import is_literal
@@ -42,6 +43,7 @@ def load(files: Sequence[Path], objections: FindObjections, builtin: Collection[
     loader = _Loader(root, objections, builtin, report)
     drafts = loader.read_graph(root.file.stages, root, None, (root.path.resolve(),))
     loader.check_workspace()
+    loader.check_limits()
     loader.check_graph(drafts)
     report.raise_any()
 
@@ -152,6 +154,7 @@ class _Loader:
             check_stage(draft, self.report)
             if draft.kind == "agent":
                 self.check_cli(draft.written, draft.stage, draft.source)
+                self.check_fallbacks(draft)
             if draft.inner:
                 self.check_graph(draft.inner)
         check_cycles(drafts, self.report)
@@ -159,32 +162,53 @@ class _Loader:
             if draft.kind == "approval":
                 check_revise(draft, self.report)
 
+    def check_fallbacks(self, draft: Draft) -> None:
+        entries = [entry for entry in flattened(draft.written.get("fallback")) if entry is not None]
+        # A fallback has to honour the stage's system prompt and permissions too.
+        shared = {key: draft.written[key] for key in ("system", "permissions") if key in draft.stage.model_fields_set}
+        for written, fallback in zip(entries, draft.stage.fallback, strict=False):
+            model = draft.stage.model_copy(update={key: getattr(fallback, key) for key in fallback.model_fields_set})
+            self.check_cli(map_at(written.place, {**shared, **_named_cli(written)}), model, draft.source)
+
     def check_workspace(self) -> None:
         workspace = self.root.file.workspace
         if workspace and workspace.resolve:
-            written = self.root.written["workspace"]["resolve"]
-            written = written if isinstance(written, Map) else map_at(written.place, {"cli": written})
-            self.check_cli(written, workspace.resolve, self.root)
+            self.check_cli(_named_cli(self.root.written["workspace"]["resolve"]), workspace.resolve, self.root)
+
+    def check_limits(self) -> None:
+        if isinstance(limited := self.root.written.get("limits"), Map):
+            own = [name for source in (self.root, *self.used.values()) if source for name in source.file.clis]
+            for name in limited:
+                if name not in own and name not in self.builtin:
+                    self.report_unknown_cli(name, name.place, own)
+
+    def report_unknown_cli(self, name: str, place: Place, own: Iterable[str]) -> None:
+        hint = choose_from(name, dict.fromkeys([*self.builtin, *own]))
+        hint += "" if hint.startswith("Did") else " Or define it under `clis`."
+        self.report.add(place, f"there is no CLI `{name}`", hint.strip())
 
     def check_cli(self, written: Map, model: Any, source: Source) -> None:
         if model.cli is None or not is_literal(written["cli"]):
             return
         definition = source.file.clis.get(model.cli) or self.root.file.clis.get(model.cli)
         if definition is None and model.cli not in self.builtin:
-            hint = choose_from(model.cli, {**dict.fromkeys(self.builtin), **self.root.file.clis, **source.file.clis})
-            hint += "" if hint.startswith("Did") else " Or define it under `clis`."
-            self.report.add(written.value_place("cli"), f"there is no CLI `{model.cli}`", hint.strip())
+            self.report_unknown_cli(model.cli, written.value_place("cli"), [*self.root.file.clis, *source.file.clis])
             return
         if definition and not _is_sound(definition, self.builtin):
             return
         literal = {
             key: list(model.flags) if key == "flags" else getattr(model, key)
             for key in _CLI_SETTINGS
-            if key in model.model_fields_set and is_literal(written[key])
+            if key in model.model_fields_set and key in written and is_literal(written[key])
         }
         if check := self.objections(model.cli, definition):
             for key, why in check(literal):
                 self.report.add(written.value_place(key if key in written else "cli"), why)
+
+
+def _named_cli(written: Any) -> Map:
+    """A CLI's name alone is short for a map."""
+    return written if isinstance(written, Map) else map_at(written.place, {"cli": written})
 
 
 def _is_sound(definition: CliDef, builtin: Collection[str]) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Container
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from loomfile.spec import fields as f
 from loomfile.spec.syntax import parse
@@ -26,6 +26,10 @@ def key(description: str, default: Any = None, name: str | None = None) -> Any:
 def meant(written: dict[str, Any], known: Container[str]) -> dict[str, Any]:
     """Without `x-` keys, and without known keys that are unset by null."""
     return {k: v for k, v in written.items() if k[:2] != "x-" and (v is not None or k not in known)}
+
+
+def _one_or_more(value: Any) -> list[Any]:
+    return [each for each in f.flattened(value) if each is not None]
 
 
 class Model(BaseModel):
@@ -56,6 +60,16 @@ class Service(Model):
     shorthand = "run"
     run: f.Script = key("The shell command that starts the service.", ...)
     ready: f.Script = key("A shell command that succeeds once the service is ready.")
+
+
+class Fallback(Model):
+    """Another CLI or model to try."""
+
+    shorthand = "cli"
+    cli: f.Name = key("The agent CLI.", ...)
+    model: f.Name = key("The model, as that CLI names it.")
+    effort: f.Name = key("The reasoning effort, as that CLI names it.")
+    flags: f.Flags = key("More arguments for that CLI.", ())
 
 
 class Stage(Model):
@@ -112,6 +126,9 @@ class AgentStage(Process):
         "What the agent may do. Default: edit, or read-only with `writes: []`."
     )
     verify: f.Scripts = key("A shell command, or a list, that must pass after each reply.", ())
+    fallback: Annotated[tuple[Fallback, ...], BeforeValidator(_one_or_more, Fallback | list[Fallback])] = key(
+        "What to try, in order, when the CLI is missing, logged out or out of quota: {cli, model}.", ()
+    )
     rounds: f.Positive = key("The most replies that the agent gets to pass its checks.", 3)
 
 
@@ -186,6 +203,13 @@ class Workspace(Model):
     resolve: Resolver = key("The agent that settles merge conflicts: {cli, model}.")
 
 
+class Budget(Model):
+    """The most that one run may spend, however often it is continued."""
+
+    usd: f.Amount = key("Dollars, as the CLIs report them.")
+    tokens: f.Positive = key("Input and output tokens together.")
+
+
 class PipelineFile(Model):
     """A loom pipeline: a graph of coding agents, shell commands and approvals."""
 
@@ -200,6 +224,8 @@ class PipelineFile(Model):
     env_file: f.Paths = key("A .env file, or a list, whose variables are added to the environment.")
     clis: Annotated[dict[str, CliDef], f.MAP] = key("Agent CLIs of your own, by name.", {})
     workspace: Annotated[Workspace | None, f.MAP] = key("Where stages run, and how a worktree is prepared.")
+    limits: dict[str, f.Positive] = key("The most processes of each CLI at once, across all your runs.", {})
+    budget: Budget = key("Once a run has spent this much, no further agent call starts: {usd, tokens}.")
     stages: f.AnyMap = key("The stages, by name.")
 
 

@@ -28,9 +28,12 @@ _STAGES: Schema = {
 }
 # The keys whose values are other models, or that a Rule alone does not describe.
 _SHAPES: dict[str, Schema] = {
+    "budget": _ref("Budget"),
     "clis": _map_of(_ref("CliDef")),
     "default": {},
     "defaults": _ref("Defaults"),
+    "fallback": {"anyOf": [_ref("Fallback"), {"type": "array", "items": _ref("Fallback")}]},
+    "limits": _map_of({"type": ["integer", "string", "null"], "minimum": 1}),
     "resolve": _ref("Resolver"),
     "retry": _ref("Retry"),
     "services": _map_of({"anyOf": [_ref("Service"), _NULL]}),
@@ -39,7 +42,16 @@ _SHAPES: dict[str, Schema] = {
     "version": {"enum": [VERSION, str(VERSION)]},
     "workspace": _ref("Workspace"),
 }
-_PARTS = (models.Retry, models.Service, models.VarDef, models.CliDef, models.Resolver, models.Workspace)
+_PARTS = (
+    models.Retry,
+    models.Service,
+    models.VarDef,
+    models.CliDef,
+    models.Resolver,
+    models.Workspace,
+    models.Fallback,
+    models.Budget,
+)
 
 
 def json_schema() -> Schema:

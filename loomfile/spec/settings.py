@@ -1,6 +1,6 @@
 """Rendering a stage's keys. What comes out is validated by the models that judged the file."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +43,24 @@ class Flow(NamedTuple):
     sequential: bool = False
 
 
+class Choice(NamedTuple):
+    """A CLI, and the settings that mean something only to it."""
+
+    cli: str
+    model: str | None = None
+    effort: str | None = None
+    flags: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.cli} {self.model}" if self.model else self.cli
+
+
+class Limits(NamedTuple):
+    processes: Mapping[str, int | None]  # by CLI
+    usd: float | None = None
+    tokens: int | None = None
+
+
 @dataclass(frozen=True)
 class Settings:
     """One instance of a stage, rendered. A key that its kind lacks has its default."""
@@ -71,6 +89,16 @@ class Settings:
     question: str = ""
     choices: tuple[str, ...] = ()
     with_: dict[str, Any] = field(default_factory=dict)
+    fallback: tuple[models.Fallback, ...] = ()
+
+    @property
+    def choices_of_cli(self) -> list[Choice]:
+        """Its own, then its fallbacks. Another model of the same CLI keeps the stage's effort and flags."""
+        choices = [own := Choice(self.cli, self.model, self.effort, self.flags)]
+        for other in self.fallback:
+            like = own if other.cli == own.cli else Choice("")
+            choices.append(Choice(other.cli or "", other.model, other.effort or like.effort, other.flags or like.flags))
+        return choices
 
 
 class WorkspaceSettings(NamedTuple):
@@ -144,6 +172,14 @@ def file_env(source: Source, context: Context) -> dict[str, str]:
     if source.written.get("env") is None:
         return {}
     return _rendered(models.PipelineFile, source.written, ["env"], source.templates, context).env
+
+
+def run_limits(pipeline: Pipeline, context: Context) -> Limits:
+    source = pipeline.graph.source
+    if not (keys := [key for key in ("limits", "budget") if source.written.get(key) is not None]):
+        return Limits({})
+    file = _rendered(models.PipelineFile, source.written, keys, source.templates, context)
+    return Limits(file.limits, *((file.budget.usd, file.budget.tokens) if "budget" in file.model_fields_set else ()))
 
 
 def workspace_settings(pipeline: Pipeline, context: Context) -> WorkspaceSettings:

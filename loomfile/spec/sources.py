@@ -111,6 +111,8 @@ def _check_templates(source: Source, report: Report) -> None:
     for name, definition in source.file.vars.items():
         check(definition.default, (), earlier)
         earlier.add(name)
-    check([source.written.get("env"), source.written.get("workspace")], (), source.file.vars)
+    check(
+        [source.written.get("env"), *map(source.written.get, ("workspace", "limits", "budget"))], (), source.file.vars
+    )
     for cli in source.file.clis.values():
         check(cli.command, () if cli.like else sorted(CALL_NAMES), source.file.vars)

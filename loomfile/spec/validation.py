@@ -7,14 +7,31 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from loomfile.spec.fields import must_be
-from loomfile.spec.models import STAGES, Model, PipelineFile, Resolver, Retry, Service, VarDef, keys_of
+from loomfile.spec.models import (
+    STAGES,
+    Budget,
+    Fallback,
+    Model,
+    PipelineFile,
+    Resolver,
+    Retry,
+    Service,
+    VarDef,
+    keys_of,
+)
 from loomfile.spec.places import Map, Place, Problem, Report, choose_from, place_of
 from loomfile.spec.syntax import dotted, is_template
 from loomfile.spec.values import either
 
 M = TypeVar("M", bound=Model)
 
-_INNER: dict[Any, type[Model]] = {"retry": Retry, "services": Service, "resolve": Resolver}
+_INNER: dict[Any, type[Model]] = {
+    "retry": Retry,
+    "services": Service,
+    "resolve": Resolver,
+    "fallback": Fallback,
+    "budget": Budget,
+}
 _KIND_NAMES = {
     "agent": "an agent stage",
     "shell": "a shell stage",
@@ -87,7 +104,10 @@ def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, Place]:
     place = written.place
     for step in path:
         parent = value
-        value = parent.get(step) if isinstance(parent, Mapping) else None
+        if isinstance(step, int):  # where one value may stand for a list of one
+            value = parent[step] if isinstance(parent, list) and step < len(parent) else parent
+        else:
+            value = parent.get(step) if isinstance(parent, Mapping) else None
         place = place_of(value, place)
     return parent, place
 

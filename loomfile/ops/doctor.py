@@ -1,0 +1,112 @@
+"""`loom doctor`: what this machine has, and what the pipeline needs and lacks. It calls no model."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from loomfile.agents.registry import BUILTIN
+from loomfile.engine.clis import Cli
+from loomfile.model.errors import FileError, LoomError, UsageError
+from loomfile.ops.needed_clis import needed_clis
+from loomfile.ops.target import Target
+from loomfile.spec.pipeline import Pipeline
+from loomfile.spec.settings import file_env
+from loomfile.spec.variables import bind_vars, is_required, load_env_files
+from loomfile.workspace.git import inherited_environment
+from loomfile.workspace.version import OLDEST_GIT, git_version
+
+Report = dict[str, Any]
+
+
+def examine(target: Target) -> Report:
+    problems: list[str] = []
+    git = _git(problems)
+    pipeline = _pipeline(target, problems)
+    names = _names(pipeline, problems)
+    root = pipeline.graph.source if pipeline else None
+    needs = list(needed_clis(pipeline, names)) if pipeline else []
+    clis = {name: Cli(None, None, name, names) for name in BUILTIN}
+    for name in root.file.clis if root else ():
+        with suppress(LoomError):  # its command needs a var that has no value yet
+            clis[name] = Cli(pipeline, root, name, names)
+    clis |= {cli.name: cli for _, choices in needs for cli in choices}
+    found = trio.run(_examine_all, clis, names["env"])
+
+    lacking: dict[str, list[str]] = defaultdict(list)
+    for node, choices in needs:
+        for cli in choices:
+            found[cli.name]["needed_by"].append(node.path)
+        if not any(found[cli.name]["path"] and found[cli.name]["logged_in"] is not False for cli in choices):
+            lacking[choices[0].name].append(node.path)
+    for name, stages in lacking.items():
+        cure = "it is not logged in" if found[name]["path"] else str(clis[name].missing()).replace("\n", ". ")
+        problems.append(f"{name} is needed by {', '.join(stages)}, but {cure}")
+    return {
+        "ok": not problems,
+        "git": git,
+        "pipeline": pipeline and str(pipeline.path),
+        "clis": found,
+        "problems": problems,
+    }
+
+
+def _git(problems: list[str]) -> Report:
+    try:
+        version = git_version()
+    except UsageError as error:
+        problems.append(f"{error.message}. {error.hint}")
+        return {"version": None, "ok": False}
+    if version < OLDEST_GIT:
+        problems.append("git is too old: loom needs 2.38 or later")
+    return {"version": ".".join(map(str, version)), "ok": version >= OLDEST_GIT}
+
+
+def _pipeline(target: Target, problems: list[str]) -> Pipeline | None:
+    try:
+        return target.load()
+    except FileError:
+        problems.append("the pipeline file has mistakes; `loom validate` lists them")
+    except UsageError:
+        if target.files:
+            raise
+    return None
+
+
+def _names(pipeline: Pipeline | None, problems: list[str]) -> dict[str, Any]:
+    """As a run would see them, less the vars that have no default."""
+    names: dict[str, Any] = {"vars": {}, "env": inherited_environment()}
+    if pipeline is None:
+        return names
+    source = pipeline.graph.source
+    try:
+        names["env"] |= load_env_files(pipeline)
+    except UsageError as error:
+        problems.append(error.message)
+    with suppress(LoomError):
+        required = {name: None for name in source.file.vars if is_required(source, name)}
+        values = bind_vars(source, required, names["env"])
+        names["vars"] = {name: value for name, value in values.items() if name not in required}
+        names["env"] |= file_env(source, names)
+    return names
+
+
+async def _examine_all(clis: Mapping[str, Cli], env: Mapping[str, str]) -> dict[str, Report]:
+    found: dict[str, Report] = {}
+    at_once = trio.CapacityLimiter(4)  # each is a Node start-up, and a slow answer counts as none
+
+    async def examine_one(cli: Cli, report: Report) -> None:
+        async with at_once:
+            report["version"] = version = await cli.version(env)
+            report["tested"] = None if version is None else version == cli.adapter.tested
+            report["logged_in"] = await cli.logged_in(env)
+
+    async with trio.open_nursery() as nursery:
+        for name, cli in clis.items():
+            found[name] = {"path": cli.locate(env), "version": None, "tested": None, "logged_in": None}
+            found[name] |= {"tested_version": cli.adapter.tested, "needed_by": []}
+            if found[name]["path"]:
+                nursery.start_soon(examine_one, cli, found[name])
+    return found

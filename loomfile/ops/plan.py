@@ -1,0 +1,52 @@
+"""`loom plan`: the engine, with nothing run and nothing recorded."""
+
+import re
+
+import trio
+
+from loomfile.engine.run import Forecast, People
+from loomfile.engine.sitting import foresee_all
+from loomfile.ops.opening import Options
+from loomfile.ops.preparation import Preparation
+from loomfile.ops.target import Target
+from loomfile.reuse.selection import Selection, path_of
+from loomfile.state.journal import Journal, RunState, read_run
+from loomfile.state.store import Store
+
+
+def plan(target: Target, options: Options) -> tuple[dict[str, Forecast], list[str]]:
+    line = target.line()
+    line.create()
+    prepared = Preparation(target.load(), line, options, dry=True)
+    return forecast(prepared), prepared.notes + prepared.opening.notes
+
+
+def forecast(prepared: Preparation) -> dict[str, Forecast]:
+    line, last = prepared.line, prepared.opening.continues
+    inherited = ({"event": "job", "time": 0, "work": job} for job in prepared.inherited_jobs())
+    state = read_run(line, last.id) if last else RunState("plan", inherited)
+    run = prepared.run(Journal(state, None), Store(line.results), People(), dry=True)
+    trio.run(foresee_all, run)
+    forecasts = {name: run.forecasts[name] for name in state.names() if name in run.forecasts} | run.forecasts
+    if run.in_place:
+        _mind_shared_folder(prepared.selection, forecasts)
+    return forecasts
+
+
+def _mind_shared_folder(selection: Selection, forecasts: dict[str, Forecast]) -> None:
+    """In place, a stage that runs may change the files of any stage that has not ended by then."""
+    leaves = [name for name in forecasts if selection.is_leaf(name)]
+    running = [name for name in leaves if forecasts[name].action != "reuse"]
+    safe = [name for name in leaves if forecasts[name].action == "reuse"]
+    seen: set[str] = set()
+    for name in running:  # it grows as stages turn out not to be safe
+        if safe and path_of(name) not in seen:
+            seen.add(path_of(name))
+            ended = selection.before([path_of(name)])
+            unsafe = [other for other in safe if path_of(other) not in ended]
+            safe = [other for other in safe if path_of(other) in ended]
+            forecasts.update(dict.fromkeys(unsafe, Forecast("maybe", f"{name} may change its files")))
+            running += unsafe
+        for container in (name[: step.start()] for step in re.finditer(r"[.[]", name)):
+            if container in forecasts and forecasts[container].action == "reuse":
+                forecasts[container] = Forecast("maybe", "stages inside it may run")

@@ -1,0 +1,114 @@
+"""What `loom up` and `loom plan` both settle before the engine starts."""
+
+from loomfile.engine.jobs import Jobs
+from loomfile.engine.rehearsal import Rehearsal
+from loomfile.engine.run import People, Run
+from loomfile.engine.turns import Turns
+from loomfile.model.digest import digest
+from loomfile.model.errors import TemplateError, UsageError
+from loomfile.ops.opening import Options, choose_variables, decide
+from loomfile.process.runner import Keeper
+from loomfile.reuse.recall import Memory
+from loomfile.reuse.selection import Selection
+from loomfile.spec.pipeline import Pipeline
+from loomfile.spec.settings import file_env, run_limits, workspace_settings
+from loomfile.spec.variables import load_env_files
+from loomfile.state.journal import Journal, last_run
+from loomfile.state.line import Line
+from loomfile.state.log import Record
+from loomfile.state.store import Store
+from loomfile.workspace.base import Workspace
+from loomfile.workspace.git import inherited_environment
+from loomfile.workspace.in_place import InPlace
+from loomfile.workspace.repo import Repo
+from loomfile.workspace.worktrees import Worktrees
+
+
+class Preparation:
+    """Everything that is settled before a stage starts. It changes nothing that a run could be harmed by."""
+
+    def __init__(self, pipeline: Pipeline, line: Line, options: Options, *, dry: bool) -> None:
+        self.pipeline, self.line, self.options = pipeline, line, options
+        self.selection = Selection(pipeline, options.stages, fresh=options.fresh, downstream=options.downstream)
+        self.env = inherited_environment() | load_env_files(pipeline)
+        self.keeper = Keeper(self.env)
+        if not dry:
+            self.keeper.warm()
+        self.rehearsal = self._rehearsal()
+        self.last = last_run(line)
+        self.variables = choose_variables(pipeline, self.last, options, self.env)
+        names = {
+            "vars": self.variables.values,
+            "env": self.env,
+            "__file__": lambda text: str(line.blobs.path(text)),
+        }
+        try:
+            self.file_env = file_env(pipeline.graph.source, names)
+            self.provisions = workspace_settings(pipeline, {**names, "env": self.env | self.file_env})
+            self.limits = run_limits(pipeline, names)
+        except TemplateError as error:
+            raise UsageError(error.message, error.hint) from error
+        self.notes: list[str] = []
+        self.workspace = self._workspace(writer=not dry)
+        self.opening = decide(line, self.workspace, self.last, self.variables, options)
+        if isinstance(self.workspace, Worktrees):
+            self.workspace.base_tree = self.opening.base.tree
+            if self.provisions.copy and not self.workspace.copied:
+                self.notes.append("workspace.copy matches no ignored file")
+
+    def _rehearsal(self) -> Rehearsal | None:
+        if self.options.rehearse is None:
+            return None
+        from loomfile.spec.rehearsal import load_rehearsal
+
+        return Rehearsal(load_rehearsal(self.options.rehearse, self.pipeline))
+
+    def _workspace(self, *, writer: bool) -> Workspace:
+        repo, wanted = Repo.open(self.line.pipeline.parent), self.provisions
+        own = [*self.pipeline.own_files, *filter(None, [self.options.rehearse])]
+        if wanted.mode == "worktree" and not repo.git_dir:
+            raise UsageError("`workspace.mode` is worktree, and this is not a git repository", "Run `git init`.")
+        if wanted.mode == "in-place" or not repo.git_dir:
+            if not (self.rehearsal and self.rehearsal.writes_files):
+                self._note_idle_keys()
+                return InPlace(repo, self.line.folder, own, writer=writer)
+            self.notes.append("rehearsed replies write files, so stages run in worktrees rather than in place")
+        repo.require_merge_tree()
+        return Worktrees(repo, self.line.folder, own, wanted.copy, digest([script[:2] for script in wanted.setup]))
+
+    def _note_idle_keys(self) -> None:
+        keys = [f"workspace.{key}" for key in ("copy", "resolve") if getattr(self.provisions, key)]
+        if any(getattr(node.stage, "merge", None) is False for node in self.pipeline.nodes.values()):
+            keys.append("merge: false")
+        self.notes += [f"`{key}` does not apply in place" for key in keys]
+
+    def inherited_jobs(self) -> list[Record]:
+        """The intents that a new run takes over from the last."""
+        return [self.last.jobs[work] for work in sorted(self.last.open_jobs)] if self.last else []
+
+    def run(self, journal: Journal, store: Store, people: People, *, dry: bool) -> Run:
+        options, state, opening = self.options, journal.state, self.opening
+        force = options.force or self.rehearsal is not None or state.opening.get("force", False)
+        memory = Memory(store, self.workspace, state.id, force, opening.keep or state.opening.get("keep", False))
+        memory.adopted.update(state.open_jobs)
+        memory.made.update(state.open_jobs)
+        if self.workspace.mode == "in-place":
+            memory.trusted.update(state.used if opening.continues else state.open_jobs)
+            memory.unsettled.update(memory.trusted if opening.disturbed else ())
+        people.carried = {ask["ask"]: ask for ask in state.open_asks.values()}
+        return Run(
+            self.pipeline,
+            Jobs(self.line, journal, store, self.workspace, self.keeper, Turns(options.jobs)),
+            memory,
+            base=opening.base,
+            variables=self.variables.values,
+            env=self.env,
+            file_env=self.file_env,
+            provisions=self.provisions,
+            limits=self.limits,
+            selection=self.selection,
+            people=people,
+            rehearsal=self.rehearsal,
+            fail_fast=options.fail_fast,
+            dry=dry,
+        )
