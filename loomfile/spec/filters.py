@@ -25,7 +25,8 @@ class Rendering:
     """One rendering's state; Jinja's context holds it under RENDERING."""
 
     context: Mapping[str, Any]
-    write: Callable[[str], str]
+    write: Callable[[str], str] = str
+    expand: Callable[[str], str] = str  # in a script, a macro's or a block's text holds placeholders for its values
     steps: int = 0
 
 
@@ -78,6 +79,14 @@ def _counted(context: Context, values: Iterable[Any] | None) -> list[Any]:
     return elements
 
 
+def _to_yaml(value: Any) -> str:
+    import yaml
+
+    # libyaml's dumper escapes emoji, and the other one ends a bare scalar with "...".
+    text = yaml.safe_dump(json.loads(_to_json(value)), sort_keys=False, allow_unicode=True, width=float("inf"))
+    return text.removesuffix("\n...\n").removesuffix("\n")
+
+
 @pass_context
 def _file(context: Context, value: Any) -> str:
     rendering: Rendering = context[RENDERING]
@@ -85,7 +94,7 @@ def _file(context: Context, value: Any) -> str:
         write = rendering.context["__file__"]
     except KeyError:
         raise Problem("the `file` filter works only in a stage") from None
-    return str(write(as_text(value)))
+    return str(write(rendering.expand(as_text(value))))
 
 
 @pass_environment
@@ -173,6 +182,7 @@ FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() 
     "lines": _lines,
     "shell": _shell,
     "string": as_text,
+    "to_yaml": _to_yaml,
     "tojson": _to_json,
 }
 TESTS: dict[str, Any] = {**DEFAULT_TESTS, "none": _is_none, "null": _is_none}

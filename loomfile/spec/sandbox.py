@@ -23,6 +23,7 @@ from loomfile.spec.filters import (
 )
 from loomfile.spec.jinja_syntax import lone_expression, parse_with_jinja
 from loomfile.spec.places import Problem
+from loomfile.spec.shell import Weaver
 from loomfile.spec.syntax import field, missing_field, parse, unknown_name
 from loomfile.spec.values import as_text, plain, within_limit
 
@@ -93,9 +94,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._locate = locate
         self._compiled: dict[tuple[str, Path, bool], Template] = {}
 
-    def text(self, template: str, origin: Path, context: Mapping[str, Any], write: Callable[[str], str]) -> str:
+    def text(self, template: str, origin: Path, context: Mapping[str, Any], weaver: Weaver | None) -> str:
+        rendering = Rendering(context, weaver.mark, weaver.expand) if weaver else Rendering(context)
         pieces, size = [], 0
-        for piece in self._template(template, origin, False).generate({RENDERING: Rendering(context, write)}):
+        for piece in self._template(template, origin, False).generate({RENDERING: rendering}):
             pieces.append(piece)
             size += len(piece)
             within_limit(size)
@@ -103,7 +105,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def value(self, template: str, origin: Path, context: Mapping[str, Any]) -> Any:
         expression = TemplateExpression(self._template(template, origin, True), undefined_to_none=False)
-        return plain(expression({RENDERING: Rendering(context, str)}))
+        return plain(expression({RENDERING: Rendering(context)}))
 
     def _template(self, template: str, origin: Path, as_value: bool) -> Template:
         key = (template, origin, as_value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +26,7 @@ from loomfile.spec.values import as_text, describe, plain, within_limit
 
 if TYPE_CHECKING:
     from loomfile.spec.sandbox import Sandbox
-    from loomfile.spec.shell import Script
+    from loomfile.spec.shell import Script, Weaver
 
 Context = Mapping[str, Any]
 
@@ -42,7 +42,7 @@ class Templates:
         if not has_markup(template):
             return str(template)
         with _explained(template):
-            return self._render(template, context, str)
+            return self._render(template, context)
 
     def value(self, raw: Any, context: Context) -> Any:
         """Render a value at any depth. A lone expression keeps its type."""
@@ -53,7 +53,7 @@ class Templates:
         if not (isinstance(raw, str) and has_markup(raw)):
             return plain(raw)
         with _explained(raw):
-            return self._evaluate(raw, raw, context) if parse(raw).lone else self._render(raw, context, str)
+            return self._evaluate(raw, raw, context) if parse(raw).lone else self._render(raw, context)
 
     def condition(self, raw: Any, context: Context) -> bool:
         with _explained(raw):
@@ -82,7 +82,7 @@ class Templates:
 
         weaver = Weaver()
         with _explained(template):
-            code = self._render(template, context, weaver.mark) if has_markup(template) else str(template)
+            code = self._render(template, context, weaver) if has_markup(template) else str(template)
             return weaver.finish(code)
 
     def locate(self, name: str, origin: Path) -> Path:
@@ -106,16 +106,16 @@ class Templates:
 
         return Sandbox(self.locate, self.read)
 
-    def _render(self, template: str, context: Context, write: Callable[[str], str]) -> str:
+    def _render(self, template: str, context: Context, weaver: Weaver | None = None) -> str:
         parsed = parse(template)
         if parsed.tree is not None:
-            return self._sandbox.text(template, self.origin(template), context, write)
+            return self._sandbox.text(template, self.origin(template), context, weaver)
         pieces, size = [], 0
         for part in parsed.parts:
             text = part if isinstance(part, str) else as_text(_follow(part, context))
             size += len(text)
             within_limit(size)
-            pieces.append(text if isinstance(part, str) else write(text))
+            pieces.append(text if isinstance(part, str) or not weaver else weaver.mark(text))
         return "".join(pieces)
 
     def _evaluate(self, template: str, raw: str, context: Context) -> Any:

@@ -156,3 +156,22 @@ def test_a_value_in_a_script_stays_text(tmp_path: Path, template: str) -> None:
     for name, content in templates.script(template, CONTEXT).files(tmp_path, "script").items():
         (tmp_path / name).write_bytes(content)
     assert subprocess.check_output(["bash", "-e", tmp_path / "script"], text=True) == CONTEXT["vars"]["evil"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set note %}a {{ vars.x }}{% endset %}cat {{ note | file }}",
+        "{% macro note(x) %}a {{ x }}{% endmacro %}cat {{ note(vars.x) | file }}",
+        "cat {% filter file %}a {{ vars.x }}{% endfilter %}",
+    ],
+)
+def test_in_a_script_file_gets_the_values_of_a_block(template: str) -> None:
+    written: list[str] = []
+    templates.script(template, {"vars": {"x": "it's"}, "__file__": lambda text: written.append(text) or "/file"})
+    assert written == ["a it's"]
+
+
+@pytest.mark.parametrize("value", [[{"z": "no", "a": "3.10", "é": "two\nlines 😀"}], "010", "text", None, {}])
+def test_to_yaml_reads_back(value: object) -> None:
+    assert templates.value("{{ x | to_yaml | from_yaml }}", {"x": value}) == value
