@@ -15,6 +15,8 @@ from loomfile.spec.syntax import is_literal
 from loomfile.spec.validation import checked
 from loomfile.spec.values import as_text, describe, plain
 
+RESOLVER = "workspace.resolve"  # the entry of the agent that settles conflicts, which is no stage
+
 
 @dataclass(frozen=True)
 class Scripted:
@@ -63,6 +65,11 @@ def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
     entries: dict[str, Replies] = {}
     real_groups: dict[str, Replies] = {}
     for name, value in written.items():
+        if name == RESOLVER and name not in pipeline.nodes:
+            if value == "real":
+                report.add(name.place, "a rehearsal calls no agent to settle a conflict", "Give it `files`.")
+            entries[RESOLVER] = _replies(name, value, None, report)
+            continue
         if name.startswith("x-") or not (node := _node(name, pipeline, report)):
             continue
         if node.kind != "group":
@@ -120,7 +127,7 @@ def _inside(group: Node) -> list[str]:
     return [f".{node.name}{rest}" for node in nodes for rest in _inside(node) or [""]]
 
 
-def _replies(name: Text, value: Any, node: Node, report: Report) -> Replies:
+def _replies(name: Text, value: Any, node: Node | None, report: Report) -> Replies:
     if value == "real":
         return "real"
     if value is None or value == []:
@@ -131,19 +138,20 @@ def _replies(name: Text, value: Any, node: Node, report: Report) -> Replies:
     return _reply(value, value.place, node, report)
 
 
-def _reply(value: Any, place: Place, node: Node, report: Report) -> Scripted:
+def _reply(value: Any, place: Place, node: Node | None, report: Report) -> Scripted:
     if value is None or value == "real" or isinstance(value, list):
         hint = "`real` stands for all of a stage's calls, so it cannot be in a list." * (value == "real")
         report.add(place, f"a reply must be text or a map, not {describe(value)}", hint)
         return Scripted()
     written = value if isinstance(value, Map) else map_at(place, {"text": value})
     reply = checked(_Reply, written, report)
-    is_gate = node.kind == "approval"
+    path = node.path if node else RESOLVER
+    is_gate = node is not None and node.kind == "approval"
     for name in ("outputs", "files", "fail") if is_gate else ("approve",):
         if name in written:
-            message = f"`{node.path}` is {'' if is_gate else 'not '}an approval, so it cannot have `{name}`"
+            message = f"`{path}` is {'' if is_gate else 'not '}an approval, so it cannot have `{name}`"
             report.add(written.key_place(name), message, "To reject, write `approve: false`." * is_gate)
-    approve = _answer(reply.approve, written, node, report) if is_gate else None
+    approve = _answer(reply.approve, written, node, report) if node and is_gate else None
     return Scripted(reply.text or "", plain(reply.outputs), dict(reply.files), reply.fail, approve)
 
 
