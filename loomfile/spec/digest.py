@@ -42,7 +42,7 @@ def _without_extensions(written: Map) -> dict[str, Any]:
 
 
 def _impersonal_file(override: Map) -> Map:
-    return _impersonal(override, ("clis", "limits", "budget"))
+    return _impersonal(override, ("clis", "limits", "budget", "notify"))
 
 
 def _impersonal(written: Map, dropped: Sequence[str]) -> Map:

@@ -19,11 +19,13 @@ from loomfile.spec.fields import flattened
 from loomfile.spec.find import yaml_named
 from loomfile.spec.graph import all_nodes, build_graph, check_cycles, check_revise, link_needs
 from loomfile.spec.models import CliDef
+from loomfile.spec.notify import check_via
 from loomfile.spec.pipeline import Pipeline, Source
 from loomfile.spec.places import Map, Place, Problem, Report, Text, choose_from, map_at
 from loomfile.spec.references import check_stage
-from loomfile.spec.sources import EXAMPLE, as_map, read_source
+from loomfile.spec.sources import EXAMPLE, as_map, read_source, report_unknown_cli
 from loomfile.spec.syntax import is_literal
+from loomfile.spec.user_config import read_user_config
 from loomfile.spec.variables import is_required, typed
 
 Objections = Callable[[Mapping[str, Any]], list[tuple[str, str]]]
@@ -32,14 +34,19 @@ FindObjections = Callable[[str, CliDef | None], Objections | None]
 _CLI_SETTINGS = ("model", "effort", "system", "permissions", "flags")
 
 
-def load(files: Sequence[Path], objections: FindObjections, builtin: Collection[str]) -> Pipeline:
+def load(
+    files: Sequence[Path], objections: FindObjections, builtin: Collection[str], user_config: Path | None = None
+) -> Pipeline:
     """The first file is the main one. Raises FileError with every mistake found."""
     paths = [Path(os.path.abspath(file)) for file in files]
     if len(paths) == 1 and (override := yaml_named(paths[0].parent, f"{paths[0].stem}.override")):
         paths.append(override)
     report = Report()
     documents = _read_documents(paths, report)
-    root = read_source(paths[0], reduce(merged, documents), builtin, report)
+    written = reduce(merged, documents)
+    if user_config:
+        written = read_user_config(user_config, builtin).beneath(written)
+    root = read_source(paths[0], written, builtin, report)
     loader = _Loader(root, objections, builtin, report)
     drafts = loader.read_graph(root.file.stages, root, None, (root.path.resolve(),))
     loader.check_workspace()
@@ -161,6 +168,7 @@ class _Loader:
         for draft in drafts.values():
             if draft.kind == "approval":
                 check_revise(draft, self.report)
+                check_via(draft, self.root, self.report)
 
     def check_fallbacks(self, draft: Draft) -> None:
         entries = [entry for entry in flattened(draft.written.get("fallback")) if entry is not None]
@@ -183,9 +191,7 @@ class _Loader:
                     self.report_unknown_cli(name, name.place, own)
 
     def report_unknown_cli(self, name: str, place: Place, own: Iterable[str]) -> None:
-        hint = choose_from(name, dict.fromkeys([*self.builtin, *own]))
-        hint += "" if hint.startswith("Did") else " Or define it under `clis`."
-        self.report.add(place, f"there is no CLI `{name}`", hint.strip())
+        report_unknown_cli(name, place, [*self.builtin, *own], self.report)
 
     def check_cli(self, written: Map, model: Any, source: Source) -> None:
         if model.cli is None or not is_literal(written["cli"]):

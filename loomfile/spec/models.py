@@ -17,6 +17,7 @@ from loomfile.spec import fields as f
 from loomfile.spec.syntax import parse
 
 CALL_NAMES = frozenset({"prompt", "prompt_file", "model", "permissions"})
+EVENTS = ("succeeded", "failed", "cancelled", "waiting")
 
 
 def key(description: str, default: Any = None, name: str | None = None) -> Any:
@@ -144,6 +145,7 @@ class ApprovalStage(Stage):
     approve: f.Prose = key("The question to ask.")
     choices: f.Choices = key("The answers that pass; the one given is in `outputs.choice`.", ())
     revise: f.Name = key("An earlier agent or group beside it, to which a rejection's message goes back.")
+    via: f.Names = key("The channel, or list of channels, in which to ask as well.", ())
 
 
 class GroupStage(Work):
@@ -210,10 +212,42 @@ class Budget(Model):
     tokens: f.Positive = key("Input and output tokens together.")
 
 
+class ChannelDef(Model):
+    """A chat or a webhook that is told about runs. With `chat` and `approvers` it can answer approvals."""
+
+    fixed = frozenset({"type"})
+
+    type: Annotated[str | None, f.one_of("lark", "feishu", "slack", "webhook")] = key("The service.")
+    events: f.Names = key("Which of succeeded, failed, cancelled and waiting it is told. Default: all.", EVENTS)
+    chat: f.Name = key("The id of the chat or Slack channel to post in as the app. Without it, a webhook is used.")
+    approvers: f.Names = key("The ids of the people whose answers count.", ())
+    poll: f.Timeout = key("How often to look for an answer. Default: 5s.", 5.0)
+    base_url: f.Name = key("The service's address, if it is not the usual one.")
+    url: f.Name = key("The webhook's URL, as {{ env.NAME }}.")
+    secret: f.Name = key("What the webhook's requests are signed with, as {{ env.NAME }}.")
+    app_id: f.Name = key("The Lark app's id.")
+    app_secret: f.Name = key("The Lark app's secret, as {{ env.NAME }}.")
+    token: f.Name = key("The Slack bot's token, as {{ env.NAME }}.")
+
+
+class ConfigFile(Model):
+    """A user's settings for all their pipelines."""
+
+    fixed = frozenset({"cli", "models", "clis", "notify"})
+
+    cli: f.Name = key("The CLI that `loom dispatch` uses unless told another.")
+    models: dict[str, f.Name] = key("The model that `loom dispatch` uses for each CLI.", {})
+    clis: Annotated[dict[str, CliDef], f.MAP] = key("Agent CLIs of your own, by name.", {})
+    limits: dict[str, f.Positive] = key("The most processes of each CLI at once.", {})
+    notify: Annotated[dict[str, ChannelDef], f.MAP] = key("Channels, by name.", {})
+
+
 class PipelineFile(Model):
     """A loom pipeline: a graph of coding agents, shell commands and approvals."""
 
-    fixed = frozenset({"version", "name", "description", "vars", "defaults", "env_file", "clis", "stages"})
+    fixed = frozenset(
+        {"version", "name", "description", "vars", "defaults", "env_file", "secrets", "clis", "notify", "stages"}
+    )
 
     version: f.Positive = key("The version of this format: 1.", 1)
     name: f.Prose = key("The pipeline's name, shown to people.")
@@ -222,10 +256,12 @@ class PipelineFile(Model):
     defaults: f.AnyMap = key("Keys applied to every agent and shell stage that takes them.")
     env: f.Variables = key("Variables added to every stage's environment.", {})
     env_file: f.Paths = key("A .env file, or a list, whose variables are added to the environment.")
+    secrets: f.Names = key("A variable, or a list, whose values are masked.", ())
     clis: Annotated[dict[str, CliDef], f.MAP] = key("Agent CLIs of your own, by name.", {})
     workspace: Annotated[Workspace | None, f.MAP] = key("Where stages run, and how a worktree is prepared.")
     limits: dict[str, f.Positive] = key("The most processes of each CLI at once, across all your runs.", {})
     budget: Budget = key("Once a run has spent this much, no further agent call starts: {usd, tokens}.")
+    notify: Annotated[dict[str, ChannelDef], f.MAP] = key("Chats and webhooks that hear of runs, by name.", {})
     stages: f.AnyMap = key("The stages, by name.")
 
 

@@ -34,6 +34,7 @@ _SHAPES: dict[str, Schema] = {
     "defaults": _ref("Defaults"),
     "fallback": {"anyOf": [_ref("Fallback"), {"type": "array", "items": _ref("Fallback")}]},
     "limits": _map_of({"type": ["integer", "string", "null"], "minimum": 1}),
+    "notify": _map_of({"anyOf": [_ref("ChannelDef"), _NULL]}),
     "resolve": _ref("Resolver"),
     "retry": _ref("Retry"),
     "services": _map_of({"anyOf": [_ref("Service"), _NULL]}),
@@ -51,6 +52,7 @@ _PARTS = (
     models.Workspace,
     models.Fallback,
     models.Budget,
+    models.ChannelDef,
 )
 
 

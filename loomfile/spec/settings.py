@@ -88,6 +88,7 @@ class Settings:
     rounds: int = 3
     question: str = ""
     choices: tuple[str, ...] = ()
+    via: tuple[str, ...] = ()
     with_: dict[str, Any] = field(default_factory=dict)
     fallback: tuple[models.Fallback, ...] = ()
 
@@ -117,13 +118,13 @@ def flow(node: Node, context: Context) -> Flow:
     keys = [key for key in node.written if key in models.FLOW_KEYS]
     if not keys:
         return Flow()
-    stage = _rendered(type(node.stage), node.written, keys, node.source.templates, context)
+    stage = rendered(type(node.stage), node.written, keys, node.source.templates, context)
     return Flow(**{key: getattr(stage, key) for key in keys})
 
 
 def settings(node: Node, context: Context) -> Settings:
     keys = [key for key in node.written if key not in _RENDERED_ELSEWHERE]
-    stage: Any = _rendered(type(node.stage), node.written, keys, node.source.templates, context)
+    stage: Any = rendered(type(node.stage), node.written, keys, node.source.templates, context)
     given = {_RENAMED.get(name, name): getattr(stage, name) for name in stage.model_fields_set}
     if "retry" in given:
         given["retry"] = Retry(stage.retry.times, stage.retry.delay, True)
@@ -171,14 +172,14 @@ def agent_settings(**given: Any) -> Settings:
 def file_env(source: Source, context: Context) -> dict[str, str]:
     if source.written.get("env") is None:
         return {}
-    return _rendered(models.PipelineFile, source.written, ["env"], source.templates, context).env
+    return rendered(models.PipelineFile, source.written, ["env"], source.templates, context).env
 
 
 def run_limits(pipeline: Pipeline, context: Context) -> Limits:
     source = pipeline.graph.source
     if not (keys := [key for key in ("limits", "budget") if source.written.get(key) is not None]):
         return Limits({})
-    file = _rendered(models.PipelineFile, source.written, keys, source.templates, context)
+    file = rendered(models.PipelineFile, source.written, keys, source.templates, context)
     return Limits(file.limits, *((file.budget.usd, file.budget.tokens) if "budget" in file.model_fields_set else ()))
 
 
@@ -187,7 +188,7 @@ def workspace_settings(pipeline: Pipeline, context: Context) -> WorkspaceSetting
     if not (written := source.written.get("workspace")):
         return WorkspaceSettings()
     keys = written.keys() & models.keys_of(models.Workspace)
-    workspace = _rendered(models.Workspace, written, keys, source.templates, context)
+    workspace = rendered(models.Workspace, written, keys, source.templates, context)
     resolve = (workspace.resolve.cli or "", workspace.resolve.model) if workspace.resolve else None
     return WorkspaceSettings(workspace.mode, workspace.copy_ or (), workspace.setup, resolve)
 
@@ -201,7 +202,7 @@ def cli_command(source: Source, definition: models.CliDef, context: Context) -> 
     return tuple(str(as_text(word)) for word in flattened(words)), definition.uses
 
 
-def _rendered(model: type[M], written: Map, keys: Collection[str], templates: Templates, context: Context) -> M:
+def rendered(model: type[M], written: Map, keys: Collection[str], templates: Templates, context: Context) -> M:
     values = {}
     for key in keys:
         try:

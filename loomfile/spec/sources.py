@@ -1,6 +1,6 @@
 """Checking everything in a pipeline file but its stages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from loomfile.spec.models import (
     VarDef,
     Workspace,
 )
+from loomfile.spec.notify import read_channels
 from loomfile.spec.pipeline import Source
 from loomfile.spec.places import File, Map, Place, Problem, Report, choose_from, map_at, place_of
 from loomfile.spec.references import Scope, check_template
@@ -46,7 +47,8 @@ def read_source(path: Path, written: Map, builtin: Collection[str], report: Repo
     raw_workspace: Any = file.workspace
     parts = {
         "vars": {str(name): _var(name, each, report) for name, each in file.vars.items()},
-        "clis": {str(name): _cli(name, each, builtin, report) for name, each in file.clis.items()},
+        "clis": read_clis(file.clis, builtin, report),
+        "notify": read_channels(file.notify, report),
         "workspace": checked(Workspace, raw_workspace, report) if raw_workspace else None,
         "defaults": _defaults(file.defaults, report) if file.defaults else None,
     }
@@ -57,6 +59,9 @@ def read_source(path: Path, written: Map, builtin: Collection[str], report: Repo
         report.add(written.value_place("workspace"), "`workspace` must be a map; its values may be templates")
     for name in filter(is_template, flattened(written.get("env_file"))):
         report.add(name.place, "`env_file` cannot be a template", "Choose another file in an override file.")
+    for name in flattened(written.get("secrets")):
+        if is_template(name):
+            report.add(name.place, "`secrets` holds names, not templates", "Write `secrets: [NAME]`.")
     _check_templates(source, report)
     return source
 
@@ -75,7 +80,17 @@ def _var(name: Any, written: Any, report: Report) -> VarDef:
     return definition
 
 
-def _cli(name: Any, written: Any, builtin: Collection[str], report: Report) -> CliDef:
+def read_clis(written: Mapping[str, Any], builtin: Collection[str] | None, report: Report) -> dict[str, CliDef]:
+    return {str(name): _cli(name, each, builtin, report) for name, each in written.items()}
+
+
+def report_unknown_cli(name: str, place: Place, known: Iterable[str], report: Report) -> None:
+    hint = choose_from(name, dict.fromkeys(known))
+    hint += "" if hint.startswith("Did") else " Or define it under `clis`."
+    report.add(place, f"there is no CLI `{name}`", hint.strip())
+
+
+def _cli(name: Any, written: Any, builtin: Collection[str] | None, report: Report) -> CliDef:
     example = 'For example: `{command: [aider, --message-file, "{{ prompt_file }}"]}`.'
     if not isinstance(written, Map):
         report.add(place_of(written, name.place), f"`{name}` {must_be('a map', written).message}", example)
@@ -83,7 +98,7 @@ def _cli(name: Any, written: Any, builtin: Collection[str], report: Report) -> C
     definition = checked(CliDef, written, report)
     if written.get("command") is None and written.get("like") is None:
         report.add(name.place, f"the CLI `{name}` needs a `command`", example)
-    if definition.like and definition.like not in builtin:
+    if definition.like and builtin is not None and definition.like not in builtin:
         message = f"there is no built-in CLI `{definition.like}`"
         report.add(written.value_place("like"), message, choose_from(definition.like, builtin))
     return definition
@@ -103,16 +118,24 @@ def _defaults(written: Map, report: Report) -> Map:
 
 
 def _check_templates(source: Source, report: Report) -> None:
-    def check(raw: Any, names: Collection[str], variables: Collection[str]) -> None:
-        for text in templates_in(raw):
-            check_template(text, Scope(("vars", "env", *names), variables), source.templates, report)
-
+    file, written, templates = source.file, source.written, source.templates
     earlier: set[str] = set()
-    for name, definition in source.file.vars.items():
-        check(definition.default, (), earlier)
+    for name, definition in file.vars.items():
+        _check(definition.default, (), earlier, templates, report)
         earlier.add(name)
-    check(
-        [source.written.get("env"), *map(source.written.get, ("workspace", "limits", "budget"))], (), source.file.vars
-    )
-    for cli in source.file.clis.values():
-        check(cli.command, () if cli.like else sorted(CALL_NAMES), source.file.vars)
+    _check([*map(written.get, ("env", "workspace", "budget"))], (), file.vars, templates, report)
+    check_shared_templates(written, file.clis, file.vars, templates, report)
+
+
+def check_shared_templates(
+    written: Map, clis: Mapping[str, CliDef], variables: Collection[str], templates: Templates, report: Report
+) -> None:
+    """In the keys that the user's config file has too."""
+    _check([written.get("limits"), written.get("notify")], (), variables, templates, report)
+    for cli in clis.values():
+        _check(cli.command, () if cli.like else sorted(CALL_NAMES), variables, templates, report)
+
+
+def _check(raw: Any, names: Collection[str], variables: Collection[str], templates: Templates, report: Report) -> None:
+    for text in templates_in(raw):
+        check_template(text, Scope(("vars", "env", *names), variables), templates, report)

@@ -60,6 +60,9 @@ _SYNONYMS = {
     "description": "name",
     "times": "attempts count max",
     "choices": "options enum",
+    "notify": "channels notifications",
+    "chat": "channel chat_id",
+    "url": "webhook webhook_url",
 }
 
 
