@@ -99,12 +99,14 @@ def _up(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any)
     if not as_json:
         progress.summary(line, state)
         closing.next_steps(line, state, applying=asked.apply)
-        if not code:
-            closing.handoffs(line, state, asked.stages if asked.fresh and not asked.downstream else finals)
-    if asked.apply and not code:
-        from loomfile.ops.results import apply
+    try:
+        if asked.apply and not code:
+            from loomfile.ops.results import apply
 
-        closing.applied(apply(line, state.id, unfinished=True))
+            closing.applied(apply(line, state.id, unfinished=True))
+    finally:  # last, since a reader that goes away ends the command
+        if not code and not as_json:
+            closing.handoffs(line, state, asked.stages if asked.fresh and not asked.downstream else finals)
     return code
 
 

@@ -78,7 +78,7 @@ def _ancestors(scope: Scope, name: str) -> set[str]:
 def diff_text(run: Run, old: str, new: str) -> str:
     patch = run.workspace.repo.diff(old, new)
     if len(patch) > READ_LIMIT:
-        raise TemplateError(f"the diff is {len(patch) >> 20} MiB, over the limit of {READ_LIMIT >> 20} MiB")
+        raise TemplateError(f"the diff is {len(patch):,} bytes, over the limit of {READ_LIMIT >> 20} MiB")
     return decode(patch)
 
 

@@ -32,7 +32,8 @@ LEAVES: dict[str, Callable[[Visit], Awaitable[Result]]] = {
 
 
 async def run_stage(run: Run, scope: Scope, node: Node, run_graph: RunGraph) -> Result:
-    waited = [scope.results[name] for name in node.waits]
+    # In the graph's order, so that stages which join the same branches meet the same conflicts.
+    waited = [scope.results[name] for name in sorted(node.waits, key=scope.graph.order.__getitem__)]
     needs = [scope.find(name) for name in node.needs]
     given = scope.inputs
     inputs = Inputs(

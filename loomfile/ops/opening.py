@@ -39,10 +39,9 @@ class Options:
     @property
     def again(self) -> str:
         """The command that goes on with the same stages."""
-        if not self.fresh:
-            return shlex.join(["up", *self.stages])
         stages = [word for stage in self.stages for word in ("--stage", stage)]
-        return shlex.join(["run", *stages, *["--downstream"] * self.downstream])
+        words = ["run", *stages, *["--downstream"] * self.downstream] if self.fresh else ["up", *self.stages]
+        return shlex.join([*words, *(["--rehearse", str(self.rehearse)] if self.rehearse else [])])
 
 
 class Variables(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -47,6 +48,10 @@ class Node:
 class Graph:
     source: Source  # differs from the group's own under `uses`
     nodes: Mapping[str, Node]  # every stage after those it waits for, else in file order
+
+    @cached_property
+    def order(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.nodes)}
 
 
 @dataclass(frozen=True, eq=False)
