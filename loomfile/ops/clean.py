@@ -4,16 +4,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from loomfile.model.files import Change, Files
 from loomfile.model.work import Work
 from loomfile.state.journal import RunState, read_run
-from loomfile.state.line import Line
+from loomfile.state.line import Line, is_live
 from loomfile.state.log import read_log, rewrite_log
 from loomfile.state.store import Store
 from loomfile.workspace.folders import remove
+from loomfile.workspace.git import GitError
 from loomfile.workspace.pins import Pins
 from loomfile.workspace.pool import Pool, remove_abandoned_pools
 from loomfile.workspace.repo import Repo
@@ -71,6 +72,7 @@ def prune(
     snapshots += [Files.from_json(record[side]) for record in standing for side in ("base", "result")]
     Pins(repo, line.folder).keep_only(snapshots)
     _drop_blobs(line, kept)
+    _drop_objects(line, repo)
     remove_abandoned_pools()
     return Cleaned([state.id for state in states if state not in kept], spared)
 
@@ -141,3 +143,13 @@ def _drop_blobs(line: Line, kept: list[RunState]) -> None:
     named = {name.decode() for path in holders if path.exists() for name in BLOB.findall(path.read_bytes())}
     for name in set(os.listdir(line.blobs.folder)) - named:
         remove(line.blobs.folder / name)
+
+
+def _drop_objects(line: Line, repo: Repo) -> None:
+    """Outside git the object store is loom's own, shared by the folder's lines, and no `git gc` ever comes by."""
+    if repo.git_dir or any(is_live(folder) for folder in line.home.glob("*/") if folder != line.folder):
+        return
+    with suppress(GitError):  # the next time will do
+        indexed = [repo.git.with_env(GIT_INDEX_FILE=str(index))("write-tree") for index in line.home.glob("*/index")]
+        # The delay spares what a command that has only just started is writing.
+        repo.git("prune", "--expire=1.minute.ago", *indexed)

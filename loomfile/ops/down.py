@@ -45,4 +45,9 @@ def _cancel(line: Line, state: RunState) -> None:
         with closing(Store(line.results, writable=True)) as store:
             trio.run(stop_open_jobs, Jobs(line, journal, store, workspace, Keeper({}), Turns(1)))
         workspace.release_claims()
+        if workspace.mode == "in-place" and "result" not in so_far:
+            # The next `loom up` tells the user's edits from the stages' by comparing with this.
+            left = workspace.checkout()
+            workspace.pins.add([left])
+            so_far["result"] = left.to_json()
         journal.record("end", status=Status.CANCELLED, **so_far, sync=True)

@@ -53,7 +53,7 @@ class Blobs:
             return text
         if text["size"] > READ_LIMIT:
             raise TemplateError(
-                f"{what} is {text['size'] / CHUNK:.0f} MiB, over the limit of {READ_LIMIT // CHUNK} MiB",
+                f"{what} is {text['size']:,} bytes, over the limit of {READ_LIMIT // CHUNK} MiB",
                 "Have the stage write it to a file and pass that on with `artifacts`.",
             )
         return decode(self.path(text).read_bytes())

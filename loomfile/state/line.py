@@ -45,7 +45,7 @@ class Line:
             parts += ["-f", shlex.quote(os.path.relpath(self.pipeline))]
         if self.project:
             parts += ["-p", self.project]
-        if self.rehearsal:
+        if self.rehearsal and "--rehearse " not in words:
             parts.append("--rehearse FILE" if words.split()[0] in ("up", "run") else "--rehearsal")
         return " ".join(parts)
 
@@ -94,14 +94,7 @@ class Line:
         return self.runs / run / f"asking-{ask}"
 
     def is_live(self) -> bool:
-        try:
-            with (self.folder / "lock").open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except BlockingIOError:
-            return True
-        return False
+        return is_live(self.folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -131,3 +124,14 @@ class Line:
             os.write(fd, message)
         os.close(fd)
         return True
+
+
+def is_live(folder: Path) -> bool:
+    try:
+        with (folder / "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except BlockingIOError:
+        return True
+    return False

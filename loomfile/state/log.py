@@ -4,6 +4,7 @@ A record counts once its newline is on disk. A crash or a full disk can leave ha
 readers pass over it and the next writer cuts it off.
 """
 
+import errno
 import json
 import os
 from collections.abc import Iterable
@@ -54,6 +55,8 @@ def write_whole(path: Path, data: bytes, *, exclusive: bool = False, drafts: Pat
             os.fsync(file.fileno())
         (os.link if exclusive else os.replace)(draft, path)
     except OSError as error:
+        if drafts and error.errno == errno.EXDEV:  # `.loom` may be a volume or a link to another disk
+            return write_whole(path, data, exclusive=exclusive)
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with suppress(OSError):

@@ -1,0 +1,48 @@
+"""Where this user's runs are, across all repositories, so that an id names a run from any folder."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from loomfile.model.digest import digest
+from loomfile.state.line import Line
+from loomfile.state.log import write_whole
+
+
+class Entry(NamedTuple):
+    line: Line
+    files: tuple[str, ...]  # as its last `loom up` was given them
+
+
+def user_folder(variable: str, default: str) -> Path:
+    chosen = os.environ.get(variable, "")
+    return (Path(chosen) if os.path.isabs(chosen) else Path.home() / default) / "loom"
+
+
+def _folder() -> Path:
+    return user_folder("XDG_STATE_HOME", ".local/state") / "lines"
+
+
+def register(line: Line, files: Sequence[str]) -> None:
+    fields = {"pipeline": str(line.pipeline), "project": line.project, "rehearsal": line.rehearsal}
+    data = json.dumps({**fields, "files": [os.path.abspath(file) for file in files]}).encode()
+    path = _folder() / f"{digest(str(line.folder))}.json"
+    if not path.exists() or path.read_bytes() != data:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_whole(path, data)
+
+
+def entries() -> Iterator[Entry]:
+    """Forgets those whose state has been deleted."""
+    for path in _folder().glob("*.json"):
+        try:
+            found = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            continue
+        line = Line(Path(found["pipeline"]), found["project"], found["rehearsal"])
+        if os.path.isdir(line.folder):
+            yield Entry(line, tuple(found["files"]))
+        else:
+            path.unlink(missing_ok=True)
