@@ -1,0 +1,163 @@
+"""SIGKILL the engine at seeded random moments, again and again, until the pipeline is through."""
+
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from loomfile.state.journal import RunState, last_run
+from loomfile.state.line import Line
+from loomfile.state.log import Log, read_log
+from loomfile.state.store import Store
+from tests.e2e.project import Project, until
+
+KILLS = int(os.environ.get("SOAK_KILLS", "16"))
+SEED = int(os.environ.get("SOAK_SEED", "0"))
+CHUNKS = max(2, KILLS // 20)
+MODES = ("worktree", "in-place")
+
+# Every process appends, so one that is repeated or lost shows in the files too.
+PIPELINE = """
+    defaults: {cli: fake}
+    stages:
+      facts: {reads: [README.md], run: 'echo facts >> "$OUT/scripts"; cat README.md'}
+      left: {needs: facts, reads: [README.md], prompt: "[[sh:sleep 0.1; echo left >> left.txt]] [[say:left]]"}
+      right:
+        needs: facts
+        reads: [README.md]
+        prompt: "[[sh:echo right >> right.txt]] [[say:right]]"
+        verify: 'echo verify >> "$OUT/scripts"; test $(wc -l < right.txt) -ge 2'
+      each:
+        needs: [left, right]
+        for_each: "['a', 'b', 'c']"
+        reads: [left.txt]
+        prompt: "[[sh:echo {{ item }} >> item-{{ item }}.txt]] [[say:{{ item }}]]"
+      loop:
+        needs: each
+        until: stages.count.text == '2'
+        stages:
+          step: {prompt: "[[sh:echo {{ round }} >> steps.txt]] [[say:step {{ round }}]]"}
+          count: {needs: step, run: 'echo count >> "$OUT/scripts"; grep -c . steps.txt'}
+      draft: {needs: loop, prompt: "[[sh:echo draft >> draft.txt; cat draft.txt]]"}
+      gate: {needs: draft, approve: "Good?", revise: draft}
+      ship: {needs: gate, run: 'echo ship >> "$OUT/scripts"; sleep 0.1; echo shipped >> ship.txt; cat *.txt'}
+"""
+
+
+def state_of(project):
+    return last_run(Line(project.root / "loom.yaml"))
+
+
+def answer(project):
+    sent_back = any(ask.get("closed") for ask in state_of(project).asks.values())
+    project.loom("approve") if sent_back else project.loom("reject", "-m", "once more")
+
+
+def events_so_far(project):
+    return sum(path.read_bytes().count(b"\n") for path in project.root.glob(".loom/loom/runs/*/journal.jsonl"))
+
+
+def kill_soon(project, engine, chance):
+    """Moments are counted in events, so that they spread over the run however slow the machine is."""
+    goal = events_so_far(project) + chance.choice([0, *range(1, 45)])
+    while engine.poll() is None and events_so_far(project) < goal:
+        time.sleep(0.002)
+    time.sleep(chance.choice([0, 0.005, 0.03, 0.3]) * chance.random())
+    # The group holds the git commands that the engine is running, as when a CI job is killed.
+    kill = chance.choice([os.kill, os.killpg])
+    if engine.poll() is None:
+        with suppress(ProcessLookupError):
+            kill(engine.pid, signal.SIGKILL)
+
+
+def see_through(project, chance=None, kills=0):
+    """Returns how many times the engine was killed."""
+    project.pipeline(PIPELINE)
+    killed = 0
+    while True:
+        engine = project.start("up")
+        if killed < kills:
+            kill_soon(project, engine, chance)
+        code = engine.wait(120)
+        assert code in (0, 3, -signal.SIGKILL), engine.log.read_text()
+        killed += code == -signal.SIGKILL
+        if code == 3:
+            answer(project)
+        elif code == 0:
+            return killed
+
+
+def processes_of(project):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("HOME") == str(project.home):
+                found.append(process.cmdline())
+    return found
+
+
+def outcome(project):
+    state = state_of(project)
+    return {
+        "calls": Counter((call["stage"], call["prompt"]) for call in project.calls()),
+        "scripts": Counter((project.outside / "scripts").read_text().split()),
+        "envelopes": {name: (stage["status"], stage["id"]) for name, stage in state.stages.items()},
+        "text": state.stages["ship"]["text"],
+        "files": state.ending["digest"],
+    }
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, tools):
+    made = {}
+
+    def get(mode):
+        if mode not in made:
+            made[mode] = Project(tmp_path_factory.mktemp("calm").resolve(), tools, git=mode == "worktree")
+            see_through(made[mode])
+            assert len(made[mode].calls()) == 10
+        return made[mode]
+
+    return get
+
+
+@pytest.mark.parametrize("chunk", range(CHUNKS))
+def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(chunk, tmp_path, tools, undisturbed):
+    mode, chance = MODES[chunk % 2], random.Random(f"{SEED} {chunk}")
+    left, number = -(-KILLS // CHUNKS), 0
+    while left:
+        number += 1
+        project = Project(tmp_path.resolve() / str(number), tools, git=mode == "worktree")
+        try:
+            left -= see_through(project, chance, left)
+            assert outcome(project) == outcome(undisturbed(mode))
+            until(lambda project=project: not processes_of(project), "every process to end")
+        finally:
+            project.close()
+
+
+def test_the_logs_cut_at_every_byte_still_load(tmp_path, undisturbed):
+    line = Line(undisturbed("worktree").root / "loom.yaml")
+    copy = tmp_path / "log.jsonl"
+    for path, load in ((line.journal(line.current()), lambda: RunState("run", read_log(copy))), (line.results, None)):
+        load = load or (lambda: Store(copy))
+        data, records = path.read_bytes(), read_log(path)
+        copy.write_bytes(data)
+        for size in range(len(data), -1, -1):
+            # The short form takes the bytes around each record's end, and a sample of the rest.
+            if KILLS >= 200 or size % 499 == 0 or b"\n" in data[max(0, size - 2) : size + 1]:
+                os.truncate(copy, size)
+                assert read_log(copy) == records[: max(0, data.count(b"\n", 0, size) - 1)]
+                if b"\n" in data[max(0, size - 2) : size + 1]:
+                    load()
+        for size in (0, 5, len(data) // 2, len(data) - 1):
+            copy.write_bytes(data[:size])
+            before, log = read_log(copy), Log(copy)
+            log.append({"next": 1})
+            log.close()
+            assert read_log(copy) == [*before, {"next": 1}]
