@@ -61,6 +61,11 @@ def main() -> None:
     sys.exit(code)
 
 
+def _lost_its_state(missing: str) -> bool:
+    folder, inside, _ = missing.partition("/.loom/")
+    return bool(inside) and not os.path.exists(f"{folder}/.loom/.gitignore")
+
+
 def _explain(error: BaseException) -> int:
     from loomfile.views.console import say
 
@@ -72,6 +77,10 @@ def _explain(error: BaseException) -> int:
     if isinstance(error, LoomError):
         say(str(error) if hasattr(error, "mistakes") else f"loom: {error}")
         return error.exit_code
+    if isinstance(error, FileNotFoundError) and _lost_its_state(str(error.filename)):
+        say("loom: the .loom/ folder was deleted during the run, and the recorded results with it")
+        say("If a stage runs `git clean -x` in place, add `-e .loom` to that command.")
+        return 1
     if isinstance(error, OSError):
         say(f"loom: {error.filename or 'a write failed'}: {error.strerror or error}")
         say("Once that is mended, run the same command again. Finished work is kept, and running stages go on.")

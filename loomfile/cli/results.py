@@ -26,10 +26,11 @@ def diff(target: Target, stage: str | None, stat: bool, run: str | None, as_json
     from loomfile.workspace.repo import Repo
 
     line, state = read(target, run)
-    repo, trees = Repo.open(line.pipeline.parent), trees_to_compare(line, state, stage)
+    trees = trees_to_compare(line, state, stage)
+    repo = Repo.holding(line.pipeline.parent, *trees)
     patch = repo.diff(*trees, *(("--stat",) if stat else ()))
     if stage is None and state.status != "succeeded":
-        say(f"loom: the run is {state.status}; these are its changes so far")
+        say(f"loom: the run has not succeeded ({state.status}); these are its changes so far")
     if as_json:
         files = relative(state, list(repo.differences(*trees)))
         emit_json({"run": state.id, "stage": stage, "files": files, "diff": patch.decode(errors="replace")})
@@ -49,14 +50,14 @@ def apply(target: Target, branch: str | None, unfinished: bool, run: str | None,
     """Merge the run's result into the checkout, wholly or not at all."""
     from loomfile.ops import results
     from loomfile.views import closing
-    from loomfile.views.console import emit_json
+    from loomfile.views.console import emit_json, say
 
     line = target.line_to_read()
     if line.rehearsal and not target.rehearsal:
         raise UsageError(
             "there is only a rehearsal, whose changes were scripted", "To apply them anyway, add --rehearsal."
         )
-    paths = results.apply(line, run, branch=branch, unfinished=unfinished)
+    paths = results.apply(line, run, branch=branch, unfinished=unfinished, say=say)
     if as_json:
         emit_json({"files": paths, "branch": branch if paths else None})
     else:
@@ -66,7 +67,7 @@ def apply(target: Target, branch: str | None, unfinished: bool, run: str | None,
 @command("check")
 @json_option
 def check(target: Target, as_json: bool) -> int:
-    """Exit 0 if the lock file records a successful run whose result is this checkout."""
+    """Exit 0 if the lock file shows this checkout to be a run's result."""
     from loomfile.ops.check import check as compare
     from loomfile.views.console import emit_json, emit_text, say
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+from loomfile.model.digest import decode
 from loomfile.model.errors import UsageError
 from loomfile.model.files import from_folder
 from loomfile.model.status import Status
@@ -86,7 +87,7 @@ def show(line: Line, state: RunState, name: str) -> dict[str, Any]:
         "error": stage.get("error"),
         "reused": stage.get("reused", False),
         "rehearsal": line.rehearsal,
-        **{part: line.blobs.read(stage.get(part, ""), f"{name}'s {part}") for part in ("text", "handoff")},
+        **{part: decode(b"".join(line.blobs.chunks(stage.get(part, "")))) for part in ("text", "handoff")},
         "outputs": stage.get("outputs", {}),
         "files": relative(state, change.get("paths", [])),
         "artifacts": relative(state, change.get("artifacts", [])),

@@ -6,11 +6,12 @@ from pathlib import Path
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Change, Files
 from loomfile.model.status import Status
-from loomfile.ops.inspect import find_stage
+from loomfile.ops.inspect import find_stage, relative
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.line import Line
 from loomfile.state.log import Log
 from loomfile.state.store import Store
+from loomfile.workspace.base import Say
 from loomfile.workspace.landing import apply_to_checkout, commit_to_branch
 from loomfile.workspace.repo import Repo
 
@@ -42,8 +43,10 @@ def _result(line: Line, state: RunState) -> Files:
     )
 
 
-def apply(line: Line, run: str | None, *, branch: str | None = None, unfinished: bool = False) -> list[str]:
-    """Returns the paths that changed."""
+def apply(
+    line: Line, run: str | None, *, branch: str | None = None, unfinished: bool = False, say: Say = lambda said: None
+) -> list[str]:
+    """Returns the paths that changed, from the pipeline's folder."""
     find_run(line, run)
     with line.locked():
         state = find_run(line, run)
@@ -54,11 +57,12 @@ def apply(line: Line, run: str | None, *, branch: str | None = None, unfinished:
                 f"run {state.id} has not succeeded: it is {state.status}",
                 f"Finish it with `{line.command('up')}`, or take what its successful stages did with --unfinished.",
             )
-        repo, result = Repo.open(line.pipeline.parent), _result(line, state)
+        result = _result(line, state)
+        repo = Repo.holding(line.pipeline.parent, state.origin.tree, result.tree)
         record: dict[str, object] = {"run": state.id, "tree": result.tree}
-        if branch:
+        if branch is not None:
             message = f"{state.sitting.get('name') or line.pipeline.name}: {', '.join(_writers(state))}\n"
-            paths = commit_to_branch(repo, state.base, result, branch, message)
+            paths = commit_to_branch(repo, state.base, result, branch, message, say)
         else:
             paths = apply_to_checkout(repo, state.origin, result, line.command("apply"))
             if result.tree != state.base.tree:
@@ -66,7 +70,7 @@ def apply(line: Line, run: str | None, *, branch: str | None = None, unfinished:
                 record |= {"digest": state.ending["digest"], "vars": state.sitting["vars_digest"]}
         with closing(Log(line.applied)) as log:
             log.append(record)
-        return paths
+        return relative(state, paths)
 
 
 def _writers(state: RunState) -> list[str]:

@@ -67,6 +67,8 @@ class TerminalAsker:
                     say(_diff(self._line, ask, "-p") or "No file has changed so far.")
                 elif typed.lower() in ("l", "later"):
                     break
+                elif typed:
+                    say(f"That is none of the answers. To pass, type only: {' or '.join(ask['choices']) or 'y'}")
         return None
 
 

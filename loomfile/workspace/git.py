@@ -50,19 +50,22 @@ def nul_joined(paths: Iterable[str]) -> bytes:
 
 
 class Git:
-    def __init__(self, cwd: Path, env: Mapping[str, str] | None = None, hold: Sequence[int] = ()) -> None:
+    def __init__(
+        self, cwd: Path, env: Mapping[str, str] | None = None, hold: Sequence[int] = (), options: Sequence[str] = ()
+    ) -> None:
         self.cwd = cwd
         self.env = {**inherited_environment(), "LC_ALL": "C", **(env or {})}
         self.hold = hold  # locks that must last as long as git does, even if loom is killed
+        self.options = options
 
     def with_env(self, **env: str) -> "Git":
-        return Git(self.cwd, self.env | env, self.hold)
+        return Git(self.cwd, self.env | env, self.hold, self.options)
 
     def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         try:
             # In a session of its own, Ctrl-C cannot stop it half-way.
             done = subprocess.run(
-                ("git", *OPTIONS, *args),
+                ("git", *OPTIONS, *self.options, *args),
                 input=stdin,
                 capture_output=True,
                 cwd=self.cwd,

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from loomfile.workspace.base import Say, Workspace, digest_files
 from loomfile.workspace.git import Git
 from loomfile.workspace.globs import Globs
 from loomfile.workspace.repo import Repo, extend
-from loomfile.workspace.scan import index_copy, scan, untracked_matching
+from loomfile.workspace.scan import ignored_paths, index_copy, scan, untracked_matching
 
 QUICK_LOOK_ENTRIES = 300  # past this git is the faster way to see that nothing changed
 CLOCK_TICK_NS = 20_000_000  # a file can change twice within one tick of the file system's clock
@@ -32,6 +32,7 @@ class InPlace(Workspace):
         self._cleanup = ExitStack()
         self._seen: Files | None = None
         self._stats: list[object] | None = None
+        self._ignored: Collection[str] = ()  # at the start: a stage that rewrites .gitignore must not expose `.env`
 
     @cached_property
     def _git(self) -> Git:
@@ -44,7 +45,9 @@ class InPlace(Workspace):
     def checkout(self) -> Files:
         stats = _quick_look(self.root)
         if self._seen is None or stats is None or stats != self._stats:
-            tree = scan(self._git)
+            tree = scan(self._git, self._ignored)
+            if self._seen is None:
+                self._ignored = frozenset(ignored_paths(self._git)[0])
             if self._seen is None or tree != self._seen.tree:
                 self._seen = Files(tree, self.repo.commit(tree, "checkout"))
             self._stats = stats

@@ -1,9 +1,12 @@
 """Bringing a run's result home: into the checkout, or onto a new branch."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Files
+from loomfile.workspace.base import Say
 from loomfile.workspace.repo import SNAPSHOT_AUTHOR, Repo
 from loomfile.workspace.scan import snapshot_checkout
 
@@ -17,14 +20,41 @@ def apply_to_checkout(repo: Repo, origin: Files, result: Files, retry: str) -> l
             f"the run and your checkout both changed {', '.join(merge.conflicts)}; nothing was applied",
             f"Put the run's changes on a branch with `{retry} --branch NAME`, or undo yours and apply again.",
         )
+    changes = repo.differences(now.tree, merge.tree)
+    for path in changes:
+        if obstacle := _obstacle(repo.root, path, changes):
+            raise LoomError(
+                f"{obstacle}; nothing was applied",
+                f"Clear that and apply again, or put the run's changes on a branch with `{retry} --branch NAME`.",
+            )
     if patch := repo.diff(now.tree, merge.tree, "-p", "--binary", "--no-renames"):
         done = repo.git.attempt("apply", "--whitespace=nowarn", "--no-ignore-whitespace", stdin=patch)
         if done.returncode:
             raise LoomError(f"git refused the changes: {os.fsdecode(done.stderr).strip()}", "Clear that and retry.")
-    return list(repo.differences(now.tree, merge.tree))
+    return list(changes)
 
 
-def commit_to_branch(repo: Repo, base: Files, result: Files, branch: str, message: str) -> list[str]:
+def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
+    """`git apply` meets these only when it has written, or deleted, part of the files."""
+    place = next(up for up in Path(path).parents if os.path.lexists(root / up))
+    if (root / place).is_symlink() or not (root / place).is_dir():
+        return None if str(place) in changes else f"{place} is ignored, and in the way of {path}"
+    if not os.access(root / place, os.W_OK):
+        return f"the folder of {path} is read-only"
+    if not changes[path].endswith("A"):
+        return None if os.path.lexists(root / path) else f"{path} is outside your sparse checkout"
+    if not os.path.lexists(root / path) or any(str(up) in changes for up in Path(path).parents):
+        return None
+    # A folder that the changes empty makes way for a file.
+    leaving = {left for one in changes if one.startswith(f"{path}/") for left in (root / one, *(root / one).parents)}
+    if stays := next((one for one in (root / path, *(root / path).rglob("*")) if one not in leaving), None):
+        return f"{stays.relative_to(root)} is ignored, and in the way of the run's {path}"
+    return None
+
+
+def commit_to_branch(
+    repo: Repo, base: Files, result: Files, branch: str, message: str, say: Say = lambda said: None
+) -> list[str]:
     """The run's changes and none of the user's, on top of the commit that the run began at."""
     ref = f"refs/heads/{branch}"
     if branch.startswith("-") or branch == "HEAD" or repo.git.optional("check-ref-format", ref) is None:
@@ -41,15 +71,10 @@ def commit_to_branch(repo: Repo, base: Files, result: Files, branch: str, messag
     paths = list(repo.differences(start, merge.tree))
     if not paths:
         return []
-    # Stages' own commits are kept unless they took in uncommitted work of the user's.
-    theirs = repo.differences(start, base.tree).keys() | repo.differences(start, base.staged or start).keys()
-    own_commits = result.head and base.head and result.head != base.head
-    tip = base.head
-    if own_commits:
-        touched = repo.git.fields(
-            "log", "-z", "-m", "--format=", "--name-only", "--no-renames", f"{tip}..{result.head}"
-        )
-        tip = tip if theirs & set(touched) else result.head
+    tip = result.head or base.head
+    if tip and tip != base.head and (why := _objection_to_commits(repo, base, tip, result)):
+        say(f"The stages' commits {why}, so their changes go on the branch as one commit.")
+        tip = base.head
     if _tree_of(repo, tip) != merge.tree:
         git = repo.git
         if git.optional("var", "GIT_AUTHOR_IDENT") is None or git.optional("var", "GIT_COMMITTER_IDENT") is None:
@@ -58,6 +83,15 @@ def commit_to_branch(repo: Repo, base: Files, result: Files, branch: str, messag
         tip = git("commit-tree", *sign, *(("-p", tip) if tip else ()), merge.tree, stdin=os.fsencode(message))
     repo.git("update-ref", ref, str(tip), "")
     return paths
+
+
+def _objection_to_commits(repo: Repo, base: Files, tip: str, result: Files) -> str | None:
+    if base.head and repo.git.optional("merge-base", "--is-ancestor", base.head, tip) is None:
+        return "do not build on the commit that the run began at"
+    start, touched = _tree_of(repo, base.head), repo.touched(base.head, tip)
+    if any(touched & repo.differences(start, tree).keys() for tree in (base.tree, base.staged or start)):
+        return "hold uncommitted work of yours"
+    return "hold artifacts" if touched & result.artifacts.keys() else None
 
 
 def _tree_of(repo: Repo, commit: str | None) -> str:

@@ -40,6 +40,8 @@ class Pool:
     def _free(self, provisions: Provisions, files: Files, prefer: str) -> Iterator[Worktree]:
         """Best first: the one asked for, one that holds these files, one that is set up alike, a new one."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (self.folder / ".gitignore").exists():  # CI systems often keep the cache inside the checkout
+            (self.folder / ".gitignore").write_text("*\n")
         preferred = [Path(prefer).parent] if Path(prefer).parent.parent == self.folder else []
         mine = sorted(self._mine, key=lambda slot: self._mine[slot].holds != files)
         for slots in (preferred, mine):

@@ -5,12 +5,12 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.model.errors import UsageError
+from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Artifact, Change, Files
 from loomfile.workspace.git import Git, GitError, nul_joined
 
@@ -22,6 +22,7 @@ SNAPSHOT_AUTHOR = {
 }
 # Outside git there is often no .gitignore to name these.
 SHADOW_EXCLUDES = "__pycache__/\nnode_modules/\n.venv/\n.DS_Store\n"
+SHADOW = ".loom/files.git"
 SUBMODULE = "160000"
 
 
@@ -41,6 +42,7 @@ class Repo:
         self.common_dir = common_dir
         self._author = git.with_env(**SNAPSHOT_AUTHOR)
         self.listing = lru_cache(maxsize=4)(self._listing)
+        self.folders = lru_cache(maxsize=4)(self._folders)
         self.differences = lru_cache(maxsize=64)(self._differences)
 
     @classmethod
@@ -53,18 +55,45 @@ class Repo:
             return cls(Git(root), folder, git_dir, common_dir)
         if b"not a git repository (or any" not in found.stderr:
             raise UsageError(f"git cannot open this repository: {os.fsdecode(found.stderr).strip()}")
-        shadow = folder / ".loom" / "files.git"
+        shadow = folder / SHADOW
         if not (shadow / "info" / "exclude").exists():
             shadow.parent.mkdir(mode=0o700, exist_ok=True)
             Git(folder)("init", "--quiet", "--bare", "--template=", str(shadow))
             (shadow / "info").mkdir(exist_ok=True)
             (shadow / "info" / "exclude").write_text(SHADOW_EXCLUDES)
+        return cls._shadow(folder)
+
+    @classmethod
+    def _shadow(cls, folder: Path) -> "Repo":
+        shadow = folder / SHADOW
         return cls(Git(folder, {"GIT_DIR": str(shadow), "GIT_WORK_TREE": str(folder)}), folder, None, shadow)
+
+    @classmethod
+    def holding(cls, folder: Path, *trees: str) -> "Repo":
+        """For reading a past run, which may date from before the folder's `git init`."""
+        for repo in (cls.open(folder), cls._shadow(folder.resolve())):
+            if all(repo.git.optional("cat-file", "-e", tree) is not None for tree in trees):
+                return repo
+        raise LoomError(
+            "that run's snapshots are gone from the repository",
+            "They are kept under refs/loom/, which a clone does not copy. `loom up` makes new ones.",
+        )
 
     def require_merge_tree(self) -> None:
         version = self.git("version")
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 38):
             raise UsageError(f"worktrees need git 2.38 or later, and this is {version}", "Upgrade git.")
+
+    @cached_property
+    def worktree_options(self) -> tuple[str, ...]:
+        """With `autocrlf=true`, a script that one stage wrote would reach the next with CRLF."""
+        crlf = self.git.optional("config", "--type=bool", "core.autocrlf") == "true"
+        return ("-c", "core.fileMode=true", *(("-c", "core.autocrlf=input") if crlf else ()))
+
+    def touched(self, old: str | None, new: str) -> set[str]:
+        """The paths that any of the commits from one to the other changes."""
+        options = ("-z", "-m", "--root", "--format=", "--name-only", "--no-renames")
+        return set(self.git.fields("log", *options, f"{old}..{new}" if old else new, "--"))
 
     def commit(self, tree: str, label: str, *parents: str) -> str:
         """The label keeps apart two stages that made the same change."""
@@ -75,6 +104,11 @@ class Repo:
         """Path to "MODE TYPE ID"."""
         entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rz", "--full-tree", tree))
         return {path: entry for entry, _, path in entries}
+
+    def _folders(self, tree: str) -> list[str]:
+        """Submodules aside."""
+        entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rdz", "--full-tree", tree))
+        return [path for entry, _, path in entries if not entry.startswith(SUBMODULE)]
 
     def _differences(self, old: str, new: str) -> dict[str, str]:
         """Path to its new "MODE ID STATUS". A rename counts under both its names."""

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +19,11 @@ MAX_UNTRACKED_BYTES = 2 << 30
 
 def is_looms_own(path: str) -> bool:
     return "loom" in path and bool(LOOMS_OWN.search(path))
+
+
+def is_among(path: str, paths: Collection[str]) -> bool:
+    """Those that end in `/` stand for all that is inside them."""
+    return bool(paths) and (path in paths or any(f"{up}/" in paths for up in Path(path).parents))
 
 
 def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
@@ -44,15 +49,19 @@ def _is_submodule(folder: Path, name: str) -> bool:
 
 def record(git: Git, changed: list[str], added: list[str]) -> str:
     # A file that became a folder, or lies beyond a new symlink, has to leave before others can enter.
-    gone = [path for path in changed if _is_gone(git.cwd, path)]
+    gone = [path for path in changed if is_gone(git.cwd, path)]
     if gone:
         git("update-index", "-z", "--force-remove", "--stdin", stdin=nul_joined(gone))
     if paths := [*set(changed).difference(gone), *added]:
         git("update-index", "-z", "--add", "--remove", "--replace", "--stdin", stdin=nul_joined(paths))
-    return git("write-tree")
+    if (tree := git.optional("write-tree")) is None:
+        # In the middle of a conflict, a file that equals its one side is unmerged without being modified.
+        unmerged = {entry.partition("\t")[2] for entry in git.fields("ls-files", "-z", "--unmerged")}
+        git("update-index", "-z", "--add", "--remove", "--stdin", stdin=nul_joined(unmerged))
+    return tree or git("write-tree")
 
 
-def _is_gone(root: Path, path: str) -> bool:
+def is_gone(root: Path, path: str) -> bool:
     parent = (root / path).parent
     return not os.path.lexists(root / path) or parent.resolve() != parent
 
@@ -76,12 +85,12 @@ def _unhide_edits(git: Git) -> None:
             git("update-index", "-z", option, "--stdin", stdin=present)
 
 
-def scan(git: Git, leave_out: Callable[[str], bool] = is_looms_own) -> str:
+def scan(git: Git, hidden: Collection[str] = ()) -> str:
     """The user's own folder, as a tree."""
     changed, untracked = unrecorded(git, "--exclude-standard", "--exclude=.loom/")
-    added = [path for path in files_within(git.cwd, untracked) if not leave_out(path)]
+    added = [path for path in files_within(git.cwd, untracked) if not is_looms_own(path) and not is_among(path, hidden)]
     _refuse_bulk(git.cwd, added)
-    return record(git, [path for path in changed if not leave_out(path)], added)
+    return record(git, [path for path in changed if not is_looms_own(path)], added)
 
 
 def _refuse_bulk(root: Path, paths: list[str]) -> None:

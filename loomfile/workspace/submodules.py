@@ -16,24 +16,36 @@ def populate(repo: Repo, tree: str, root: Path) -> None:
     if not (root / ".gitmodules").exists():
         return
     for path, commit in _submodules(repo.listing(tree)).items():
-        if not (repo.root / path / ".git").exists():
-            continue
-        if not (root / path / ".git").exists():
+        in_checkout = (repo.root / path / ".git").exists()
+        if not (root / path / ".git").exists():  # `workspace.setup` may have fetched one that the checkout lacks
             remove(root / path)
+            if not in_checkout:
+                (root / path).mkdir(parents=True)
+                continue
             Git(root)("clone", "--quiet", "--shared", "--no-checkout", str(repo.root / path), path)
         git = Git(root / path)
         git("checkout", "--quiet", "--force", "--detach", commit)
         git("clean", "-ffdq")
-        populate(Repo(Git(repo.root / path), repo.root / path, None, repo.common_dir), commit, root / path)
+        if in_checkout:
+            populate(Repo(Git(repo.root / path), repo.root / path, None, repo.common_dir), commit, root / path)
+
+
+def _is_edited(folder: Path, commit: str) -> bool:
+    if not (folder / ".git").exists():
+        return folder.is_dir() and any(folder.iterdir())
+    git = Git(folder)
+    return git("rev-parse", "HEAD") != commit or bool(git("status", "--porcelain", "--untracked-files=normal"))
+
+
+def edited(repo: Repo, tree: str, root: Path) -> list[str]:
+    if not (root / ".gitmodules").exists():
+        return []
+    return [path for path, commit in _submodules(repo.listing(tree)).items() if _is_edited(root / path, commit)]
 
 
 def refuse_edits(repo: Repo, tree: str, root: Path) -> None:
-    if not (root / ".gitmodules").exists():
-        return
-    for path, commit in _submodules(repo.listing(tree)).items():
-        git = Git(root / path)
-        if (root / path / ".git").exists() and (git("rev-parse", "HEAD") != commit or git("status", "-s")):
-            raise GitError(
-                f"it changed the submodule {path}, and loom carries no changes inside a submodule",
-                "Run a pipeline in the submodule itself, or set `workspace: {mode: in-place}`.",
-            )
+    if paths := edited(repo, tree, root):
+        raise GitError(
+            f"it changed the submodule {paths[0]}, and loom carries no changes inside a submodule",
+            "Run a pipeline in the submodule itself, or set `workspace: {mode: in-place}`.",
+        )

@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +18,12 @@ from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.globs import Globs
-from loomfile.workspace.repo import Repo
+from loomfile.workspace.repo import SUBMODULE, Repo
 from loomfile.workspace.scan import (
     files_within,
     ignored_paths,
+    is_among,
+    is_gone,
     is_looms_own,
     record,
     unrecorded,
@@ -63,7 +65,8 @@ class Worktree:
         self.kept = frozenset((*state.get("copied", ()), *state.get("made", ())))
         self._above_kept = {f"{parent}/" for path in self.kept for parent in Path(path).parents}
         self._git_dir = Path(state.get("git_dir", self.slot / "missing"))
-        self._real = Git(self.root, {"GIT_DIR": str(self._git_dir), "GIT_WORK_TREE": str(self.root)}, self.hold)
+        located = {"GIT_DIR": str(self._git_dir), "GIT_WORK_TREE": str(self.root)}
+        self._real = Git(self.root, located, self.hold, self.repo.worktree_options)
         self._git = self._real.with_env(GIT_INDEX_FILE=str(self.slot / "index"))
 
     def _save(self, **changes: Any) -> None:
@@ -92,20 +95,41 @@ class Worktree:
         if self._state.get("setup") != wanted.setup:
             self._save(setup=wanted.setup, made=[], set_up=None)
         if self._state.get("copy") != wanted.copy:
-            self._save(copy=None, copied=[])
+            self._save(copy=None, copied=[], stamps={})
         self._git("read-tree", "--reset", "-u", files.tree)
         for path in unrecorded(self._git, "--directory")[1]:
             self._clear(path)
         submodules.populate(self.repo, files.tree, self.root)
-        if self._state.get("copy") != wanted.copy:
-            for path in wanted.copied:
-                (self.root / path).parent.mkdir(parents=True, exist_ok=True)
-                remove(self.root / path)
-                shutil.copy2(self.repo.root / path, self.root / path, follow_symlinks=False)
-            self._save(copy=wanted.copy, copied=list(wanted.copied))
+        self._copy_in()
         if files.artifacts:
             self.repo.write_artifacts(files.artifacts, self.root)
         self._arrange_git(files)
+
+    def _copy_in(self) -> None:
+        wanted, spoilt = self.provisions, self._spoilt_copies()
+        for path in spoilt:
+            (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+            remove(self.root / path)
+            with suppress(FileNotFoundError):  # the user has deleted it since the run began
+                shutil.copy2(self.repo.root / path, self.root / path, follow_symlinks=False)
+        if spoilt or self._state.get("copy") != wanted.copy:
+            old, stamps = self._state.get("stamps", {}), self._stamps(wanted.copied)
+            undone = any(stamps.get(path) != stamp for path, stamp in old.items())  # setup had edited one
+            set_up = None if undone else self._state.get("set_up")
+            self._save(copy=wanted.copy, copied=list(wanted.copied), stamps=stamps, set_up=set_up)
+
+    def _spoilt_copies(self) -> list[str]:
+        """Those that were never made, or that a stage has changed or deleted."""
+        old = self._state.get("stamps", {})
+        return [path for path, stamp in self._stamps(self.provisions.copied).items() if old.get(path) != stamp]
+
+    def _stamps(self, paths: Sequence[str]) -> dict[str, str]:
+        stamps = dict.fromkeys(paths, "")
+        for path in paths:
+            with suppress(OSError):
+                stat = os.lstat(f"{self.root}/{path}")
+                stamps[path] = f"{stat.st_mode} {stat.st_size} {stat.st_mtime_ns}"
+        return stamps
 
     def _arrange_git(self, files: Files) -> None:
         if not files.head:
@@ -150,7 +174,7 @@ class Worktree:
         self._adopt({})
 
     def _is_kept(self, path: str) -> bool:
-        return bool(self.kept) and (path in self.kept or any(f"{up}/" in self.kept for up in Path(path).parents))
+        return is_among(path, self.kept)
 
     def _clear(self, path: str) -> None:
         if self._is_kept(path) or path.rstrip("/") in self.kept:
@@ -167,10 +191,11 @@ class Worktree:
         if not self.root.is_dir():
             raise GitError("it deleted its own worktree, so its changes are gone")
         submodules.refuse_edits(self.repo, before.tree, self.root)
-        after = self._read_git(before)
+        self._remove_nested(self.repo.folders(before.tree), say)
+        after = self._without_kept(before, self._read_git(before), say)
         if entered and after == before and not before.artifacts and artifacts is None:
             changed, others = unrecorded(self._git, "--directory")
-            if not changed and all(map(self._is_kept, others)):
+            if not changed and all(map(self._is_kept, others)) and self._is_sound() and not self._spoilt_copies():
                 self.holds = entered
                 return Change.none(before)
 
@@ -179,10 +204,8 @@ class Worktree:
 
         changed, others = unrecorded(self._git, "--exclude-standard")
         others = [path for path in others if not self._is_kept(path)]
-        added = list(files_within(self.root, others))
-        for nested in (path for path in others if path.endswith("/")):
-            say(f"{nested} is a nested git repository: its files travel, and its .git does not")
-            remove(self.root / nested / ".git")
+        added = [*files_within(self.root, others), *self._forced(before, after)]
+        self._remove_nested([path[:-1] for path in others if path.endswith("/")], say)
         ordinary = [[p for p in paths if not is_artifact(p) and not is_looms_own(p)] for paths in (changed, added)]
         after = after._replace(tree=record(self._git, *ordinary))
         if artifacts is not None or before.artifacts:
@@ -191,6 +214,37 @@ class Worktree:
             found = {path for path in found if is_artifact(path) and not (self.root / path).is_dir()}
             after = after._replace(artifacts=self.repo.read_artifacts(self._real, found, before.artifacts))
         return self.repo.change(before, after, label)
+
+    def _forced(self, before: Files, after: Files) -> list[str]:
+        """A file that the stage put in git's index travels, ignored or not."""
+        if not after.staged or after.staged == before.staged:
+            return []
+        new = self.repo.differences(before.tree, after.staged).items()
+        files = [path for path, entry in new if entry.endswith("A") and not entry.startswith(SUBMODULE)]
+        return [path for path in files if not is_gone(self.root, path) and not self._is_kept(path)]
+
+    def _remove_nested(self, folders: Sequence[str], say: Say) -> None:
+        for folder in folders:
+            nested = f"{self.root}/{folder}/.git"
+            if os.path.lexists(nested) and os.path.realpath(nested) == nested:  # never beyond a symlink
+                say(f"{folder}/ is a nested git repository: its files travel, and its .git does not")
+                remove(Path(nested))
+
+    def _without_kept(self, before: Files, after: Files, say: Say) -> Files:
+        """`git add -A` takes in what `copy` and `setup` made, once .gitignore no longer names it."""
+        if not self.kept or after == before:
+            return after
+
+        def leaked(paths: Iterable[str]) -> list[str]:
+            return sorted(p for p in paths if self._is_kept(p) and p not in self.repo.listing(before.tree))
+
+        if after.head and after.head != before.head and (paths := leaked(self.repo.touched(before.head, after.head))):
+            say(f"its commits hold {paths[0]}, from workspace.copy or setup, so its changes travel uncommitted")
+            return before
+        if after.staged and (paths := leaked(self.repo.differences(before.tree, after.staged))):
+            self._real("update-index", "-z", "--force-remove", "--stdin", stdin=nul_joined(paths))
+            return after._replace(staged=self._real("write-tree"))
+        return after
 
     def _read_git(self, files: Files) -> Files:
         """With what the stage committed or staged."""
@@ -218,7 +272,8 @@ class Worktree:
         self.holds = None
 
     def needs_setup(self, wanted: str) -> bool:
-        if self._state.get("set_up") == wanted and all(os.path.lexists(self.root / p) for p in self.kept):
+        made = self._state.get("made", ())
+        if self._state.get("set_up") == wanted and all(os.path.lexists(self.root / path) for path in made):
             return False
         self._save(set_up=None)  # one that is cut short counts for nothing
         return True
@@ -227,7 +282,7 @@ class Worktree:
         entered, self.holds = self.holds, None
         foreign = {*self._state.get("copied", ()), *(entered.artifacts if entered else ())}
         made = [path for paths in ignored_paths(self._git) for path in paths if path not in foreign]
-        self._save(set_up=wanted, made=made)
+        self._save(set_up=wanted, made=made, stamps=self._stamps(self.provisions.copied))
 
     def claim(self, owner: Path | None) -> None:
         (self.slot / "claim").unlink(missing_ok=True)

@@ -5,14 +5,15 @@ from functools import cached_property
 from pathlib import Path
 
 from loomfile.model.files import Change, Files
+from loomfile.workspace import submodules
 from loomfile.workspace.base import Workspace, digest_files
 from loomfile.workspace.pool import Pool
 from loomfile.workspace.repo import Repo, extend
-from loomfile.workspace.scan import ignored_paths, snapshot_checkout, untracked_matching
+from loomfile.workspace.scan import ignored_paths, is_among, is_looms_own, snapshot_checkout, untracked_matching
 from loomfile.workspace.worktree import Provisions, Worktree
 
 # Tools make these again for themselves, so a stage that lacks one has not failed for it.
-CACHES = ("__pycache__/", "_cache/", ".cache/", ".loom/", ".idea/", ".vscode/", ".hypothesis/", ".egg-info/")
+CACHES = ("__pycache__/", "_cache/", ".cache/", ".idea/", ".vscode/", ".hypothesis/", ".egg-info/")
 
 
 class Worktrees(Workspace):
@@ -41,6 +42,19 @@ class Worktrees(Workspace):
 
     def checkout(self) -> Files:
         return snapshot_checkout(self.repo)
+
+    def unseen(self, checkout: Files) -> list[str]:
+        """Notices of what the user may expect stages to see, and they will not."""
+        repo = self.repo
+        notes = [
+            f"stages do not see your uncommitted changes inside the submodule {path}"
+            for path in submodules.edited(repo, checkout.tree, repo.root)
+        ]
+        if repo.prefix and is_among(repo.prefix + "*", self._ignored_folders):
+            notes.append(
+                f"git ignores {repo.prefix}, so stages do not see its files, and what they write there is dropped"
+            )
+        return notes
 
     def current(self, files: Files, *, with_head: bool = False) -> Files:
         return files
@@ -111,4 +125,4 @@ class Worktrees(Workspace):
 
     @cached_property
     def _ignored_folders(self) -> list[str]:
-        return [path for path in ignored_paths(self.repo.git)[0] if path.endswith("/")]
+        return [path for path in ignored_paths(self.repo.git)[0] if path.endswith("/") and not is_looms_own(path)]

@@ -12,12 +12,28 @@ def _remap(path: str, checkout: str, worktree: str) -> str:
     real = os.path.realpath(path)
     if not os.path.isabs(path) or not (real + os.sep).startswith(checkout + os.sep):
         return path
+    if (real + os.sep).startswith(worktree + os.sep) or "site-packages" in real[len(checkout) :]:
+        return path
     environments = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)} - {checkout}
     if any((real + os.sep).startswith(prefix + os.sep) for prefix in environments if prefix.startswith(checkout)):
         return path  # a virtual environment inside the checkout
     moved = worktree + real[len(checkout) :]
-    # Ignored folders, such as a build's output, are not in the worktree.
-    return moved if os.path.exists(os.path.dirname(moved)) and "site-packages" not in moved else path
+    if os.path.exists(moved) or os.path.exists(moved + ".py") or not _is_ignored(real, checkout):
+        return moved  # what a stage has deleted must not be found in the checkout instead
+    return path
+
+
+def _is_ignored(path: str, checkout: str) -> bool:
+    """Such as a build's output, which is in no worktree."""
+    import subprocess
+
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    try:
+        return not subprocess.call(
+            ["git", "-C", checkout, "check-ignore", "-q", path], env=env, stderr=subprocess.DEVNULL
+        )
+    except OSError:
+        return False
 
 
 def _remap_installs(checkout: str, worktree: str) -> None:
