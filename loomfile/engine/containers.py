@@ -60,7 +60,7 @@ def _summed(visit: Visit, status: Status, cause: Result | None, parts: Sequence[
 def _change(visit: Visit, parts: Sequence[Result], files: Files) -> Change:
     """All that its parts did. The digest comes from theirs, so it too survives being laid on other files."""
     before = visit.inputs.files
-    done = [part.change for part in parts if part.ok and part.change.digest]
+    done = [part.change for part in parts if (part.ok or part.blocks) and part.change.digest]
     paths = {path: None for change in done for path in change.paths}
     if visit.run.in_place and done:
         before, files = done[0].before, done[-1].after
@@ -91,7 +91,7 @@ async def run_group(visit: Visit, run_graph: RunGraph) -> Result:
         results = [this.results[name] for name in this.graph.nodes]
         parts += results
         status, cause = standing(results, visit.tolerated)
-        files = await join(visit, [r.files for r in finals], this.inputs.files) if not cause else this.inputs.files
+        files = await join(visit, [r.files for r in finals], this.inputs.files) if not cause else cause.change.after
         result = _summed(visit, status, cause, parts, stages=this.results, change=_change(visit, parts, files))
         visit.inside = {**this.names, "stages": Stages(run, this, None), "vars": visit.names["vars"]}
         result = replace(result, text=handoffs.gather(run.line.blobs, finals, "text"))
@@ -179,7 +179,9 @@ async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
         )
     each = [replace(result, item=item) for result, item in zip(each, items, strict=True)]
     status, cause = standing(each, visit.scope.tolerated)
-    if not flow.sequential and not cause:
+    if cause:  # for `loom diff` alone
+        files = cause.change.after
+    elif not flow.sequential:
         files = await join(visit, [result.files for result in each], files)
     leftovers = [result for result in each if result.status in (Status.FAILED, Status.REJECTED)]
     fields: dict[str, Any] = {"files": files} if not cause else {}

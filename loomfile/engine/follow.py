@@ -103,7 +103,7 @@ class Follower:
             aside = [Stream(folder / reader.aside, reader.overhear)] if reader.aside else []
             self._sources = [Stream(folder / "stdout", reader.feed), *aside]
 
-    def _look(self, *, last: bool) -> None:
+    def look(self, *, last: bool) -> None:
         if lines := [line for source in self._sources for line in source.lines(last=last)]:
             self._journal.tell({"event": "output", "stage": self._intent.stage, "lines": lines})
 
@@ -112,12 +112,12 @@ class Follower:
         reader = self._reader
         while not (reader and (reader.hopeless or reader.over)):
             await trio.sleep(LOOK_SECONDS)
-            self._look(last=False)
+            self.look(last=False)
         await trio.sleep(0 if reader.hopeless else SECONDS_TO_EXIT)
 
     def finish(self, end: End) -> Work:
         """The work, but for its file changes."""
-        self._look(last=True)
+        self.look(last=True)
         reader, stderr = self._reader, self._blobs.take(self._folder / "stderr")
         work = self._intent._replace(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)
         if reader:

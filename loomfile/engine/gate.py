@@ -1,13 +1,12 @@
 """An approval stage. It fails closed, and an answer counts only for exactly what was shown."""
 
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 
 import trio
 
 from loomfile.engine import handoffs, support
+from loomfile.engine.people import await_answer, close_ask
 from loomfile.engine.run import Forecast
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.digest import digest
@@ -19,9 +18,6 @@ from loomfile.model.work import Work
 from loomfile.reuse import keys
 from loomfile.reuse.selection import Mode, path_of
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
-from loomfile.state.log import Record
-
-LOOK_SECONDS = 30  # the bell is the usual way to hear of an answer; a laptop's sleep stops trio's clock
 
 
 async def run_gate(visit: Visit) -> Result:
@@ -103,6 +99,7 @@ async def _ask(visit: Visit, ask_id: str, why: str) -> Answer | None:
         why=why,
         question=own.question,
         choices=own.choices,
+        via=own.via,
         revise=visit.node.revise if _revisable(visit) else None,
         handoffs=[{"stage": need.stage, "text": need.handoff} for need in visit.inputs.needs if need.handoff],
         base=run.base.tree,
@@ -112,7 +109,8 @@ async def _ask(visit: Visit, ask_id: str, why: str) -> Answer | None:
         answered=answer is not None,
     )
     if answer is None:
-        await _first_of(partial(_answer_file, visit, ask), partial(_at_terminal_or_until_idle, visit, ask))
+        give_up = trio.sleep_forever if run.people.wait else run.jobs.turns.idle
+        await await_answer(run, ask, at_terminal=visit.mode is not Mode.PASSIVE, give_up=give_up)
     return read_answer(run.line, run.id, ask_id)
 
 
@@ -150,39 +148,6 @@ async def _folder_to_try(visit: Visit, ask_id: str) -> str:
         visit.seat.leave()
 
 
-async def _first_of(*waits: Callable[[], Awaitable[None]]) -> None:
-    async with trio.open_nursery() as nursery:
-
-        async def race(wait: Callable[[], Awaitable[None]]) -> None:
-            await wait()
-            nursery.cancel_scope.cancel()
-
-        for wait in waits:
-            nursery.start_soon(race, wait)
-
-
-async def _answer_file(visit: Visit, ask: Record) -> None:
-    run = visit.run
-    while read_answer(run.line, run.id, ask["ask"]) is None:
-        left = ask["deadline"] - time.time() if "deadline" in ask else LOOK_SECONDS
-        if left <= 0:
-            leave_answer(run.line, run.id, ask["ask"], Answer(False, timed_out=True))
-        with trio.move_on_after(max(0, min(left, LOOK_SECONDS))):
-            await run.people.rung.wait()
-
-
-async def _at_terminal_or_until_idle(visit: Visit, ask: Record) -> None:
-    run, people = visit.run, visit.run.people
-    if people.asker and visit.mode is not Mode.PASSIVE:
-        async with people.terminal:
-            answer = await people.asker(ask)
-        if answer:
-            if not leave_answer(run.line, run.id, ask["ask"], answer):
-                visit.say("someone else answered first")
-            return
-    await (trio.sleep_forever() if people.wait else run.jobs.turns.idle())
-
-
 def _record(visit: Visit, key: dict[str, str], ask_id: str, answer: Answer) -> Work:
     run = visit.run
     sends_back = not answer.approved and answer.message.strip()
@@ -203,7 +168,7 @@ def _record(visit: Visit, key: dict[str, str], ask_id: str, answer: Answer) -> W
     )
     run.store.add(work)
     run.memory.made.add(work.id)
-    run.journal.record("answer", ask=ask_id, stage=visit.name, **answer._asdict(), sync=True)
+    close_ask(run, ask_id, visit.name, answer)
     run.line.ask_marker(run.id, ask_id).unlink(missing_ok=True)
     return work
 

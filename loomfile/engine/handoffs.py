@@ -13,6 +13,7 @@ from loomfile.state.blobs import Blobs
 from loomfile.state.envelope import envelope
 
 AUTOMATIC_LIMIT = 64 * 1024
+INTRODUCTION = "Earlier stages handed on the following."
 
 
 def short_name(result: Result) -> str:
@@ -73,10 +74,13 @@ def for_prompt(run: Run, stage: str, needs: Iterable[Result], quoted: Collection
         if not isinstance(result.handoff, str) and result.handoff["size"] > AUTOMATIC_LIMIT:
             run.say_once(f"{result.stage}'s handoff is over 64 KB: it gets head, tail and the path of the whole", stage)
         body = run.line.blobs.cut(result.handoff, AUTOMATIC_LIMIT)
-        # No text can close the tag that it stands in.
-        tag = f"handoff-{result.id[:8]}" if "</handoff" in body else "handoff"
-        sections.append(f'<{tag} from="{short_name(result)}" status="{result.status}">\n{body}\n</{tag}>')
-    return ["Earlier stages handed on the following.", *sections] if sections else []
+        sections.append(section(short_name(result), result.status, body))
+    return [INTRODUCTION, *sections] if sections else []
+
+
+def section(stage: str, status: Status, body: str) -> str:
+    tag = f"handoff-{digest(body)[:8]}" if "</handoff" in body else "handoff"  # no text can close its own tag
+    return f'<{tag} from="{stage}" status="{status}">\n{body}\n</{tag}>'
 
 
 def inputs_folder(run: Run, needs: Sequence[Result]) -> Path:

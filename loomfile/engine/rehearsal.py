@@ -13,7 +13,7 @@ from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.reuse.selection import path_of
-from loomfile.spec.rehearsal import Scripted
+from loomfile.spec.rehearsal import RESOLVER, Scripted
 from loomfile.state.answers import Answer
 from loomfile.state.journal import RunState
 
@@ -28,7 +28,10 @@ class Rehearsal:
     def resume(self, state: RunState) -> None:
         calls = [job["stage"] for job in state.jobs.values() if job["kind"] != "verify"]
         self._calls.update(
-            map(self._key, [*calls, *(ask["stage"] for ask in state.asks.values() if ask.get("closed"))])
+            map(
+                self._key,
+                [*calls, *(ask["stage"] for ask in state.asks.values() if ask.get("closed") and "inside" not in ask)],
+            )
         )
 
     @property
@@ -36,11 +39,12 @@ class Rehearsal:
         return any(reply.files for key in self.entries for reply in self._replies(key))
 
     def _key(self, instance: str) -> str:
-        return instance if instance in self.entries else path_of(instance)
+        # Only an agent that settles a conflict has no entry under its name.
+        return next((key for key in (instance, path_of(instance)) if key in self.entries), RESOLVER)
 
     def _replies(self, key: str) -> tuple[Scripted, ...]:
-        # An agent that settles a conflict is no stage of the file's, and is never called in a rehearsal.
-        entry = self.entries.get(key, Scripted(fail="a rehearsal calls no agent to settle a conflict"))
+        unscripted = f"a rehearsal calls no agent to settle a conflict; script its reply as `{RESOLVER}`"
+        entry = self.entries.get(key, Scripted(fail=unscripted))
         if isinstance(entry, Scripted):
             return (entry,)
         return () if entry == "real" else entry

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -38,19 +39,33 @@ class Forecast(NamedTuple):
 
 @dataclass
 class People:
-    """How gates get their answers."""
+    """How gates and stages get their answers."""
 
     asker: Asker | None = None  # at a terminal
     wait: bool = False
     in_advance: list[tuple[str, str | None]] = field(default_factory=list)  # (stage, choice)
+    channels: Sequence[str] = ()  # those that can take an answer
     carried: Mapping[str, Record] = field(default_factory=dict)  # asks that were open when this engine began
     must_ask: dict[str, Forecast] = field(default_factory=dict)  # gates whose earlier yes will not do, by slot
     rung: trio.Event = field(default_factory=trio.Event)
+    listening: dict[Path, tuple[str, str, trio.CancelScope]] = field(default_factory=dict)
+    someone_runs: trio.Event = field(default_factory=trio.Event)
     terminal: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
 
     def ring(self) -> None:
         self.rung.set()
         self.rung = trio.Event()
+
+    @contextmanager
+    def heard_from(self, job: Path, stage: str, slot: str) -> Iterator[None]:
+        """While it runs, this job may ask questions."""
+        self.listening[job] = (stage, slot, scope := trio.CancelScope())
+        self.someone_runs.set()
+        try:
+            yield
+        finally:
+            del self.listening[job]
+            scope.cancel()
 
 
 class Run:

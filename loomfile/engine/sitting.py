@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from loomfile.engine.containers import standing
 from loomfile.engine.graph import run_graph
 from loomfile.engine.jobs import Jobs
 from loomfile.engine.joins import join
+from loomfile.engine.people import hear_questions
 from loomfile.engine.run import Run
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.errors import StageError
@@ -72,22 +73,29 @@ async def stop_open_jobs(jobs: Jobs) -> None:
         work.cancel()
 
 
-async def sit(run: Run, *, continued: bool) -> list[str]:
-    """Returns the final stages' names."""
-    finals: list[Result] = []
-    ending: dict[str, Any] = {"status": Status.CANCELLED}
-    async with attended(run.jobs, run.people.ring):
-        while True:
-            results, finals = await _evaluate(run)
-            outcome = await _outcome(run, results, finals, continued)
-            asks = run.journal.state.open_asks.values()
-            answered = any(read_answer(run.line, run.id, ask["ask"]) for ask in asks)
-            if outcome["status"] is not Status.WAITING or not answered:
-                break
-        await _settle_strays(run)
-        ending = outcome
-    _close(run, ending)
-    return [result.stage for result in finals]
+async def sit(run: Run, *, continued: bool, beside: Callable[[], Awaitable[None]] | None = None) -> None:
+    """`beside` runs throughout, and is waited for after the run's last event."""
+    async with trio.open_nursery() as nursery:
+        if beside:
+            nursery.start_soon(beside)
+        ending: dict[str, Any] = {"status": Status.CANCELLED}
+        async with attended(run.jobs, run.people.ring), trio.open_nursery() as listeners:
+            listeners.start_soon(hear_questions, run)
+            with run.jobs.guarded():
+                outcome = await _go_as_far_as_possible(run, continued)
+                await _settle_strays(run)
+            ending = outcome
+            listeners.cancel_scope.cancel()
+        _close(run, ending)
+
+
+async def _go_as_far_as_possible(run: Run, continued: bool) -> dict[str, Any]:
+    while True:
+        outcome = await _outcome(run, *await _evaluate(run), continued)
+        asks = run.journal.state.open_asks.values()
+        answered_meanwhile = any(read_answer(run.line, run.id, ask["ask"]) for ask in asks)
+        if outcome["status"] is not Status.WAITING or not answered_meanwhile:
+            return outcome
 
 
 async def foresee_all(run: Run) -> None:
@@ -109,7 +117,7 @@ async def _outcome(run: Run, results: list[Result], finals: list[Result], contin
     if partial and status in (Status.PENDING, Status.SUCCEEDED):
         # A run that was under way stays open for the rest of its stages.
         status = Status.PENDING if continued else Status.SUCCEEDED
-    outcome: dict[str, Any] = {"status": status, **({"partial": True} if partial else {})}
+    outcome: dict[str, Any] = {"status": status, "partial": partial or None, "finals": [r.stage for r in finals]}
     if run.in_place:
         return outcome
     node = replace(next(iter(run.pipeline.graph.nodes.values())), name="result", path="result")

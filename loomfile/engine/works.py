@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import trio
+
 from loomfile.engine import handoffs, support
 from loomfile.engine.run import Forecast
 from loomfile.engine.visit import Unsettled, Visit
@@ -18,6 +20,8 @@ from loomfile.process.jobs import Job
 from loomfile.reuse import keys
 from loomfile.reuse.recall import Wanted
 from loomfile.reuse.selection import Mode, path_of
+from loomfile.state.mailbox import VARIABLE as MAILBOX
+from loomfile.state.mailbox import Mailbox
 from loomfile.workspace.base import Place
 
 
@@ -100,7 +104,8 @@ async def _take_over(visit: Visit, wanted: Wanted) -> None:
         visit.say(f"stopping the process that an earlier `loom up` left: {why}")
     else:
         visit.start("taken over from an earlier `loom up`")
-    await run.jobs.settle(wanted.slot, stop=bool(why))
+    with run.people.heard_from(run.line.job(intent.id), visit.name, visit.slot):
+        await run.jobs.settle(wanted.slot, stop=bool(why))
 
 
 def _keep(visit: Visit, work: Work, wanted: Wanted) -> Work:
@@ -174,6 +179,8 @@ async def _execute(visit: Visit, intent: Work, command: Command, place: Place, c
         (folder / name).write_bytes(content)
     env = support.environment(run, visit.name, place, {**visit.env, **command.env})
     env["LOOM_INPUTS"] = str(handoffs.inputs_folder(run, visit.inputs.needs))
+    mailbox = Mailbox.of(folder)
+    env[MAILBOX] = str(mailbox.folder)
     job = Job(folder, command.argv, cwd, env, folder / command.stdin if command.stdin else None, hold=visit.seat.locks)
     clocks = (visit.clock, *visit.scope.clocks)
     services = visit.settings.services if command.real else {}
@@ -187,7 +194,13 @@ async def _execute(visit: Visit, intent: Work, command: Command, place: Place, c
                 merge_stderr=intent.kind == "verify",
                 direct_stdout=intent.adapter is not None,
             )
-            return await run.jobs.execute(intent, job, place)
+            began = trio.current_time()
+            with run.people.heard_from(folder, visit.name, visit.slot):
+                work = await run.jobs.execute(intent, job, place)
+    if mailbox.pause_file.exists():
+        for clock in clocks:
+            clock.limit += trio.current_time() - began - work.seconds  # the time spent waiting for a person
+    return work
 
 
 def _assume(visit: Visit, wanted: Wanted, why: str) -> Work:

@@ -53,6 +53,7 @@ class Preparation:
         self.opening = decide(line, self.workspace, self.last, self.variables, options)
         if isinstance(self.workspace, Worktrees):
             self.workspace.base_tree = self.opening.base.tree
+            self.notes += self.workspace.unseen(self.opening.origin)
             if self.provisions.copy and not self.workspace.copied:
                 self.notes.append("workspace.copy matches no ignored file")
 

@@ -57,13 +57,13 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             prepared.rehearsal.resume(state)
         run = prepared.run(journal, store, people, dry=False)
         _begin(prepared, journal)
-        finals = trio.run(lambda: sit(run, continued=prepared.opening.continues is not None))
+        trio.run(lambda: sit(run, continued=prepared.opening.continues is not None))
         for stage, _ in people.in_advance:
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
             digests = {"pipeline": pipeline.digest, "base": prepared.opening.base_digest}
             write_lock(line, state, {**digests, "result": state.ending.get("digest")})
-        finished = Finished(line, state, finals, _exit_code(state, prepared.selection))
+        finished = Finished(line, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
         if len(line.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune
 

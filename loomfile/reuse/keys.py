@@ -9,7 +9,7 @@ from loomfile.model.digest import digest_bytes
 Key = Mapping[str, str]
 
 # These tell where a stage runs, not what it does.
-VOLATILE = re.compile(r"PWD|OLDPWD|SHLVL|_|TMPDIR|LOOM_(RUN|STAGE|INPUTS|CHECKOUT|WORKTREE)")
+VOLATILE = re.compile(r"PWD|OLDPWD|SHLVL|_|TMPDIR|LOOM_(RUN|STAGE|INPUTS|MAILBOX|CHECKOUT|WORKTREE)")
 WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 NEED = "need:"
 EXPLANATIONS = {
