@@ -38,7 +38,7 @@ def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
     """`git apply` meets these only when it has written, or deleted, part of the files."""
     place = next(up for up in Path(path).parents if os.path.lexists(root / up))
     if (root / place).is_symlink() or not (root / place).is_dir():
-        return None if str(place) in changes else f"{place} is ignored, and in the way of {path}"
+        return None if str(place) in changes else f"{place}, which git does not track, is in the way of {path}"
     if not os.access(root / place, os.W_OK):
         return f"the folder of {path} is read-only"
     if not changes[path].endswith("A"):
@@ -48,7 +48,7 @@ def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
     # A folder that the changes empty makes way for a file.
     leaving = {left for one in changes if one.startswith(f"{path}/") for left in (root / one, *(root / one).parents)}
     if stays := next((one for one in (root / path, *(root / path).rglob("*")) if one not in leaving), None):
-        return f"{stays.relative_to(root)} is ignored, and in the way of the run's {path}"
+        return f"{stays.relative_to(root)}, which git does not track, is in the way"
     return None
 
 
