@@ -1,0 +1,5 @@
+import os.path
+
+
+def extension(name):
+    return os.path.splitext(name)[1]

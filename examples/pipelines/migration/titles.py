@@ -1,0 +1,5 @@
+import os.path
+
+
+def title(name):
+    return os.path.basename(name).capitalize()
