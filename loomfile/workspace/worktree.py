@@ -192,7 +192,7 @@ class Worktree:
             raise GitError("it deleted its own worktree, so its changes are gone")
         submodules.refuse_edits(self.repo, before.tree, self.root)
         self._remove_nested(self.repo.folders(before.tree), say)
-        after = self._without_kept(before, self._read_git(before), say)
+        after = self._without_strays(before, self._read_git(before), say)
         if entered and after == before and not before.artifacts and artifacts is None:
             changed, others = unrecorded(self._git, "--directory")
             if not changed and all(map(self._is_kept, others)) and self._is_sound() and not self._spoilt_copies():
@@ -230,18 +230,20 @@ class Worktree:
                 say(f"{folder}/ is a nested git repository: its files travel, and its .git does not")
                 remove(Path(nested))
 
-    def _without_kept(self, before: Files, after: Files, say: Say) -> Files:
-        """`git add -A` takes in what `copy` and `setup` made, once .gitignore no longer names it."""
-        if not self.kept or after == before:
+    def _without_strays(self, before: Files, after: Files, say: Say) -> Files:
+        """`git add -A` takes in nested repositories, and what `copy` and `setup` made if it is not ignored."""
+        if after == before:
             return after
+        staged = self.repo.differences(before.tree, after.staged) if after.staged else {}
 
         def leaked(paths: Iterable[str]) -> list[str]:
-            return sorted(p for p in paths if self._is_kept(p) and p not in self.repo.listing(before.tree))
+            strays = (path for path in paths if self._is_kept(path) or staged.get(path, "").startswith(SUBMODULE))
+            return sorted(path for path in strays if path not in self.repo.listing(before.tree))
 
         if after.head and after.head != before.head and (paths := leaked(self.repo.touched(before.head, after.head))):
-            say(f"its commits hold {paths[0]}, from workspace.copy or setup, so its changes travel uncommitted")
+            say(f"its commits hold {paths[0]}, which cannot travel, so its changes go on uncommitted")
             return before
-        if after.staged and (paths := leaked(self.repo.differences(before.tree, after.staged))):
+        if paths := leaked(staged):
             self._real("update-index", "-z", "--force-remove", "--stdin", stdin=nul_joined(paths))
             return after._replace(staged=self._real("write-tree"))
         return after

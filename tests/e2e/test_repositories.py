@@ -173,7 +173,7 @@ def test_links_modes_binaries_and_odd_names_arrive_intact(project):
 
 def test_submodules_can_be_read_and_an_edit_in_one_is_a_named_error(project):
     sh(project, "git init -q ../lib; cd ../lib; echo lib > code; git add code; git commit -qm lib")
-    sh(project, "for name in lib absent; do git -c protocol.file.allow=always submodule -q add ../lib $name; done")
+    sh(project, "for name in lib absent; do git -c protocol.file.allow=always submodule -q add ~/lib $name; done")
     sh(project, "git commit -qm libs; git submodule -q deinit absent; git config status.showUntrackedFiles no")
     project.pipeline("""
         stages:

@@ -164,7 +164,10 @@ def test_no_wreckage_outlives_its_stage(project):
     project.pipeline("""
         x-sound: &sound test "$(git -C src log --format=%s)" = "$(printf 'work\\nwork')"; test ! -e new/.git
         stages:
-          nested: {run: "git init -q new; echo inner > new/file"}
+          nested:
+            run: |
+              git init -q new; echo inner > new/file
+              for folder in new .; do git -C $folder add -A; git -C $folder commit -qm nested; done
           check-1: {needs: nested, run: *sound}
           tracked: {needs: check-1, run: "git init -q src"}
           check-2: {needs: tracked, run: *sound}
