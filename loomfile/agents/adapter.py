@@ -28,6 +28,21 @@ class Call(NamedTuple):
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
     root: Path | None = None  # the top of the workspace, where cwd is below it
 
+    @property
+    def above(self) -> tuple[Path, ...]:
+        """The root, if the CLI must be told of it."""
+        return (self.root,) if self.root and self.root != self.cwd else ()
+
+    @property
+    def outside(self) -> tuple[Path, ...]:
+        """The readable folders that the agent does not work in, and so may not edit."""
+        return tuple(folder for folder in self.readable if not self.cwd.is_relative_to(folder))
+
+    artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
+    ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated
+    repeated: bool = False  # the ticket was given before, to a call that was lost or in doubt
+    own_files: tuple[str, ...] = ()  # the pipeline's YAML and prompt files, from the top of the workspace
+
 
 class Launch(NamedTuple):
     argv: tuple[str, ...]  # the first is the executable
@@ -49,6 +64,7 @@ class Reply(NamedTuple):
     failure: Reason | None = None
     error: str = ""
     hint: str = ""
+    in_doubt: bool = False  # it failed here, but the work may be going on elsewhere
     session_lost: bool = False  # it failed because the conversation to continue is unknown
 
 
@@ -58,8 +74,15 @@ class Reader(Protocol):
     hopeless: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
     over: bool  # the CLI has given its verdict: if it does not exit soon, stop it and keep the reply
 
+    @property
+    def aside(self) -> str | None:
+        """Another file in the scratch folder to follow, such as "stderr"."""
+
     def feed(self, line: bytes) -> list[str]:
         """Take one line; return what the agent was seen doing, a short line each."""
+
+    def overhear(self, line: bytes) -> list[str]:
+        """The same for a line of `aside`."""
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         """The verdict. Success needs exit 0 and a good end to the stream."""

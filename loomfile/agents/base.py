@@ -15,6 +15,7 @@ class Builtin:
     install: str
     login_probe: tuple[str, ...] | None = None
     efforts: ClassVar[Sequence[str] | None] = None  # None: the levels depend on the model
+    no_effort: str | None = None  # why `effort` cannot be set at all
     refused: ClassVar[Mapping[str, str]]  # space-separated flags: why not
     refused_if_read_only: ClassVar[Mapping[str, str]] = {}
 
@@ -22,6 +23,7 @@ class Builtin:
         flags = flags_of(settings)
         read_only = self.refused_if_read_only if settings.get("permissions") == "read-only" else {}
         return [
+            *([("effort", self.no_effort)] if self.no_effort and settings.get("effort") else []),
             *(unknown_effort(self.name, settings.get("effort"), self.efforts) if self.efforts else []),
             *stray_word(self.name, flags),
             *refused_flags(self.name, flags, {**self.refused, **read_only}),

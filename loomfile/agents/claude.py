@@ -18,7 +18,7 @@ from loomfile.agents.settings import (
     unicode,
     use,
 )
-from loomfile.agents.stream import EventReader, Fields, flag_in, since
+from loomfile.agents.stream import EventReader, Fields, flag_in
 from loomfile.model.usage import Usage
 
 _REFUSED = {
@@ -60,7 +60,7 @@ class Claude(Builtin):
             *option("--resume", call.session),
             *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
             *option("--json-schema", schema if len(schema) <= MAX_ARGUMENT_BYTES else None),
-            *option("--add-dir", call.root if call.root != call.cwd else None),
+            *(f"--add-dir={folder}" for folder in call.above),
             *permission_flags(call),
             *call.flags,
         ]
@@ -87,8 +87,7 @@ class _Reader(EventReader):
     unknown_session = "No conversation found"
 
     def __init__(self, earlier: Usage) -> None:
-        super().__init__()
-        self._earlier = earlier
+        super().__init__(earlier)
         self._init = Fields()
         self._result = Fields()
         self._prose: list[str] = []  # the latest texts with no work between them
@@ -154,17 +153,19 @@ class _Reader(EventReader):
         # With a schema, `result` is the JSON or the answer to a reminder; the prose came earlier.
         typed = _ANSWER_TOOL in self._init.values("tools") or "structured_output" in result.raw
         prose, final = "\n\n".join(self._prose), result.text("result") if self.succeeded else ""
-        totals = self._totals()
-        return Reply(
-            text=(prose or final) if typed else (final or prose),
-            structured=result.raw.get("structured_output"),
-            session=self._init.text("session_id") or None,
-            usage=since(self._earlier, totals),
-            totals=self._earlier if totals == Usage() else totals,
-            model=self._init.text("model") or None,
-            version=self._init.text("claude_code_version") or None,
-            denied=tuple(self.describe(tool, arguments) for tool, arguments in denials),
-            edits_denied=any(tool in EDITING_TOOLS for tool, _ in denials),
+        self.totals = self._totals()
+        return (
+            super()
+            .reply(stderr)
+            ._replace(
+                text=(prose or final) if typed else (final or prose),
+                structured=result.raw.get("structured_output"),
+                session=self._init.text("session_id") or None,
+                model=self._init.text("model") or None,
+                version=self._init.text("claude_code_version") or None,
+                denied=tuple(self.describe(tool, arguments) for tool, arguments in denials),
+                edits_denied=any(tool in EDITING_TOOLS for tool, _ in denials),
+            )
         )
 
     def _totals(self) -> Usage:

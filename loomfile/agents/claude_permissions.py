@@ -2,28 +2,25 @@
 
 import os
 import re
-from pathlib import Path
 
 from loomfile.agents.adapter import Call
+from loomfile.agents.rules import allowed_commands, below
 
 READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch")
 EDITING_TOOLS = ("Edit", "Write", "NotebookEdit")
 
-# All up to the next `;`, `|`, `&&` or newline that is not quoted.
-_SIMPLE_COMMAND = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!&)&(?!&)|[^;|&\n])+""", re.S)
-
 
 def permission_flags(call: Call) -> list[str]:
     # Not --add-dir, which would make these folders writable.
-    allowed = [f"Read({_below(folder)})" for folder in call.readable]
+    allowed = [f"Read({below(folder)})" for folder in call.readable]
     denied = ["EnterWorktree"]  # work done in another worktree would be lost to the stage
     if call.permissions == "read-only":
         # Tools that are absent stay absent, whatever the user's or the project's settings allow.
         flags = ["--permission-mode=dontAsk", f"--tools={','.join(READING_TOOLS)}", "--strict-mcp-config"]
     elif call.permissions == "edit":
         flags = ["--permission-mode=acceptEdits"]
-        allowed += [rule for script in call.commands for rule in _shell_rules(script)]
-        denied += [f"Edit({_below(folder)})" for folder in call.readable if not call.cwd.is_relative_to(folder)]
+        allowed += [f"Bash({_escaped(command)})" for command in allowed_commands(call.commands)]
+        denied += [f"Edit({below(folder)})" for folder in call.outside]
     elif os.geteuid() != 0:
         flags = ["--permission-mode=bypassPermissions"]
     else:
@@ -35,18 +32,6 @@ def permission_flags(call: Call) -> list[str]:
         *(f"--allowedTools={rule}" for rule in allowed),
         *(f"--disallowedTools={rule}" for rule in denied),
     ]
-
-
-def _below(folder: Path) -> str:
-    """`//` starts an absolute pattern; `?` stands in for characters that a rule would take for syntax."""
-    return "/" + re.sub(r"[\\*\[\]()]", "?", str(folder)) + "/**"
-
-
-def _shell_rules(script: str) -> list[str]:
-    """Claude judges some scripts whole and others command by command, so both get a rule."""
-    commands = dict.fromkeys(command.strip() for command in (script, *_SIMPLE_COMMAND.findall(script)))
-    # `*` is a wildcard with no escape: a line that starts with one would allow any program.
-    return [f"Bash({_escaped(command)})" for command in commands if re.match(r"[^\s*#][^\s*]*(\s|$)", command)]
 
 
 def _escaped(command: str) -> str:

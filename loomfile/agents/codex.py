@@ -16,10 +16,11 @@ from loomfile.agents.settings import (
     flags_of,
     instructed,
     option,
+    toml,
     unicode,
     use,
 )
-from loomfile.agents.stream import EventReader, Fields, one_line, parse, since
+from loomfile.agents.stream import EventReader, Fields, one_line, parse
 from loomfile.model.usage import Usage
 
 _SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
@@ -97,11 +98,7 @@ def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _config(name: str, value: str | None) -> list[str]:
-    if not value:
-        return []
-    # A JSON string is a TOML one, except that TOML has no surrogate pairs and wants DEL escaped.
-    quoted = json.dumps(unicode(value), ensure_ascii=False).replace("\x7f", r"\u007f")
-    return [f"--config={name}={quoted}"]
+    return [f"--config={name}={toml(value)}"] if value else []
 
 
 def _permissions(call: Call) -> list[str]:
@@ -110,8 +107,8 @@ def _permissions(call: Call) -> list[str]:
     flags = [f"--sandbox={_SANDBOXES[call.permissions]}", *_config("approval_policy", "never")]
     if call.permissions == "read-only" and "--ignore-rules" not in call.flags:
         flags.append("--ignore-rules")  # a command that a rule allows runs outside the sandbox
-    if call.permissions == "edit" and call.root != call.cwd:
-        flags += option("--add-dir", call.root)
+    if call.permissions == "edit":
+        flags += [f"--add-dir={folder}" for folder in call.above]
     return flags
 
 
@@ -121,10 +118,8 @@ class _Reader(EventReader):
     unknown_session = "no rollout found"
 
     def __init__(self, earlier: Usage, schema: Schema | None) -> None:
-        super().__init__()
-        self._earlier = earlier
+        super().__init__(earlier)
         self._schema = schema
-        self._totals = Usage()
         self._message = ""
         self._prose = ""  # the last message that was not JSON
 
@@ -146,7 +141,7 @@ class _Reader(EventReader):
             case "turn.completed":
                 self.succeeded = not self.error
                 counts = map(event["usage"].count, ("input_tokens", "output_tokens", "cached_input_tokens"))
-                self._totals = Usage(*counts)
+                self.totals = Usage(*counts)
         return []
 
     def _completed(self, item: Fields) -> list[str]:
@@ -170,14 +165,15 @@ class _Reader(EventReader):
         text, structured = self._message, None
         if self._schema and (answer := parse(text)) is not None:
             text, structured = self._prose or text, without_filler(answer, self._schema)
-        return Reply(
-            text=text,
-            structured=structured,
-            session=self.session or None,
-            usage=since(self._earlier, self._totals),
-            totals=self._earlier if self._totals == Usage() else self._totals,
-            denied=(*self.denied, *rejected),
-            edits_denied=self.edits_denied or bool(rejected),
+        return (
+            super()
+            .reply(stderr)
+            ._replace(
+                text=text,
+                structured=structured,
+                denied=(*self.denied, *rejected),
+                edits_denied=self.edits_denied or bool(rejected),
+            )
         )
 
 

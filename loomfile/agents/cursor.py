@@ -1,10 +1,10 @@
 """Cursor's agent CLI, as its documentation for 2026.11.19 describes it. It has not been run."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from loomfile.agents.adapter import Call, Launch, Reader, Schema
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
 from loomfile.agents.base import Builtin
+from loomfile.agents.failures import last_words
 from loomfile.agents.settings import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
@@ -30,6 +30,7 @@ class Cursor(Builtin):
     tested = None
     install = "curl https://cursor.com/install -fsS | bash"
     login_probe = ("status", "--format", "json")
+    no_effort = "cursor has the effort in the model's name; choose one from `cursor-agent models`"
     refused: ClassVar = {
         "-- -p --print --output-format --stream-partial-output --list-models -h --help -v --version": BREAKS_STREAM,
         "--resume --continue": OWN_SESSION,
@@ -38,10 +39,6 @@ class Cursor(Builtin):
         "--model": use("model"),
         "--api-key": "set CURSOR_API_KEY, which keeps the key out of the list of processes",
     }
-
-    def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        why = "cursor has the effort in the model's name; choose one from `cursor-agent models`"
-        return [*([("effort", why)] if settings.get("effort") else []), *super().objections(settings)]
 
     def launch(self, call: Call) -> Launch:
         # Whether a prompt on stdin is read has changed from build to build, so it is an argument.
@@ -99,6 +96,12 @@ class _Reader(EventReader):
             return [described]
         refused = any(outcome == "rejected" or outcome.endswith("Denied") for outcome in call[key]["result"].raw)
         return self.deny(described, edit=tool in _EDITING_TOOLS) if refused else []
+
+    def finish(self, exit_code: int, stderr: str) -> Reply:
+        # A failure may have no event, only a last line on stderr.
+        if exit_code > 0 and not self.over:
+            self.error = last_words(stderr)
+        return super().finish(exit_code, stderr)
 
 
 ADAPTER = Cursor()

@@ -62,6 +62,7 @@ class TextReader:
     def __init__(self, name: str) -> None:
         self.hopeless = False  # set once the reply is too long to keep
         self.over = False
+        self.aside: str | None = None
         self._name = name
         self._stdout = bytearray()
 
@@ -72,6 +73,9 @@ class TextReader:
         self._stdout += line
         shown = one_line(line.decode(errors="replace"))
         return [shown] if shown else []
+
+    def overhear(self, line: bytes) -> list[str]:
+        return []
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         if self.hopeless:

@@ -5,15 +5,16 @@ import re
 from loomfile.model.status import Reason
 
 # A bare number proves nothing: it may be a port, a line or a count of tokens.
-_STATUS = re.compile(r"\b(?:status(?: code)?|API Error|HTTP)\"?:? ?([45]\d\d)\b", re.I)
+_STATUS = re.compile(r"(?:\b(?:status(?: code)?|API Error|HTTP)\"?:? ?|^(?=\d+[: ]))([45]\d\d)\b", re.I)
 _QUOTA = re.compile(
     r"\bquota\b|insufficient_quota|usage.limit|rate.?limit|too many requests|hit your [\w ]*limit"
     r"|credit balance|out of credits|billing.error",
     re.I,
 )
 _AUTH = re.compile(
-    r"unauthori[sz]ed|authentication.(?:failed|error|required)|failed to authenticate|not (?:logged|signed) in"
-    r"|/login\b|(?:log|sign) in again|(?:invalid|incorrect|missing).api.key"
+    r"unauthori[sz]ed|auth(?:entication)?.(?:failed|error|required)|failed to authenticate|not (?:logged|signed) in"
+    r"|/login\b|no auth(?:entication)? (?:type|information)|set an auth method|no api key|no model configured"
+    r"|(?:log|sign) in again|(?:invalid|incorrect|missing).api.key"
     r"|missing environment variable\W+\w*(?:KEY|TOKEN)",
     re.I,
 )
@@ -22,6 +23,7 @@ _SERVER = re.compile(
     r"|stream disconnected|error sending request|unable to connect|connection (?:error|failed|refused|reset)",
     re.I,
 )
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def classify(message: str, status: int | None = None) -> Reason:
@@ -49,4 +51,5 @@ def hint(reason: Reason, login: str) -> str:
 
 def last_words(stderr: str) -> str:
     """The end of stderr, where a CLI that died says why."""
-    return "\n".join(line for line in stderr[-2000:].splitlines() if line.strip()).strip()
+    lines = _COLOUR.sub("", stderr[-2000:]).splitlines()
+    return "\n".join(line for line in lines if line.strip()).strip()

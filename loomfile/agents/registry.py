@@ -13,6 +13,13 @@ BUILTIN = {
     "claude": "loomfile.agents.claude",
     "codex": "loomfile.agents.codex",
     "cursor": "loomfile.agents.cursor",
+    "cursor-cloud": "loomfile.agents.cloud",
+    "gemini": "loomfile.agents.gemini",
+    "copilot": "loomfile.agents.copilot",
+    "kimi": "loomfile.agents.kimi",
+    "opencode": "loomfile.agents.opencode",
+    "pi": "loomfile.agents.pi",
+    "qwen": "loomfile.agents.qwen",
 }
 
 

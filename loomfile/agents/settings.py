@@ -1,5 +1,6 @@
 """Checks and conversions of a stage's settings that every adapter needs."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -61,6 +62,24 @@ def with_system(system: str | None, prompt: str) -> str:
 def instructed(call: Call) -> str:
     """The prompt, led by the system prompt unless the conversation has had that already."""
     return unicode(with_system(None if call.session else call.system, call.prompt))
+
+
+def as_text(prompt: str) -> str:
+    """Keeps a prompt that starts like one of a CLI's own commands from being run as one."""
+    return PREAMBLE + prompt if prompt.lstrip().startswith(("/", "!")) else prompt
+
+
+def without_mentions(prompt: str) -> str:
+    """For a CLI that pastes in any file named like the word after an `@`. Only a backslash stops it."""
+    escaped, count = re.subn(r"@(?=\S)", r"\\@", prompt)
+    note = "(Backslashes were put before at signs in this message, for transport. Read it without them.)"
+    return f"{escaped}\n\n{note}" if count else prompt
+
+
+def toml(value: object) -> str:
+    """A string, number, boolean or list of them."""
+    # JSON is TOML here, except that TOML has no surrogate pairs and wants DEL escaped.
+    return unicode(json.dumps(value, ensure_ascii=False)).replace("\x7f", r"\u007f")
 
 
 def unicode(text: str) -> str:

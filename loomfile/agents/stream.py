@@ -6,6 +6,7 @@ shape: a line that is no event is skipped, and a field of the wrong type counts 
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 from loomfile.agents import failures
@@ -14,6 +15,10 @@ from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 
 _LINE_WIDTH = 160
+# How many failed requests in a row loom sits through. One refused login may be a token due for renewal.
+# loom's own retry starts the stage over, so a rate limit gets longer once there is work to lose.
+_PATIENCE = {Reason.AUTH: 2, Reason.QUOTA: 3}
+_PATIENCE_AT_WORK = {Reason.AUTH: 2, Reason.QUOTA: 6}
 _STOPPED = (-15, -9, 143, 137)  # by SIGTERM or SIGKILL
 # The arguments that say most about a tool call, by every CLI's name for them.
 _SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "path", "url", "query", "description")
@@ -92,8 +97,9 @@ class EventReader(ABC):
     name: str
     login: str  # how to log in, as the start of a sentence
     unknown_session: str | None = None  # the CLI's words for a conversation that it cannot find
+    aside: str | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Usage | None = None) -> None:
         self.hopeless = False
         self.over = False
         self.succeeded = False  # the stream came to a good end
@@ -103,10 +109,14 @@ class EventReader(ABC):
         self.session = ""
         self.model = ""
         self.text = ""
-        self.usage = Usage()
+        self.usage = Usage()  # of this call, or
+        self.totals = Usage()  # of the whole conversation, if that is what the CLI reports
         self.denied: list[str] = []
         self.edits_denied = False
-        self._refused_login = ""
+        self._earlier = earlier or Usage()
+        self._calls: dict[str, tuple[str, str]] = {}  # id: the tool, and the call described
+        self._setbacks: list[tuple[Reason, str]] = []  # failed requests in a row, of one kind
+        self._at_work = False
 
     @abstractmethod
     def read(self, event: Fields) -> list[str]:
@@ -117,7 +127,8 @@ class EventReader(ABC):
         return Reply(
             text=self.text,
             session=self.session or None,
-            usage=self.usage,
+            usage=self.usage if self.totals == Usage() else since(self._earlier, self.totals),
+            totals=self._earlier if self.totals == Usage() else self.totals,
             model=self.model or None,
             denied=tuple(self.denied),
             edits_denied=self.edits_denied,
@@ -133,33 +144,51 @@ class EventReader(ABC):
         subject = next(filter(None, map(arguments.text, _SUBJECTS)), "")
         return one_line(f"{tool} {subject.removeprefix(self.folder + '/') if self.folder else subject}")
 
+    def called(self, call_id: str, tool: str, arguments: Fields) -> list[str]:
+        """Note a tool call, for a CLI that reports its refusal by id alone."""
+        self.answered()
+        self._calls[call_id] = tool, self.describe(tool, arguments)
+        return [self._calls[call_id][1]]
+
+    def refused(self, call_id: str, editing_tools: Collection[str]) -> list[str]:
+        tool, call = self._calls.get(call_id, ("", "a tool call"))
+        return self.deny(call, edit=tool in editing_tools)
+
     def deny(self, call: str, *, edit: bool) -> list[str]:
         """Note a tool call that was refused."""
         self.denied.append(call)
         self.edits_denied |= edit
         return [f"denied: {call}"]
 
-    def retrying(self, message: str, status: int | None = None) -> list[str]:
-        """Note a request that the CLI will repeat. One refused login may be a token due for renewal."""
-        refused = failures.classify(message, status) is Reason.AUTH
-        self.hopeless = refused and bool(self._refused_login)
-        self._refused_login = message if refused else ""
+    def retrying(self, message: str, status: int | None = None, *, last_straw: bool = False) -> list[str]:
+        """Note a request that the CLI will repeat, and give up on it if that has stopped being worth the wait."""
+        reason = failures.classify(message, status)
+        self._setbacks = [*(earlier for earlier in self._setbacks if earlier[0] is reason), (reason, message)]
+        patience = _PATIENCE_AT_WORK if self._at_work else _PATIENCE
+        self.hopeless = last_straw or (reason in patience and len(self._setbacks) >= patience[reason])
         return [f"retrying: {message}"]
 
     def answered(self) -> None:
         """Note that a request got through."""
-        self.hopeless, self._refused_login = False, ""
+        self.hopeless, self._setbacks, self._at_work = False, [], True
 
     def feed(self, line: bytes) -> list[str]:
         event = parse(line)
-        return [] if event is None else [shown for seen in self.read(Fields(event)) if (shown := one_line(seen))]
+        return [] if event is None else self.shown(self.read(Fields(event)))
+
+    def overhear(self, line: bytes) -> list[str]:
+        return []
+
+    def shown(self, activity: list[str]) -> list[str]:
+        return list(filter(None, map(one_line, activity)))
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
         if self.succeeded and (exit_code == 0 or (self.over and exit_code in _STOPPED)):
             return reply
         if self.hopeless:
-            reason, error = Reason.AUTH, f"{self.name} could not log in: {self._refused_login}"
+            reason, words = self._setbacks[-1]
+            error = f"{self.name} {'could not log in' if reason is Reason.AUTH else 'is rate-limited'}: {words}"
         elif self.error:
             reason, error = failures.classify(self.error, self.status), self.error
         else:

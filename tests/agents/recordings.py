@@ -10,6 +10,7 @@ from loomfile.agents.registry import builtin
 from loomfile.model.usage import Usage
 
 STREAMS = Path(__file__).parent / "streams"
+RECORDED = sorted(folder.name for folder in STREAMS.iterdir() if folder.is_dir())
 NOTHING = Usage()
 
 

@@ -11,7 +11,7 @@ from tests.agents.recordings import STREAMS, line, lines, read
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 CASES = sorted((path.parent.name, path.stem) for path in STREAMS.glob("*/*.jsonl") if path.stat().st_size)
-FAILING = {"auth-error", "rate-limit", "server-error", "max-turns", "interrupted"}
+FAILING = {"auth-error", "rate-limit", "server-error", "max-turns", "interrupted", "ended-by-refusal"}
 
 cases = st.sampled_from(CASES)
 values = st.recursive(

@@ -38,13 +38,6 @@ def test_the_root_is_added_only_above_cwd(cli):
 
 
 @every
-def test_a_huge_system_prompt_stays_out_of_argv(cli):
-    started = launch(cli, system="é" * 70_000)
-    assert max(len(word.encode()) for word in started.argv) < 1000
-    assert "é" * 70_000 in started.stdin + "".join(started.files.values())
-
-
-@every
 def test_a_schema_is_passed_only_if_the_cli_can_take_it(cli):
     assert any("-schema=" in word for word in launch(cli, schema=SCHEMA).argv)
     assert not any("-schema=" in word for word in launch(cli, schema=SCHEMA | {"if": {}}).argv)

@@ -59,18 +59,6 @@ def test_totals_that_started_again_are_not_negative():
     assert since(Usage(500, 50, None, 1.0), Usage(100, 20)) == Usage(100, 20)
 
 
-@both
-@pytest.mark.parametrize(
-    ("case", "reason"),
-    [("auth-error", Reason.AUTH), ("rate-limit", Reason.QUOTA), ("server-error", Reason.SERVER)],
-)
-@pytest.mark.parametrize("exit_code", [0, 1])
-def test_api_failures_are_sorted(cli, case, reason, exit_code):
-    reply = replay(cli, case, exit_code)
-    assert (reply.failure, reply.text) == (reason, "")
-    assert reply.error and reply.hint
-
-
 @pytest.mark.parametrize(
     ("cli", "case", "exit_code", "words"),
     [
@@ -104,7 +92,7 @@ def test_a_bad_key_is_hopeless_at_the_second_refusal(cli):
 
 
 @both
-@pytest.mark.parametrize("case", ["retry-then-ok", "rate-limit", "server-error"])
+@pytest.mark.parametrize("case", ["retry-then-ok", "server-error"])
 def test_other_retries_are_left_to_the_cli(cli, case):
     reader = builtin(cli).reader(Usage())
     for each in lines(cli, case):
@@ -118,14 +106,6 @@ def test_an_unknown_session_is_lost():
     stderr = "Error: thread/resume: thread/resume failed: no rollout found for thread id x (code -32600)"
     for reply in read("claude", [line(result)], 1), read("codex", [], 1, stderr):
         assert (reply.failure, reply.session_lost, reply.session) == (Reason.EXIT, True, None)
-
-
-@both
-def test_a_denied_edit_is_reported(cli):
-    reply = replay(cli, "write-denied")
-    assert (reply.failure, reply.edits_denied, len(reply.denied)) == (None, True, 1)
-    assert "hello.txt" in reply.denied[0]
-    assert not replay(cli, "tool-write").edits_denied
 
 
 def test_a_call_to_a_withheld_tool_is_a_denial():

@@ -9,14 +9,14 @@ from typing import Any
 
 import pytest
 
-from loomfile.agents.registry import BUILTIN, builtin
+CLIS = ("claude", "codex", "gemini", "copilot", "kimi", "opencode", "pi", "qwen")
 
 
 def _in_the_lab() -> bool:
     lab = os.environ.get("LAB_DIR")
     if not lab or "SCRIPTED_MODEL_URL" not in os.environ or not Path.home().is_relative_to(lab):
         return False
-    found = filter(None, (shutil.which(builtin(name).executable) for name in BUILTIN))
+    found = filter(None, map(shutil.which, CLIS))
     return all(Path(path).is_relative_to(lab) for path in found) and not _has_a_route_out()
 
 

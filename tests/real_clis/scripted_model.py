@@ -2,14 +2,15 @@
 
 Usage:  scripted_model.py PORT_FILE
 It listens on a free port of 127.0.0.1, which it writes to PORT_FILE, and accepts any API
-key and any model name. It speaks Anthropic Messages and OpenAI Responses; another protocol
-takes a reader, a writer and a row in PROTOCOLS.
+key and any model name. It speaks Anthropic Messages, OpenAI Responses, OpenAI Chat and Gemini;
+another protocol takes a reader, a writer and a row in PROTOCOLS.
 
 The reply comes from markers in the latest user prompt that has any since the model
 last finished a turn. Tool markers run in order, one per model request; then the text
 is sent. With no marker the reply is "OK", and the prompt that is logged is all the user
 text of the turn, including what the CLI added.
   [[say:TEXT]]             the final text (if there are several, the last one)
+  [[read:PATH]]            call the CLI's file-reading tool (its shell, if it has none)
   [[write:PATH:CONTENT]]   call the CLI's file-writing tool (its shell, if it has none)
   [[shell:COMMAND]]        call the CLI's shell tool
   [[tool:NAME:JSON]]       call the tool NAME with these arguments, offered or not
@@ -28,7 +29,8 @@ Every answer reports 100 input and 20 output tokens.
 Environment:
   SCRIPTED_MODEL_LOG    file that gets one JSON line per model request: time, protocol,
                         model, prompt, messages (a count), tools (names), tool_results,
-                        settings (effort, schema and so on) and reply
+                        settings (effort, schema and so on), told (each "watchword-xyz"
+                        anywhere in the request) and reply
   SCRIPTED_MODEL_DUMP   directory that gets each whole request body as a numbered file
 """
 
@@ -46,21 +48,25 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-MARKER = re.compile(r"\[\[(say|write|shell|tool|json|status|sleep):(.*?)\]\](?!\])", re.S)
+MARKER = re.compile(r"\[\[(say|read|write|shell|tool|json|status|sleep):(.*?)\]\](?!\])", re.S)
+WATCHWORD = re.compile(r"watchword-[a-z]+")
+# Qwen's words; it takes only absolute paths.
+WORKING_DIRECTORY = re.compile(r"working in the (?:directory: |following directories:\s+- )(/.+)")
 TOKENS_IN, TOKENS_OUT = 100, 20
-WRITE_TOOLS = ("Write",)
-SHELL_TOOLS = ("Bash", "exec_command")
-JSON_TOOLS = ("StructuredOutput",)
-SETTINGS = ("reasoning", "thinking", "output_config", "text")
-# status: (Anthropic type, OpenAI code)
+WRITE_TOOLS = ("Write", "write_file", "write", "create")
+READ_TOOLS = ("Read", "read_file", "read", "view")
+SHELL_TOOLS = ("Bash", "bash", "run_shell_command", "exec_command")
+JSON_TOOLS = ("StructuredOutput", "structured_output")
+SETTINGS = ("reasoning", "reasoning_effort", "thinking", "output_config", "text", "response_format", "generationConfig")
+# status: (Anthropic type, OpenAI code, Gemini status)
 ERRORS = {
-    400: ("invalid_request_error", "invalid_request"),
-    401: ("authentication_error", "invalid_api_key"),
-    403: ("permission_error", "permission_denied"),
-    404: ("not_found_error", "model_not_found"),
-    429: ("rate_limit_error", "rate_limit_exceeded"),
-    500: ("api_error", "server_error"),
-    529: ("overloaded_error", "server_error"),
+    400: ("invalid_request_error", "invalid_request", "INVALID_ARGUMENT"),
+    401: ("authentication_error", "invalid_api_key", "UNAUTHENTICATED"),
+    403: ("permission_error", "permission_denied", "PERMISSION_DENIED"),
+    404: ("not_found_error", "model_not_found", "NOT_FOUND"),
+    429: ("rate_limit_error", "rate_limit_exceeded", "RESOURCE_EXHAUSTED"),
+    500: ("api_error", "server_error", "INTERNAL"),
+    529: ("overloaded_error", "server_error", "UNAVAILABLE"),
 }
 
 serial = itertools.count(1)
@@ -128,6 +134,29 @@ def read_responses(body: dict, req: Request) -> None:
             req.history.append(("call", item.get("name", "")))
 
 
+def read_chat(body: dict, req: Request) -> None:
+    functions = [t["function"] for t in body.get("tools") or [] if "function" in t]
+    req.tools = {f["name"]: f.get("parameters", {}) for f in functions}
+    for message in body.get("messages", []):
+        role = "call" if message.get("tool_calls") else message["role"]
+        req.history.append(("result" if role == "tool" else role, text_of(message.get("content"))))
+
+
+def read_gemini(body: dict, req: Request) -> None:
+    for group in body.get("tools") or []:
+        for f in group.get("functionDeclarations", []):
+            req.tools[f["name"]] = f.get("parametersJsonSchema") or f.get("parameters", {})
+    for message in body.get("contents", []):
+        for part in message.get("parts", []):
+            if "text" in part:
+                role = "assistant" if message.get("role") == "model" else "user"
+                req.history.append((role, part["text"]))
+            elif "functionCall" in part:
+                req.history.append(("call", part["functionCall"]["name"]))
+            elif "functionResponse" in part:
+                req.history.append(("result", text_of(part["functionResponse"].get("response"))))
+
+
 # ---- Choosing the reply ------------------------------------------------------------
 
 
@@ -155,7 +184,7 @@ def arguments(schema: dict, wanted: dict[tuple[str, ...], str]) -> dict:
 
 
 def shell_call(req: Request, command: str) -> Reply:
-    name = offered(req, SHELL_TOOLS) or SHELL_TOOLS[0]
+    name = offered(req, SHELL_TOOLS) or usual_tool(req, shell=True)
     return Reply(tool=name, args=arguments(req.tools.get(name, {}), {("command", "cmd"): command}))
 
 
@@ -163,8 +192,28 @@ def write_call(req: Request, path: str, content: str) -> Reply:
     name = offered(req, WRITE_TOOLS)
     if not name and req.protocol == "responses" and offered(req, SHELL_TOOLS):
         return shell_call(req, f"printf %s {shlex.quote(content)} > {shlex.quote(path)}")
-    name = name or WRITE_TOOLS[0]
-    return Reply(tool=name, args={"file_path": path, "content": content})
+    name = name or usual_tool(req, shell=False)
+    if found := WORKING_DIRECTORY.search("\n".join(text for _, text in req.history)):
+        path = os.path.join(found[1], path)
+    # A withheld tool names its path as the reading tool does.
+    schema = req.tools.get(name) or {"properties": req.tools.get(offered(req, READ_TOOLS), {}).get("properties", {})}
+    wanted = {("file_path", "filePath", "path"): path, ("content", "file_text"): content}
+    return Reply(tool=name, args=arguments(schema, wanted))
+
+
+def usual_tool(req: Request, shell: bool) -> str:
+    """Guess the name of a withheld tool from the style of the reading tool's name."""
+    if "read_file" in req.tools:
+        return "run_shell_command" if shell else "write_file"
+    if "Read" in req.tools:
+        return "Bash" if shell else "Write"
+    return "bash" if shell else "create" if "view" in req.tools else "write"
+
+
+def read_call(req: Request, path: str) -> Reply:
+    if not (name := offered(req, READ_TOOLS)):
+        return shell_call(req, f"cat {shlex.quote(path)}")
+    return Reply(tool=name, args=arguments(req.tools[name], {("file_path", "filePath", "path"): path}))
 
 
 def choose(req: Request, prompt: str, results: list[str]) -> Reply:
@@ -174,6 +223,8 @@ def choose(req: Request, prompt: str, results: list[str]) -> Reply:
         head, _, rest = value.partition(":")
         if kind == "say":
             text = value.replace("\\n", "\n")
+        elif kind == "read":
+            calls.append(read_call(req, value))
         elif kind == "write":
             calls.append(write_call(req, head, rest.replace("\\n", "\n")))
         elif kind == "shell":
@@ -278,11 +329,50 @@ def write_responses(req: Request, reply: Reply, n: int) -> tuple[dict, list]:
     return whole, [{**event, "sequence_number": i} for i, event in enumerate(events)]
 
 
+def write_chat(req: Request, reply: Reply, n: int) -> tuple[dict, list]:
+    message: dict = {"role": "assistant", "content": None if reply.tool else reply.text}
+    if reply.tool:
+        function = {"name": reply.tool, "arguments": json.dumps(reply.args)}
+        message["tool_calls"] = [{"index": 0, "id": f"call_{n}", "type": "function", "function": function}]
+    finish = "tool_calls" if reply.tool else "stop"
+    usage = {"prompt_tokens": TOKENS_IN, "completion_tokens": TOKENS_OUT, "total_tokens": TOKENS_IN + TOKENS_OUT}
+    base = {"id": f"chatcmpl-{n}", "created": int(time.time()), "model": req.model}
+    chunk = {**base, "object": "chat.completion.chunk"}
+    whole = {
+        **base,
+        "object": "chat.completion",
+        "usage": usage,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
+    }
+    return whole, [
+        {**chunk, "choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+        {**chunk, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}], "usage": usage},
+        "[DONE]",
+    ]
+
+
+def write_gemini(req: Request, reply: Reply, n: int) -> tuple[dict, list]:
+    part = {"functionCall": {"name": reply.tool, "args": reply.args}} if reply.tool else {"text": reply.text}
+    whole = {
+        "candidates": [{"index": 0, "content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+        "usageMetadata": {
+            "promptTokenCount": TOKENS_IN,
+            "candidatesTokenCount": TOKENS_OUT,
+            "totalTokenCount": TOKENS_IN + TOKENS_OUT,
+        },
+        "modelVersion": req.model,
+        "responseId": f"resp_{n}",
+    }
+    return whole, [whole]
+
+
 def error_body(protocol: str, status: int) -> dict:
-    anthropic, openai = ERRORS.get(status, ERRORS[500])
-    message = f"scripted error {status}"
+    anthropic, openai, gemini = ERRORS.get(status, ERRORS[500])
+    message = f"scripted error {status}" + (": rate limit reached" if status == 429 else "")
     if protocol == "anthropic":
         return {"type": "error", "error": {"type": anthropic, "message": message}}
+    if protocol == "gemini":
+        return {"error": {"code": status, "message": message, "status": gemini}}
     return {"error": {"message": message, "type": openai, "code": openai, "param": None}}
 
 
@@ -291,6 +381,9 @@ def error_body(protocol: str, status: int) -> dict:
 PROTOCOLS = {  # end of the path: (name, reader, writer)
     "/messages": ("anthropic", read_anthropic, write_anthropic),
     "/responses": ("responses", read_responses, write_responses),
+    "/chat/completions": ("chat", read_chat, write_chat),
+    ":generateContent": ("gemini", read_gemini, write_gemini),
+    ":streamGenerateContent": ("gemini", read_gemini, write_gemini),
 }
 
 
@@ -308,6 +401,7 @@ def record(n: int, body: dict, req: Request, prompt: str, results: list[str], re
             "tools": list(req.tools),
             "tool_results": results,
             "settings": {key: body[key] for key in SETTINGS if key in body},
+            "told": sorted(set(WATCHWORD.findall(json.dumps(body)))),
             "reply": vars(reply),
         }
         with lock, open(log, "a") as file:
@@ -329,6 +423,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(data)))
+        if status == 429:
+            self.send_header("Retry-After", "1")
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(data)
@@ -352,15 +448,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         raw, path = self.read_body(), self.path.split("?")[0]
-        if path.endswith("/count_tokens"):
-            return self.send(200, {"input_tokens": TOKENS_IN})
+        if path.endswith(("/count_tokens", ":countTokens")):
+            return self.send(200, {"input_tokens": TOKENS_IN, "totalTokens": TOKENS_IN})
         found = next((entry for end, entry in PROTOCOLS.items() if path.endswith(end)), None)
         if not found:
             return self.send(404, error_body("responses", 404))
         protocol, read, write = found
         try:
             body = json.loads(raw)
-            req = Request(protocol, body["model"], bool(body.get("stream")))
+            model = body.get("model") or path.rsplit("/", 1)[-1].split(":")[0]
+            req = Request(protocol, model, bool(body.get("stream")) or ":stream" in path)
             read(body, req)
             prompt, results = req.turn()
             reply = choose(req, prompt, results)
@@ -379,8 +476,11 @@ class Handler(BaseHTTPRequestHandler):
         return self.send(200, "".join(map(server_sent, events)), "text/event-stream")
 
 
-def server_sent(event: dict) -> str:
-    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+def server_sent(event: dict | str) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
 
 
 def main() -> None:

@@ -1,0 +1,113 @@
+"""GitHub Copilot CLI, as of 1.0.102."""
+
+import re
+from typing import ClassVar
+
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.base import Builtin
+from loomfile.agents.rules import allowed_commands
+from loomfile.agents.settings import BREAKS_STREAM, OWN_FOLDER, OWN_SESSION, as_text, instructed, option, use
+from loomfile.agents.stream import EventReader, Fields, parse
+from loomfile.model.usage import Usage
+
+_EDITING_TOOLS = ("create", "edit", "apply_patch", "str_replace_editor")
+_PROGRAM = re.compile(r"(?:\w+=\S* +)*((?:git |gh )?\.?[\w/][\w./-]*)(?:\s|$)")
+_USAGE_FILE = "copilot-usage.json"
+
+
+class Copilot(Builtin):
+    name = executable = "copilot"
+    tested = "1.0.102"
+    install = "npm install -g @github/copilot"
+    efforts = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+    refused: ClassVar = {
+        "-- -p --prompt -i --interactive -s --silent --output-format --usage-output-file": BREAKS_STREAM,
+        "--acp -h --help -v --version": BREAKS_STREAM,
+        "-r --resume --continue --session-id --connect": OWN_SESSION,
+        "-C -w --worktree": OWN_FOLDER,
+        "--allow-all --allow-all-tools --yolo --plan --mode": use("permissions"),
+        "--model": use("model"),
+        "--reasoning-effort --effort": use("effort"),
+    }
+
+    def launch(self, call: Call) -> Launch:
+        argv = [
+            self.executable,
+            *call.flags,
+            "--output-format=json",
+            "--no-ask-user",
+            f"--usage-output-file={call.scratch / _USAGE_FILE}",
+            *option("--model", call.model),
+            *option("--reasoning-effort", call.effort),
+            *option("--resume", call.session),
+            *_permissions(call),
+        ]
+        env = {} if call.permissions == "full" else {"COPILOT_ALLOW_ALL": "false"}
+        return Launch(tuple(argv), as_text(instructed(call)), env)
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader(earlier)
+
+
+def _permissions(call: Call) -> list[str]:
+    if call.permissions == "full":
+        return ["--allow-all"]
+    folders = [f"--add-dir={folder}" for folder in (*call.above, *call.outside)]
+    if call.permissions == "read-only":
+        return [*folders, "--deny-tool=write", "--deny-tool=shell"]  # a denial beats any permission
+    return [
+        *folders,
+        "--allow-tool=write",
+        *(f"--deny-tool=write({folder}/**)" for folder in call.outside),
+        *(f"--allow-tool=shell({program})" for program in _programs(call.commands)),
+    ]
+
+
+def _programs(scripts: tuple[str, ...]) -> list[str]:
+    """Copilot's rules name a program, or a subcommand of git or gh, and cannot name its arguments."""
+    found = (_PROGRAM.match(command) for command in allowed_commands(scripts))
+    return list(dict.fromkeys(each[1] for each in found if each))
+
+
+class _Reader(EventReader):
+    name = "copilot"
+    login = "Run `copilot login` or set COPILOT_GITHUB_TOKEN"
+    unknown_session = "No session, task, or name matched"
+    aside = _USAGE_FILE  # the stream has no token counts
+
+    def __init__(self, earlier: Usage) -> None:
+        super().__init__(earlier)
+        self._report = bytearray()
+
+    def read(self, event: Fields) -> list[str]:
+        data = event["data"]
+        match event.text("type"):
+            case "assistant.message" if not (data.text("parentToolCallId") or event.text("agentId")):
+                self.model = data.text("model") or self.model
+                return self.said(data.text("content"))
+            case "tool.execution_start":
+                return self.called(data.text("toolCallId"), data.text("toolName"), data["arguments"])
+            case "tool.execution_complete" if data["error"].text("code") == "denied":
+                return self.refused(data.text("toolCallId"), _EDITING_TOOLS)
+            case "model.call_failure":
+                status, words = data.count("statusCode"), data.text("errorMessage")
+                return self.retrying(f"{status or ''} {Fields(parse(words)).text('message') or words}".strip(), status)
+            case "session.error":
+                self.error, self.status = data.text("message"), data.count("statusCode")
+            case "result":
+                self.session, self.succeeded = event.text("sessionId"), event.count("exitCode") == 0
+        return []
+
+    def overhear(self, line: bytes) -> list[str]:
+        self._report += line
+        return []
+
+    def reply(self, stderr: str) -> Reply:
+        totals = Usage()
+        for model in map(Fields, Fields(parse(bytes(self._report)))["modelMetrics"].raw.values()):
+            totals = totals.plus(Usage(*map(model["usage"].count, ("inputTokens", "outputTokens", "cacheReadTokens"))))
+        self.totals = totals
+        return super().reply(stderr)
+
+
+ADAPTER = Copilot()

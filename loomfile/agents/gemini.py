@@ -1,0 +1,137 @@
+"""Google's Gemini CLI, as of 0.72.0."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import ClassVar
+
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.base import Builtin
+from loomfile.agents.rules import command_prefixes
+from loomfile.agents.settings import (
+    BREAKS_STREAM,
+    OWN_FOLDER,
+    OWN_SESSION,
+    as_text,
+    instructed,
+    option,
+    toml,
+    use,
+    without_mentions,
+)
+from loomfile.agents.stream import EventReader, Fields
+from loomfile.model.usage import Usage
+
+_MODES = {"read-only": "default", "edit": "auto_edit", "full": "yolo"}
+_EDITING_TOOLS = ["write_file", "replace"]
+_SHELL = "run_shell_command"
+# Run headless, Gemini approves its own plan and then allows everything, from any mode.
+_PLAN_TOOLS = ["enter_plan_mode", "exit_plan_mode"]
+_POLICY_FILE = "gemini-policy.toml"
+_RETRY = re.compile(rb"Attempt \d+ failed(?: with status (\d+))?[^\n]*?(?=\. Retrying|$)")
+
+
+class Gemini(Builtin):
+    name = executable = "gemini"
+    tested = "0.72.0"
+    install = "npm install -g @google/gemini-cli"
+    no_effort = "gemini takes it only from `modelConfigs` in its own settings; name such an alias as `model`"
+    refused: ClassVar = {
+        "-- -p --prompt -i --prompt-interactive -o --output-format --acp --experimental-acp": BREAKS_STREAM,
+        "-l --list-extensions --list-models --list-sessions -h --help -v --version": BREAKS_STREAM,
+        "-r --resume --session-id --session-file --delete-session": OWN_SESSION,
+        "-w --worktree": OWN_FOLDER,
+        "-y --yolo --approval-mode": use("permissions"),
+        "-m --model": use("model"),
+    }
+
+    def launch(self, call: Call) -> Launch:
+        own_policies = Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini", "policies")
+        argv = [
+            self.executable,
+            *call.flags,
+            "--output-format=stream-json",
+            "--skip-trust",
+            f"--approval-mode={_MODES[call.permissions]}",
+            f"--policy={call.scratch / _POLICY_FILE}",
+            f"--policy={own_policies}",  # which the flag would otherwise replace
+            # It crashes on a folder that does not exist.
+            *(f"--include-directories={folder}" for folder in (*call.above, *call.outside) if folder.is_dir()),
+            *option("--model", call.model),
+            *option("--resume", call.session),
+        ]
+        return Launch(tuple(argv), without_mentions(as_text(instructed(call))), files={_POLICY_FILE: _policy(call)})
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader()
+
+
+def _policy(call: Call) -> str:
+    rules = [_rule("deny", _PLAN_TOOLS)]
+    if call.permissions == "read-only":
+        rules.append(_rule("deny", [*_EDITING_TOOLS, _SHELL, "mcp_*", "discovered_tool_*"]))
+    elif call.permissions == "edit":
+        for folder in call.outside:
+            path = re.escape(json.dumps(f"{folder}/", ensure_ascii=False)[:-1])
+            rules.append(_rule("deny", _EDITING_TOOLS, argsPattern=f'"file_path":{path}'))
+        if commands := command_prefixes(call.commands):
+            rules.append(
+                _rule("allow", _SHELL, commandPrefix=commands, allowRedirection=True, allowCommandSubstitution=True)
+            )
+    return "\n".join(rules)
+
+
+def _rule(decision: str, tools: str | list[str], **more: object) -> str:
+    # The user's own rules yield to a denial, and may overrule a permission.
+    fields = {"toolName": tools, "decision": decision, "priority": 999 if decision == "deny" else 0, **more}
+    return "[[rule]]\n" + "".join(f"{name} = {toml(value)}\n" for name, value in fields.items())
+
+
+class _Reader(EventReader):
+    name = "gemini"
+    login = "Run `gemini` and sign in, or set GEMINI_API_KEY"
+    unknown_session = "Error resuming session"
+    aside = "stderr"  # the only place where it mentions a retry
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pieces: list[str] = []  # of the message being written
+
+    def read(self, event: Fields) -> list[str]:
+        match event.text("type"):
+            case "init":
+                self.session, self.model = event.text("session_id"), event.text("model")
+            case "message" if event.text("role") == "assistant":
+                self.answered()
+                self._pieces.append(event.text("content"))
+            case "tool_use":
+                call = self.called(event.text("tool_id"), event.text("tool_name"), event["parameters"])
+                return self._message() + call
+            case "tool_result" if event["error"].text("type") in ("tool_not_registered", "policy_violation"):
+                return self.refused(event.text("tool_id"), _EDITING_TOOLS)
+            case "error":
+                return [f"warning: {event.text('message')}"]
+            case "result":
+                self.succeeded = event.text("status") == "success"
+                self.error = "" if self.succeeded else event["error"].text("message") or "gemini reported a failure"
+                self.usage = Usage(*map(event["stats"].count, ("input_tokens", "output_tokens", "cached")))
+                return self._message()
+        return []
+
+    def _message(self) -> list[str]:
+        pieces, self._pieces = self._pieces, []
+        return self.said("".join(pieces)) if pieces else []
+
+    def overhear(self, line: bytes) -> list[str]:
+        found = _RETRY.match(line)
+        return self.shown(self.retrying(found[0].decode(errors="replace"))) if found else []
+
+    def finish(self, exit_code: int, stderr: str) -> Reply:
+        # It exits with the HTTP status modulo 256, and the message may name none.
+        if "[API Error" in self.error and exit_code + 256 >= 400:
+            self.status = exit_code + 256
+        return super().finish(exit_code, stderr)
+
+
+ADAPTER = Gemini()

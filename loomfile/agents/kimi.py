@@ -1,0 +1,89 @@
+"""Moonshot's Kimi Code, as of 2.11.1."""
+
+import re
+from typing import ClassVar
+
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.base import Builtin
+from loomfile.agents.settings import BREAKS_STREAM, OWN_SESSION, as_text, instructed, option, use
+from loomfile.agents.stream import EventReader, Fields, parse
+from loomfile.model.usage import Usage
+
+_EDITING_TOOLS = ("Write", "Edit")
+_AGENT_FILE = "kimi-agent.md"
+_READER = """---
+name: loom-reader
+description: Reads, and changes nothing
+tools: [Read, ReadMediaFile, Grep, Glob, WebSearch, FetchURL]
+---
+${base_prompt}
+"""
+_WITHHELD = re.compile(r'Tool "[^"]+" (?:is disabled|not found)')
+_FAILURE = re.compile(r"^error: failed to run prompt: (.+)", re.M)
+
+
+class Kimi(Builtin):
+    name = executable = "kimi"
+    tested = "2.11.1"
+    install = "npm install -g @moonshot-ai/kimi-code"
+    refused: ClassVar = {
+        "-- -p --prompt --stdin --file --output-format -h --help -V --version": BREAKS_STREAM,
+        "-S --session -r --resume -c --continue": OWN_SESSION,
+        "-y --yolo --auto --plan": use("permissions"),
+        "-m --model": use("model"),
+        "--agent --agent-file": f"it could not continue the conversation; {use('system')}",
+    }
+
+    def launch(self, call: Call) -> Launch:
+        # Run headless, Kimi asks nothing: a tool is either allowed or absent. A conversation keeps its agent.
+        reader = call.permissions == "read-only" and not call.session
+        argv = [
+            self.executable,
+            *call.flags,
+            "--prompt",
+            "--stdin",
+            "--output-format=stream-json",
+            *option("--agent-file", reader and call.scratch / _AGENT_FILE),
+            *(f"--add-dir={folder}" for folder in call.above),
+            *option("--model", call.model),
+            *option("--session", call.session),
+        ]
+        env = {"KIMI_MODEL_THINKING_EFFORT": call.effort} if call.effort else {}
+        if call.permissions == "edit":
+            env["KIMI_CODE_TOOLS_DISABLED"] = "Bash"
+        return Launch(tuple(argv), as_text(instructed(call)), env, {_AGENT_FILE: _READER} if reader else {})
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader()
+
+
+class _Reader(EventReader):
+    name = "kimi"
+    login = "Run `kimi login`"
+    unknown_session = '" not found'
+
+    def read(self, event: Fields) -> list[str]:
+        match event.text("role"), event.text("type"):
+            case "assistant", _:
+                self.status = None
+                seen = self.said(event.text("content"))
+                for call in event.each("tool_calls"):
+                    arguments = Fields(parse(call["function"].text("arguments")))
+                    seen += self.called(call.text("id"), call["function"].text("name"), arguments)
+                return seen
+            case "tool", _ if _WITHHELD.match(event.text("content")):
+                return self.refused(event.text("tool_call_id"), _EDITING_TOOLS)
+            case "meta", "turn.step.retrying":
+                self.status = event.count("status_code")  # the last words on stderr name none
+                return self.retrying(event.text("error_message"), self.status)
+            case "meta", "session.resume_hint":
+                self.session, self.succeeded = event.text("session_id"), True
+        return []
+
+    def finish(self, exit_code: int, stderr: str) -> Reply:
+        # The stream has no event for a failure, and the output of commands is copied to stderr too.
+        self.error = "".join(_FAILURE.findall(stderr)[-1:])
+        return super().finish(exit_code, stderr)
+
+
+ADAPTER = Kimi()

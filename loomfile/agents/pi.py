@@ -1,0 +1,99 @@
+"""The Pi coding agent, as of 1.11.0."""
+
+from typing import ClassVar
+
+from loomfile.agents.adapter import Call, Launch, Reader, Schema
+from loomfile.agents.base import Builtin
+from loomfile.agents.settings import BREAKS_STREAM, FIXED_TOOLS, OWN_SESSION, as_text, unicode, use
+from loomfile.agents.stream import EventReader, Fields, with_cache
+from loomfile.model.usage import Usage
+
+_EDITING_TOOLS = ("edit", "write")
+# Pi asks nothing: a tool is either allowed or absent. `--tools` does not cover those of MCP servers.
+_TOOLS = {
+    "read-only": ["--tools", "read,grep,find,ls", "--no-mcp"],
+    "edit": ["--tools", "read,grep,find,ls,edit,write"],
+    "full": [],
+}
+_SYSTEM_FILE = "pi-system.md"
+
+
+class Pi(Builtin):
+    name = executable = "pi"
+    tested = "1.11.0"
+    install = "npm install -g @earendil-works/pi-coding-agent"
+    efforts = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+    refused: ClassVar = {
+        "-- -p --print --mode --export --list-models -h --help -v --version": BREAKS_STREAM,
+        "-c --continue -r --resume --session --session-id --fork --no-session": OWN_SESSION,
+        "--model": use("model"),
+        "--thinking": use("effort"),
+    }
+    refused_if_read_only: ClassVar = {"-t --tools": FIXED_TOOLS}
+
+    def launch(self, call: Call) -> Launch:
+        # Pi does not take `--flag=value`.
+        options = {
+            "--model": call.model,
+            "--thinking": call.effort,
+            "--session": call.session,
+            "--append-system-prompt": call.system and str(call.scratch / _SYSTEM_FILE),
+        }
+        argv = [
+            self.executable,
+            "--print",
+            "--mode",
+            "json",
+            *_TOOLS[call.permissions],
+            *(word for flag, value in options.items() if value for word in (flag, value)),
+            *call.flags,
+        ]
+        files = {_SYSTEM_FILE: unicode(call.system)} if call.system else {}
+        return Launch(tuple(argv), as_text(unicode(call.prompt)), files=files)
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader()
+
+
+class _Reader(EventReader):
+    name = "pi"
+    login = "Run `pi auth login PROVIDER` or set the provider's API key"
+    unknown_session = "No session found"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._concluded = False  # the last message was a final answer
+
+    def read(self, event: Fields) -> list[str]:
+        match event.text("type"):
+            case "session":
+                self.session, self.folder = event.text("id"), event.text("cwd")
+            case "message_end" if event["message"].text("role") == "assistant":
+                return self._message(event["message"])
+            case "tool_execution_start":
+                return self.called(event.text("toolCallId"), event.text("toolName"), event["args"])
+            case "tool_execution_end" if _text(event["result"]) == f"Tool {event.text('toolName')} not found":
+                return self.refused(event.text("toolCallId"), _EDITING_TOOLS)
+            case "auto_retry_start":
+                return self.retrying(event.text("errorMessage"))
+            case "agent_settled":
+                self.succeeded = self._concluded and event.raw.get("aborted") is not True
+        return []
+
+    def _message(self, message: Fields) -> list[str]:
+        used, ending = message["usage"], message.text("stopReason")
+        spent = with_cache(*map(used.count, ("input", "output", "cacheRead", "cacheWrite")))
+        # A model with no known price costs 0.
+        self.usage = self.usage.plus(spent._replace(usd=used["cost"].number("total") or None))
+        self.model = message.text("model") or self.model
+        self._concluded = ending == "stop"
+        # Pi exits 0 after an API error, which shows only here.
+        self.error = "" if ending in ("stop", "toolUse") else message.text("errorMessage") or f"pi stopped: {ending}"
+        return [] if self.error else self.said(_text(message))
+
+
+def _text(message: Fields) -> str:
+    return "".join(part.text("text") for part in message.each("content"))
+
+
+ADAPTER = Pi()

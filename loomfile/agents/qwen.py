@@ -1,0 +1,120 @@
+"""Qwen Code, as of 0.24.4."""
+
+import json
+import re
+from typing import ClassVar
+
+from loomfile.agents.adapter import Call, Launch, Reader, Schema
+from loomfile.agents.base import Builtin
+from loomfile.agents.rules import below, command_prefixes
+from loomfile.agents.settings import (
+    BREAKS_STREAM,
+    MAX_ARGUMENT_BYTES,
+    OWN_FOLDER,
+    OWN_SESSION,
+    as_text,
+    instructed,
+    option,
+    unicode,
+    use,
+    without_mentions,
+)
+from loomfile.agents.stream import EventReader, Fields
+from loomfile.model.usage import Usage
+
+_EDITING_TOOLS = ("edit", "write_file", "notebook_edit")
+_REFUSAL = re.compile(r"requires permission|permission was declined|denied by permission", re.I)
+_SETTINGS_FILE = "qwen-settings.json"
+
+
+class Qwen(Builtin):
+    name = executable = "qwen"
+    tested = "0.24.4"
+    install = "npm install -g @qwen-code/qwen-code"
+    efforts = ("low", "medium", "high", "xhigh", "max")
+    refused: ClassVar = {
+        "-- -p --prompt -i --prompt-interactive -o --output-format --input-format --input-file": BREAKS_STREAM,
+        "--acp -l --list-extensions -h --help -v --version": BREAKS_STREAM,
+        "-r --resume -c --continue --session-id --fork-session --chat-recording": OWN_SESSION,
+        "--worktree": OWN_FOLDER,
+        "-y --yolo --approval-mode": use("permissions"),
+        "-m --model": use("model"),
+        "--append-system-prompt": use("system"),
+        "--json-schema": use("outputs"),
+    }
+
+    def launch(self, call: Call) -> Launch:
+        prompt, system = unicode(call.prompt), unicode(call.system or "")
+        if len(system.encode()) > MAX_ARGUMENT_BYTES:
+            prompt, system = instructed(call), ""
+        # Its --json-schema is not used: a reply without the value would be an error, and not sent back.
+        argv = [
+            self.executable,
+            *call.flags,
+            "--output-format=stream-json",
+            f"--approval-mode={'yolo' if call.permissions == 'full' else 'default'}",
+            *(f"--include-directories={folder}" for folder in call.above),
+            *option("--model", call.model),
+            *option("--append-system-prompt", system),
+            *option("--resume", call.session),
+        ]
+        effort = {"reasoningEffort": call.effort} if call.effort else {}
+        settings = {
+            "permissions": _permissions(call),
+            # Its own retries of a rate limit would go on for over half an hour.
+            "model": {"generationConfig": {"maxRetries": 0}, **effort},
+            "memory": {"enableManagedAutoMemory": False},  # a paid request after every reply
+        }
+        # Defaults lie under the user's and the administrator's settings, and lists of rules are joined.
+        env = {"QWEN_CODE_SYSTEM_DEFAULTS_PATH": str(call.scratch / _SETTINGS_FILE)}
+        return Launch(tuple(argv), without_mentions(as_text(prompt)), env, {_SETTINGS_FILE: json.dumps(settings)})
+
+    def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
+        return _Reader(earlier)
+
+
+def _permissions(call: Call) -> dict[str, list[str]]:
+    allowed = [f"Read({below(folder)})" for folder in call.readable]
+    denied = ["enter_worktree"]  # work done in another worktree would be lost to the stage
+    if call.permissions == "read-only":
+        denied += [*_EDITING_TOOLS, "run_shell_command", "monitor", "agent"]  # whatever the user's settings allow
+    elif call.permissions == "edit":
+        # Not the auto-edit mode, which lets any file on the machine be written.
+        # Run headless, Qwen withholds a tool unless some rule allows it by its own name, not by an alias.
+        allowed += [f"{tool}({below(call.root or call.cwd)})" for tool in _EDITING_TOOLS]
+        allowed += [f"run_shell_command({command})" for command in command_prefixes(call.commands)]
+        denied += [f"Edit({below(folder)})" for folder in call.outside]
+    return {"allow": allowed, "deny": denied}
+
+
+class _Reader(EventReader):
+    name = "qwen"
+    login = "Run `qwen` and use /auth, or set OPENAI_API_KEY"
+    unknown_session = "No saved session found"
+
+    def read(self, event: Fields) -> list[str]:
+        match event.text("type"), event.text("subtype"):
+            case "system", "init":
+                self.session, self.model, self.folder = map(event.text, ("session_id", "model", "cwd"))
+            case "assistant" | "user", _ if not event.text("parent_tool_use_id"):
+                return [seen for block in event["message"].each("content") for seen in self._block(block)]
+            case "system", "retry" if event["data"].count("delayMs"):
+                # It comes after a minute of silent retries, where the user's settings allow further rounds.
+                return self.retrying("too many requests", last_straw=True)
+            case "result", outcome:
+                self.succeeded = outcome == "success" and event.raw.get("is_error") is False
+                self.error = "" if self.succeeded else event["error"].text("message") or "qwen reported a failure"
+                names = ("input_tokens", "output_tokens", "cache_read_input_tokens")
+                self.totals = Usage(*map(event["usage"].count, names))
+        return []
+
+    def _block(self, block: Fields) -> list[str]:
+        if block.text("type") == "tool_use":
+            return self.called(block.text("id"), block.text("name"), block["input"])
+        if block.text("type") == "tool_result":
+            refused = block.raw.get("is_error") and _REFUSAL.search(block.text("content"))
+            return self.refused(block.text("tool_use_id"), _EDITING_TOOLS) if refused else []
+        return [] if block.text("text").startswith("[API Error") else self.said(block.text("text"))
+
+
+ADAPTER = Qwen()
