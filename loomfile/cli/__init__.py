@@ -6,15 +6,15 @@ import sys
 import click
 
 from loomfile import __version__
-from loomfile.cli import deciding, doctor, results, running, watching, writing
+from loomfile.cli import deciding, doctor, results, running, walking, watching, writing
 from loomfile.cli.common import remember_target, target_options
 from loomfile.model.errors import LoomError
 
 SECTIONS = {
     "Writing": (*writing.COMMANDS, doctor.doctor),
-    "Running": running.COMMANDS,
-    "Watching": watching.COMMANDS,
-    "Deciding": deciding.COMMANDS,
+    "Running": (*running.COMMANDS, walking.dispatch),
+    "Watching": (*watching.COMMANDS, walking.ps),
+    "Deciding": (*deciding.COMMANDS, walking.ask),
     "Results": results.COMMANDS,
 }
 BUG_EXIT_CODE = 70

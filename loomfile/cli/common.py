@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import reduce, wraps
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from loomfile.model.durations import DURATION_HINT, to_seconds
+
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
 
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 Callback = Callable[..., Any]
 
 
@@ -30,8 +34,17 @@ target_options = options(
     click.option("-p", "--project", metavar="NAME", help="A separate line of runs."),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-run_option = click.option("--run", "run", metavar="ID", help="An earlier run, by the start or end of its id.")
+run_option = click.option(
+    "--run", "run", metavar="ID", help="A run, from any folder, by its id or the start or end of it."
+)
+run_argument = click.argument("run_id", required=False, metavar="[RUN]")
 rehearsal_option = click.option("--rehearsal", is_flag=True, help="The rehearsals, rather than the real runs.")
+
+
+def duration(written: str) -> float:
+    if not (seconds := to_seconds(written)):
+        raise ValueError(DURATION_HINT)
+    return seconds
 
 
 def remember_target(files: tuple[str, ...], project: str | None) -> None:
@@ -47,7 +60,12 @@ def command(name: str) -> Callable[[Callback], click.Command]:
             from loomfile.ops.target import Target
 
             earlier_files, earlier_project = click.get_current_context().obj
-            target: Target = Target(earlier_files + files, earlier_project if project is None else project, rehearsal)
+            project = earlier_project if project is None else project
+            run = rest.pop("run_id", None) or rest.get("run")
+            if not run and RUN_ID.fullmatch(rest.get("stage") or ""):  # `loom logs ID`
+                run, rest["stage"] = rest["stage"], None
+            rest.pop("run", None)
+            target: Target = Target(earlier_files + files, project, rehearsal, run)
             return callback(target, **rest)
 
         return click.command(name)(target_options(with_target))

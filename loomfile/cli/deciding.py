@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.cli.common import command, json_option, options, rehearsal_option
+from loomfile.cli.common import command, json_option, options, rehearsal_option, run_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 answer_options = options(
     click.argument("stage", required=False),
     click.option("-m", "--message", default="", help="What you have to say. It becomes the gate's text."),
+    run_option,
     rehearsal_option,
     json_option,
 )
@@ -23,7 +24,7 @@ answer_options = options(
 @click.option("--choice", help="One of the gate's choices.")
 @answer_options
 def approve(target: Target, stage: str | None, choice: str | None, message: str, as_json: bool) -> None:
-    """Say yes to a waiting approval."""
+    """Say yes to a waiting approval, or answer a stage's question."""
     _answer(target, stage, True, message, choice, as_json)
 
 
@@ -40,7 +41,7 @@ def _answer(target: Target, stage: str | None, approved: bool, message: str, cho
     from loomfile.views.words import first_line
 
     refuse_inside_stage()
-    line = target.line_to_read()
+    line = target.live_line()
     live = line.is_live()
     ask, again = answer(line, stage, approved=approved, message=message, choice=choice)
     if as_json:

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 @click.argument("stage", required=False)
 @click.option("--stat", is_flag=True, help="Only the files and their counts of lines.")
 @reading_options
-def diff(target: Target, stage: str | None, stat: bool, run: str | None, as_json: bool) -> None:
+def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
     """Print the run's file changes, or one stage's, as a patch."""
     from loomfile.ops.inspect import relative
     from loomfile.ops.results import trees_to_compare
     from loomfile.views.console import emit, emit_json, say
     from loomfile.workspace.repo import Repo
 
-    line, state = read(target, run)
+    line, state = read(target)
     trees = trees_to_compare(line, state, stage)
     repo = Repo.holding(line.pipeline.parent, *trees)
     patch = repo.diff(*trees, *(("--stat",) if stat else ()))
@@ -46,7 +46,7 @@ def diff(target: Target, stage: str | None, stat: bool, run: str | None, as_json
     help="Take the successful stages' changes from a run that has not succeeded.",
 )
 @reading_options
-def apply(target: Target, branch: str | None, unfinished: bool, run: str | None, as_json: bool) -> None:
+def apply(target: Target, branch: str | None, unfinished: bool, as_json: bool) -> None:
     """Merge the run's result into the checkout, wholly or not at all."""
     from loomfile.ops import results
     from loomfile.views import closing
@@ -57,7 +57,7 @@ def apply(target: Target, branch: str | None, unfinished: bool, run: str | None,
         raise UsageError(
             "there is only a rehearsal, whose changes were scripted", "To apply them anyway, add --rehearsal."
         )
-    paths = results.apply(line, run, branch=branch, unfinished=unfinished, say=say)
+    paths = results.apply(line, target.run, branch=branch, unfinished=unfinished, say=say)
     if as_json:
         emit_json({"files": paths, "branch": branch if paths else None})
     else:

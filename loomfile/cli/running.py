@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from loomfile.cli.common import at_terminal, command, json_option, options, rehearsal_option
+from loomfile.cli.common import at_terminal, command, json_option, options, rehearsal_option, run_argument, run_option
+from loomfile.cli.detach import Opened, detached
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -26,6 +28,7 @@ running_options = options(
     var_option,
     keep_option,
     click.option("-j", "--jobs", type=click.IntRange(1), default=8, show_default=True, help="Most stages at once."),
+    click.option("-d", "--detach", is_flag=True, help="Print the run's id and return; the run goes on by itself."),
     click.option("--fail-fast", is_flag=True, help="Stop the other branches when a stage fails."),
     click.option("--wait", is_flag=True, help="Wait for approvals from another process rather than exit 3."),
     click.option("--approve", multiple=True, metavar="STAGE[=CHOICE]", help="Answer one asking in advance."),
@@ -65,6 +68,7 @@ def plan(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any
 
 @command("up")
 @click.argument("stages", nargs=-1)
+@run_option
 @reuse_options
 @running_options
 def up(target: Target, **given: Any) -> int:
@@ -81,21 +85,38 @@ def run(target: Target, **given: Any) -> int:
     return _up(target, fresh=True, **given)
 
 
-def _up(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any) -> int:
+def _up(target: Target, detach: bool, as_json: bool, **given: Any) -> int:
+    if not detach:
+        return make_current(target, None, as_json=as_json, **given)
+    given["wait"] = True
+    return detached(lambda opened: make_current(target, opened, as_json=False, **given), announce_run(as_json))
+
+
+def announce_run(as_json: bool) -> Callable[[str], None]:
+    def announce(run: str) -> None:
+        click.echo(f"It goes on by itself. Watch it with `loom attach {run}`.", err=True)
+        click.echo(f'{{"run": "{run}"}}' if as_json else run)
+
+    return announce
+
+
+def make_current(
+    target: Target, opened: Opened | None, *, as_json: bool, variables: tuple[str, ...] = (), **given: Any
+) -> int:
     from loomfile.ops.opening import Options
-    from loomfile.ops.up import up as make_current
+    from loomfile.ops.up import up as run_pipeline
     from loomfile.spec.variables import parse_vars
     from loomfile.views import closing
     from loomfile.views.progress import Progress
 
-    asked = Options(variables=parse_vars(variables), **given)
+    asked = Options(variables=parse_vars(variables), opened=opened, **given)
     progress, asker = Progress(), None
-    if at_terminal() and not as_json:
+    if at_terminal() and not as_json and not opened:
         from loomfile.views.asking import TerminalAsker
 
         asker = TerminalAsker(target.line(rehearsal=asked.rehearse is not None), progress)
         asked.offer_keep = _offer_keep
-    line, state, finals, code = make_current(target, asked, [_print_event if as_json else progress], asker)
+    line, state, finals, code = run_pipeline(target, asked, [_print_event if as_json else progress], asker)
     if not as_json:
         progress.summary(line, state)
         closing.next_steps(line, state, applying=asked.apply)
@@ -125,13 +146,15 @@ def _offer_keep(changes: str) -> bool:
 
 
 @command("down")
+@run_argument
+@run_option
 @rehearsal_option
 def down(target: Target) -> None:
     """Stop the run and all its processes. Finished work is kept."""
     from loomfile.ops.down import down as stop
     from loomfile.views.console import say
 
-    line = target.line_to_read()
+    line = target.live_line()
     state = stop(line)
     say(f"Run {state.id} is cancelled; `{line.command('up')}` continues it." if state else "Nothing is running.")
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.cli.common import command, json_option, options, rehearsal_option, run_option
+from loomfile.cli.common import command, json_option, options, rehearsal_option, run_argument, run_option
+from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -17,27 +18,28 @@ if TYPE_CHECKING:
 reading_options = options(run_option, rehearsal_option, json_option)
 
 
-def read(target: Target, run: str | None) -> tuple[Line, RunState]:
+def read(target: Target) -> tuple[Line, RunState]:
     from loomfile.state.journal import find_run
     from loomfile.views.console import say
 
     line = target.line_to_read()
-    state = find_run(line, run)
+    state = find_run(line, target.run)
     if line.rehearsal:
         say("loom: this is a rehearsal; its agents' replies were scripted")
-    elif not run and (target.line(rehearsal=True).current() or "") > state.id:
+    elif not target.run and (target.line(rehearsal=True).current() or "") > state.id:
         say("loom: this is the last real run; add --rehearsal for the rehearsal since")
     return line, state
 
 
 @command("status")
+@run_argument
 @reading_options
-def status(target: Target, run: str | None, as_json: bool) -> None:
+def status(target: Target, as_json: bool) -> None:
     """Show how the last run and each of its stages stand."""
     from loomfile.ops import inspect
     from loomfile.views.console import emit_json, emit_text
 
-    line, state = read(target, run)
+    line, state = read(target)
     if as_json:
         emit_json(inspect.status(line, state))
     else:
@@ -47,47 +49,50 @@ def status(target: Target, run: str | None, as_json: bool) -> None:
 
 
 @command("attach")
+@run_argument
+@run_option
 @rehearsal_option
 def attach(target: Target) -> int:
-    """Follow a live run from another terminal. Ctrl-C only detaches."""
+    """Replay a run and follow it. Ctrl-C only detaches."""
     from loomfile.ops.attach import follow
     from loomfile.ops.inspect import EXIT_CODES
     from loomfile.views import closing
     from loomfile.views.progress import Progress
 
-    line, state = read(target, None)
+    line, state = read(target)
     progress = Progress()
-    state = follow(line, state.id, progress)
+    state = follow(line, target.run and state.id, progress)
     progress.summary(line, state)
     closing.next_steps(line, state, applying=False)
-    return EXIT_CODES.get(state.status, 0)
+    if not (code := EXIT_CODES.get(state.status, 0)):
+        closing.handoffs(line, state, state.ending.get("finals", ()))
+    return code
 
 
 @command("logs")
 @click.argument("stage", required=False)
+@click.option("--follow", "-F", is_flag=True, help="Go on until the stage or the run ends. Ctrl-C only detaches.")
 @click.option("--raw", is_flag=True, help="An agent's event stream as the CLI wrote it.")
 @reading_options
-def logs(target: Target, stage: str | None, raw: bool, run: str | None, as_json: bool) -> None:
+def logs(target: Target, stage: str | None, follow: bool, raw: bool, as_json: bool) -> None:
     """Print what a stage's processes printed, or all stages'."""
     from loomfile.ops.inspect import jobs_of
-    from loomfile.views.console import emit, emit_json, say
+    from loomfile.views.console import emit_json
     from loomfile.views.logs import as_json as job_json
-    from loomfile.views.logs import prefixed, streams
+    from loomfile.views.logs import follow_logs, print_logs
 
-    line, state = read(target, run)
-    jobs = jobs_of(line, state, stage)
+    line, state = read(target)
+    if follow and as_json:
+        raise UsageError("--follow prints text", "For events as JSON, use `loom up --json`.")
     if as_json:
+        jobs = jobs_of(line, state, stage)
         emit_json({"run": state.id, "jobs": [job_json(line, name, work, job, raw=raw) for name, work, job in jobs]})
-        return
-    several = len({name for name, _, _ in jobs}) > 1 or stage is None
-    for name, work, job in jobs:
-        if not line.job(work).exists():
-            say(f"loom: the logs of {name} were cleaned away")
-        for stream, chunks in streams(line, work, job, raw=raw):
-            label = " ".join(
-                [name] * several + [stream] * stream.startswith("service") + ["verify"] * (job["kind"] == "verify")
-            )
-            emit(prefixed(f"{label} | " if label else "", chunks))
+    elif follow and state.status == "running":
+        from loomfile.ops.attach import growing_logs
+
+        follow_logs(line, growing_logs(line, state, stage), stage, raw=raw)
+    else:
+        print_logs(line, jobs_of(line, state, stage), stage, raw=raw)
 
 
 @command("show")
@@ -98,12 +103,12 @@ def logs(target: Target, stage: str | None, raw: bool, run: str | None, as_json:
     help="Write its artifacts into this folder.",
 )
 @reading_options
-def show(target: Target, stage: str, artifacts: Path | None, run: str | None, as_json: bool) -> None:
+def show(target: Target, stage: str, artifacts: Path | None, as_json: bool) -> None:
     """Print a stage's envelope, or the question that it asks."""
     from loomfile.ops import inspect
     from loomfile.views.console import emit, emit_json, emit_text
 
-    line, state = read(target, run)
+    line, state = read(target)
     record = state.stages[inspect.find_stage(state, stage)]
     if artifacts:
         from loomfile.ops.results import fetch_artifacts

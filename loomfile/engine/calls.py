@@ -16,6 +16,7 @@ from loomfile.model.status import Reason
 from loomfile.model.work import Work
 from loomfile.reuse.recall import Wanted
 from loomfile.spec.settings import Choice
+from loomfile.state.mailbox import Mailbox
 
 REASONS_TO_FALL_BACK = (Reason.MISSING, Reason.AUTH, Reason.QUOTA)
 
@@ -130,13 +131,18 @@ class Caller:
                 played = run.rehearsal.command(visit, spot)
                 return played._replace(files={**played.files, "prompt.md": encode(prompt)})
             self._mind_budget()  # again, since others have spent while it queued
+            # An agent may ask only if it has been told how, and only then is its sandbox opened for that.
+            mailbox = Mailbox.of(spot.folder).folder if "loom ask" in f"{own.prompt} {own.system}" else None
+            if mailbox:
+                mailbox.mkdir()
             call = Call(
                 prompt,
                 spot.cwd,
                 spot.folder,
                 schema=schema,
                 session=earlier.conversation if earlier and resume else None,
-                commands=tuple(script.shown.strip() for script in own.verify),
+                commands=(*(script.shown.strip() for script in own.verify), *["loom ask *"] * bool(mailbox)),
+                mailbox=mailbox,
                 readable=(run.line.blobs.folder, run.line.runs / run.id / "inputs"),
                 root=spot.root,
                 artifacts=tuple(run.workspace.globs(own.artifacts).patterns),

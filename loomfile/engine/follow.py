@@ -13,7 +13,7 @@ from loomfile.agents.registry import reader_for
 from loomfile.model.status import Reason
 from loomfile.model.work import Work
 from loomfile.process.jobs import End
-from loomfile.state.journal import Journal
+from loomfile.state.journal import Listener
 from loomfile.state.line import Line
 
 LOOK_SECONDS = 0.1
@@ -93,11 +93,12 @@ def _not_shown(amount: str) -> str:
 class Follower:
     """Shows one process's output, and at its end says what it amounts to."""
 
-    def __init__(self, intent: Work, line: Line, journal: Journal) -> None:
-        self._intent, self._blobs, self._journal = intent, line.blobs, journal
+    def __init__(self, intent: Work, line: Line, tell: Listener) -> None:
+        self._intent, self._blobs, self._tell = intent, line.blobs, tell
         self._folder = folder = line.job(intent.id)
         self._reader = reader = intent.cli and reader_for(intent.adapter, intent.cli, intent.totals, intent.schema)
         self._sources: list[Stream | Tail] = [Tail(folder / "stdout"), Tail(folder / "stderr")]
+        self.denied: tuple[str, ...] = ()
         self.edits_denied = False
         if reader:
             aside = [Stream(folder / reader.aside, reader.overhear)] if reader.aside else []
@@ -105,7 +106,7 @@ class Follower:
 
     def look(self, *, last: bool) -> None:
         if lines := [line for source in self._sources for line in source.lines(last=last)]:
-            self._journal.tell({"event": "output", "stage": self._intent.stage, "lines": lines})
+            self._tell({"event": "output", "stage": self._intent.stage, "lines": lines})
 
     async def until_nothing_is_to_come(self) -> None:
         """Returns only for a CLI that is retrying in vain, or that stays on after its verdict."""
@@ -134,8 +135,7 @@ class Follower:
 
     def _with_reply(self, work: Work, reply: Reply) -> Work:
         self.edits_denied = reply.edits_denied
-        for call in reply.denied:
-            self._journal.notice(f"{work.cli} was denied: {call}", work.stage)
+        self.denied = reply.denied
         return work._replace(
             text=self._blobs.put(reply.text),
             structured=reply.structured,

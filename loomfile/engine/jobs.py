@@ -122,7 +122,7 @@ class Jobs:
             self._beside_writers.pop(intent.id, None)
 
     async def _follow(self, intent: Work, place: Place) -> Work:
-        folder, follower = self.line.job(intent.id), Follower(intent, self.line, self.journal)
+        folder, follower = self.line.job(intent.id), Follower(intent, self.line, self.journal.tell)
 
         async def watch() -> None:
             await follower.until_nothing_is_to_come()
@@ -143,6 +143,8 @@ class Jobs:
 
     async def _record(self, follower: Follower, end: End, place: Place) -> Work:
         work = follower.finish(end)
+        for call in follower.denied:
+            self.journal.notice(f"{work.cli} was denied: {call}", work.stage)
         with trio.CancelScope(shield=True):
             work = await self._capture(work, place)
         if follower.edits_denied and work.may_edit and not work.reason and not work.change.digest:

@@ -15,7 +15,7 @@ from loomfile.engine.jobs import Jobs
 from loomfile.engine.turns import Clock
 from loomfile.model.files import Files
 from loomfile.model.result import Result
-from loomfile.model.secrets import secrets_in
+from loomfile.model.secrets import SECRET_LENGTH, secrets_in
 from loomfile.model.status import Status
 from loomfile.model.work import Work
 from loomfile.reuse.recall import Memory
@@ -24,6 +24,7 @@ from loomfile.spec.pipeline import Graph, Pipeline
 from loomfile.spec.settings import Limits, WorkspaceSettings
 from loomfile.state.answers import Answer
 from loomfile.state.log import Record
+from loomfile.state.masks import learn_secrets
 
 if TYPE_CHECKING:
     from loomfile.engine.rehearsal import Rehearsal
@@ -109,7 +110,10 @@ class Run:
         self.id = self.journal.state.id
         self.in_place = self.workspace.mode == "in-place"
         self.top = Scope(pipeline.graph, Inputs(base), {"vars": variables}, file_env)
-        self.stand_ins = {str(self.line.folder): "LOOM_STATE", **secrets_in({**env, **file_env})}
+        self.stand_ins = {str(self.line.folder): "LOOM_STATE"}  # for text that is no part of any key
+        self.secret_names = {name for node in pipeline.nodes.values() for name in node.source.file.secrets}
+        self._secrets: set[str] = set()
+        self.stand_ins = self.mind_secrets({**env, **file_env})
         self.open_slots = {self.journal.state.jobs[work]["slot"] for work in self.journal.state.open_jobs}
 
         self.forecasts: dict[str, Forecast] = {}
@@ -124,6 +128,15 @@ class Run:
         self.input_folders: set[Path] = set()
         self.ports: set[int] = set()
         self._said: set[tuple[str, str | None]] = set()
+
+    def mind_secrets(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Has these variables' secrets masked from now on. Returns the stand-ins for a key that uses them."""
+        found = secrets_in(env, self.secret_names)
+        if not self.dry and not found.keys() <= self._secrets:
+            self._secrets.update(found)
+            learn_secrets(self.line, found)
+        # A short value, such as a PIN, also turns up by chance, and what a key leaves out it cannot see change.
+        return self.stand_ins | {value: name for value, name in found.items() if len(value) >= SECRET_LENGTH}
 
     def say_once(self, message: str, stage: str | None = None) -> None:
         if (message, stage) not in self._said:

@@ -13,7 +13,7 @@ from loomfile.engine.run import Forecast
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change
-from loomfile.model.secrets import secrets_in
+from loomfile.model.secrets import by_name_only
 from loomfile.model.status import Reason
 from loomfile.model.work import Work, WorkKind
 from loomfile.process.jobs import Job
@@ -57,11 +57,11 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Ite
         uncached = "it has neither needs nor reads, so it runs in every new run"
     every = {
         **parts,
-        "env": visit.env,
+        "env": by_name_only(visit.env, run.secret_names),
         "cwd": visit.cwd,
         "services": {name: [script and script[:2] for script in both] for name, both in own.services.items()},
         "artifacts": own.artifacts,
-        "inherited": keys.named_variables(words - visit.env.keys(), run.env),
+        "inherited": by_name_only(keys.named_variables(words - visit.env.keys(), run.env), run.secret_names),
         "head": "git" in words and [files.head, files.staged],
         "after": visit.always and not cache and [result.works for result in visit.inputs.waited],
         "reads": run.in_place and reads is not None and [reads],
@@ -71,7 +71,7 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Ite
         every["setup"] = [script[:2] for script in run.provisions.setup]
     if kind != "agent" or reads:
         every["ignored files"] = run.workspace.ignored_digest(reads)
-    key = keys.make_key(every, run.stand_ins | secrets_in(visit.env))
+    key = keys.make_key(every, run.mind_secrets(visit.env))
     return Wanted(kind, visit.name, visit.slot, key, files, reads, visit.mode, visit.tolerated, uncached)
 
 
@@ -191,6 +191,7 @@ async def _execute(visit: Visit, intent: Work, command: Command, place: Place, c
             left = min(clock.left for clock in clocks)
             job = job._replace(
                 timeout=max(left, 0.001) if left < math.inf else None,
+                pause_file=mailbox.pause_file,
                 merge_stderr=intent.kind == "verify",
                 direct_stdout=intent.adapter is not None,
             )

@@ -1,12 +1,122 @@
-"""Which variables hold secrets, going by their names."""
+"""Which values are secrets, and hiding them.
 
+A mask holds fingerprints rather than values, so that it can be kept on disk: `loom logs` then hides a
+secret in a shell that does not have it.
+"""
+
+import hashlib
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from loomfile.model.digest import decode, encode
 
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(API)?KEY(_|$)", re.IGNORECASE)
+LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR)$|CREDENTIALS$", re.IGNORECASE)
 SECRET_LENGTH = 8
+PIECE = 16  # long secrets are also known piece by piece, since output may be cut in the middle of one
+HIDDEN = b"***"
 
 
-def secrets_in(env: Mapping[str, str]) -> dict[str, str]:
+def secrets_in(env: Mapping[str, str], named: Collection[str] = ()) -> dict[str, str]:
     """Value to name."""
-    return {value: name for name, value in env.items() if len(value) >= SECRET_LENGTH and SECRET_NAME.search(name)}
+    return {value: name for name, value in env.items() if value and (name in named or _looks_secret(name, value))}
+
+
+def by_name_only(env: Mapping[str, str], named: Collection[str]) -> dict[str, str | None]:
+    return {name: None if name in named or _looks_secret(name, value) else value for name, value in env.items()}
+
+
+def _looks_secret(name: str, value: str) -> bool:
+    is_location = value.startswith(("/", "~/", "./")) and LOCATION_NAME.search(name)
+    return len(value) >= SECRET_LENGTH and bool(SECRET_NAME.search(name)) and not is_location
+
+
+class Fingerprint(NamedTuple):
+    start: str  # a few bytes to search for, in hex
+    length: int
+    digest: str
+
+    @classmethod
+    def of(cls, secret: bytes) -> "Fingerprint":
+        return cls(secret[: max(1, min(4, len(secret) // 4))].hex(), len(secret), _hash(secret))
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _forms(secret: str) -> Iterator[bytes]:
+    lines = [line.strip() for line in secret.splitlines() if len(line.strip()) >= SECRET_LENGTH]
+    for text in {secret.strip() or secret, *lines}:
+        escaped = (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1], text.replace("'", "'\"'\"'"))
+        for form in map(encode, {text, *escaped}):
+            yield form
+            if len(form) >= 2 * PIECE:
+                pieces = [*(form[at : at + PIECE] for at in range(0, len(form) - PIECE, PIECE)), form[-PIECE:]]
+                yield from (piece for piece in pieces if b"://" not in piece and len(set(piece)) > 5)
+
+
+class Mask:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.fingerprints = {Fingerprint.of(form) for secret in secrets for form in _forms(secret)}
+
+    def add(self, fingerprints: Collection[Fingerprint]) -> None:
+        if not self.fingerprints.issuperset(fingerprints):
+            self.fingerprints.update(fingerprints)
+            vars(self).pop("_by_start", None)
+
+    def within(self, data: Any) -> Any:
+        """Every string value of JSON data."""
+        if not self.fingerprints:
+            return data
+        if isinstance(data, Mapping):
+            return {name: self.within(value) for name, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self.within(value) for value in data]
+        return self(data) if isinstance(data, str) else data
+
+    @cached_property
+    def _by_start(self) -> dict[bytes, dict[int, set[str]]]:
+        table: dict[bytes, dict[int, set[str]]] = {}
+        for start, length, digest in self.fingerprints:
+            table.setdefault(bytes.fromhex(start), {}).setdefault(length, set()).add(digest)
+        return table
+
+    def spans(self, data: bytes) -> list[tuple[int, int]]:
+        """In order, with those that touch made one."""
+        found = []
+        for start, lengths in self._by_start.items():
+            at = data.find(start)
+            while at >= 0:
+                found += [(at, at + n) for n, digests in lengths.items() if _hash(data[at : at + n]) in digests]
+                at = data.find(start, at + 1)
+        joined: list[tuple[int, int]] = []
+        for begin, end in sorted(found):
+            if joined and begin <= joined[-1][1]:
+                joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+            else:
+                joined.append((begin, end))
+        return joined
+
+    def __call__(self, text: str) -> str:
+        return decode(b"".join(self.stream([encode(text)]))) if self.fingerprints else text
+
+    def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Holds back each chunk's end, where a secret may have begun."""
+        reach = max((fingerprint.length for fingerprint in self.fingerprints), default=0)
+        held = b""
+        for chunk in chunks:
+            data = held + chunk
+            spans, safe = self.spans(data), max(0, len(data) - reach)
+            safe = min([safe, *(begin for begin, end in spans if begin < safe < end)])
+            yield _hidden(data[:safe], [span for span in spans if span[0] < safe])
+            held = data[safe:]
+        yield _hidden(held, self.spans(held))
+
+
+def _hidden(data: bytes, spans: list[tuple[int, int]]) -> bytes:
+    edges = [0, *(edge for span in spans for edge in span), len(data)]
+    return HIDDEN.join(data[begin:end] for begin, end in zip(edges[::2], edges[1::2], strict=True))

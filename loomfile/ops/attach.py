@@ -2,38 +2,74 @@
 
 import json
 import time
+from collections.abc import Iterator
 
 from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
+from loomfile.model.work import Work
+from loomfile.ops.inspect import find_stage, jobs_of
 from loomfile.state.journal import Listener, RunState, last_run
 from loomfile.state.line import Line
+from loomfile.state.log import Record
+from loomfile.state.masks import recall_secrets
 
 LOOK_SECONDS = 0.1
 
 
-def follow(line: Line, run: str, listener: Listener) -> RunState:
-    """If an engine is just starting, its run is followed instead: `run`'s end is not what the user waits for."""
-    if _is_starting(line):
+def follow(line: Line, run: str | None, listener: Listener) -> RunState:
+    """With no run named, that of an engine that is just starting is followed rather than the one before it."""
+    from loomfile.engine.follow import Follower
+
+    if not run and _is_starting(line):
         listener({"event": "notice", "time": time.time(), "message": "waiting for the engine that is starting"})
         while _is_starting(line):
             time.sleep(LOOK_SECONDS)
-    run = line.current() or run
-    state = RunState(run)
-    with line.journal(run).open("rb", buffering=0) as journal:
+    state = RunState(run or line.current() or "")
+    followers: dict[str, Follower] = {}
+    for events in _new_events(line, state):
+        for event in events:
+            if event["event"] == "job":
+                followers[event["work"]["id"]] = Follower(Work.from_json(event["work"]), line, listener)
+            elif event["event"] == "done" and event["work"] in followers:
+                followers.pop(event["work"]).look(last=True)
+            listener(event)
+        for follower in followers.values():
+            follower.look(last=False)
+    return state
+
+
+def growing_logs(line: Line, state: RunState, stage: str | None) -> Iterator[list[tuple[str, str, Record, bool]]]:
+    """Again and again: the processes so far, each with whether it has ended. Stops after the stage's end."""
+    state = RunState(state.id)
+    for events in _new_events(line, state):
+        if stage in state.stages or stage is None or state.status is not Status.RUNNING:
+            jobs = jobs_of(line, state, stage)
+            yield [(name, work, job, work not in state.open_jobs) for name, work, job in jobs]
+            if stage and state.stages[stage].get("event") == "result" and not events:
+                return
+        elif state.stages and stage.partition(".")[0].partition("[")[0] not in state.stages:
+            find_stage(state, stage)
+
+
+def _new_events(line: Line, state: RunState) -> Iterator[list[Record]]:
+    """What has been added since the last look, applied to `state`, for as long as the engine lives."""
+    with line.journal(state.id).open("rb", buffering=0) as journal:
         at = len(journal.readline())
         while True:
-            live = line.is_live() and line.current() == run
+            live = line.is_live() and line.current() == state.id
             journal.seek(at)  # half a record may be cut off and written over, so it is read again
-            for record in journal.readall().split(b"\n")[:-1]:
-                at += len(record) + 1
-                state.apply(event := json.loads(record))
-                listener(event)
+            records = journal.readall().split(b"\n")[:-1]
+            at += sum(map(len, records)) + len(records)
+            events = [json.loads(record) for record in records]
+            for event in events:
+                state.apply(event)
+            recall_secrets(line)
+            yield events
             if not live:
                 break
             time.sleep(LOOK_SECONDS)
     if state.status is Status.RUNNING:
-        raise LoomError(f"the engine of run {run} has died", f"`{line.command('up')}` takes its stages over.")
-    return state
+        raise LoomError(f"the engine of run {state.id} has died", f"`{line.command('up')}` takes its stages over.")
 
 
 def _is_starting(line: Line) -> bool:

@@ -49,7 +49,8 @@ def status(line: Line, state: RunState) -> dict[str, Any]:
         stages[name] |= {key: ask.get(key) for key in ("question", "choices", "folder")}
         stages[name]["answer"] = answer and answer._asdict()
     run_status = state.status
-    if engine == "live" and state.open_asks and not state.open_jobs:
+    at_work = any(state.jobs[work]["stage"] not in state.open_asks for work in state.open_jobs)
+    if engine == "live" and state.open_asks and not at_work:
         run_status = Status.WAITING
     return {
         "run": state.id,

@@ -34,6 +34,7 @@ class Options:
     approve: tuple[str, ...] = ()
     apply: bool = False
     rehearse: Path | None = None
+    opened: Callable[[str, Path], None] | None = None  # told the run's id, and a file for what is printed from now
     offer_keep: Callable[[str], bool] | None = None  # at a terminal
 
     @property

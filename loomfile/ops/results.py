@@ -21,7 +21,7 @@ def trees_to_compare(line: Line, state: RunState, stage: str | None) -> tuple[st
         return state.base.tree, _result(line, state).tree
     name = find_stage(state, stage)
     record = state.stages[name]
-    if "ask" in record:  # what the person is asked about
+    if "ask" in record and "files" in record:  # what the person is asked about
         return record["base"], record["files"]["tree"]
     change = Change.from_json(record["change"]) if record.get("works") else _last_change(line, state, name)
     return change.before.tree, change.after.tree

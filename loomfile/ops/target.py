@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from loomfile.model.errors import UsageError
 from loomfile.spec.find import find_pipeline
 from loomfile.state.line import Line
+from loomfile.state.masks import recall_secrets
+from loomfile.state.registry import Entry, entries, user_folder
 
 if TYPE_CHECKING:
     from loomfile.spec.load import Objections
@@ -17,11 +19,46 @@ if TYPE_CHECKING:
     from loomfile.spec.pipeline import Pipeline
 
 
+def user_config_file() -> Path:
+    return user_folder("XDG_CONFIG_HOME", ".config") / "config.yaml"
+
+
 class Target:
-    def __init__(self, files: tuple[str, ...] = (), project: str | None = None, rehearsal: bool = False) -> None:
+    def __init__(
+        self, files: tuple[str, ...] = (), project: str | None = None, rehearsal: bool = False, run: str | None = None
+    ) -> None:
         self.files = files
         self.project = project
         self.rehearsal = rehearsal
+        self.run = run
+        if run and not ((files or project) and self._has(run)) and (entry := self._elsewhere(run)):
+            self._become(entry)
+
+    @classmethod
+    def of(cls, line: Line) -> Target:
+        target = cls()
+        target._become(Entry(line, ()))
+        return target
+
+    def _become(self, entry: Entry) -> None:
+        self.files, self.project, self.rehearsal = entry.files, entry.line.project, entry.line.rehearsal
+        self.path = entry.line.pipeline
+
+    def _has(self, run: str) -> bool:
+        try:
+            return bool(self.line_to_read().runs_matching(run))
+        except UsageError:
+            return False
+
+    def _elsewhere(self, run: str) -> Entry | None:
+        """A run's id names it from any folder. Part of one is first looked for among this pipeline's runs."""
+        found = [entry for entry in entries() if entry.line.runs_matching(run)]
+        if self._has(run):
+            return next((entry for entry in found if entry.line.folder == self.line_to_read().folder), None)
+        if len(found) != 1:
+            problem = f"several runs match `{run}`" if found else f"there is no run `{run}`"
+            raise UsageError(problem, "`loom ps --all` lists them.")
+        return found[0]
 
     @cached_property
     def path(self) -> Path:
@@ -32,18 +69,29 @@ class Target:
         return path.parent.resolve() / path.name
 
     def line(self, *, rehearsal: bool = False) -> Line:
-        return Line(self.path, self.project, rehearsal)
+        recall_secrets(line := Line(self.path, self.project, rehearsal))
+        return line
 
     def line_to_read(self) -> Line:
         """Rehearsals are read when asked for, or when there is nothing else."""
         real, rehearsed = self.line(), self.line(rehearsal=True)
         return rehearsed if self.rehearsal or (real.current() is None and rehearsed.current()) else real
 
+    def live_line(self) -> Line:
+        """For a command that acts on a run, which only a line's last run can take."""
+        line = self.line_to_read()
+        if self.run and line.runs_matching(self.run) != [line.current()]:
+            raise UsageError(
+                f"run {self.run} is over: a newer run has taken its place", f"See `{line.command('status')}`."
+            )
+        return line
+
     def load(self) -> Pipeline:
         from loomfile.agents.registry import BUILTIN
         from loomfile.spec.load import load
 
-        return load([self.path, *map(Path, self.files[1:])], _objections, BUILTIN)
+        first = self.line().written_pipeline if self.line().dispatched else self.path
+        return load([first, *map(Path, self.files[1:])], _objections, BUILTIN, user_config_file())
 
 
 def _objections(name: str, definition: CliDef | None) -> Objections | None:

@@ -1,14 +1,14 @@
 """`loom up` and `loom run`: open a run, hand it to the engine, and write the lock file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 from typing import NamedTuple
 
 import trio
 
-from loomfile.engine.run import Asker, People
+from loomfile.engine.run import Asker, People, Run
 from loomfile.engine.sitting import sit
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, UsageError
@@ -21,10 +21,13 @@ from loomfile.ops.plan import forecast
 from loomfile.ops.preparation import Preparation
 from loomfile.ops.target import Target
 from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
+from loomfile.spec.notify import answering_channels
 from loomfile.spec.pipeline import Pipeline
 from loomfile.state.journal import Journal, Listener, RunState
 from loomfile.state.line import Line
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
+from loomfile.state.masks import MASK
+from loomfile.state.registry import register
 from loomfile.state.store import Store
 
 KEPT_RUNS = 50
@@ -38,6 +41,8 @@ class Finished(NamedTuple):
 
 
 def up(target: Target, options: Options, listeners: Sequence[Listener], asker: Asker | None = None) -> Finished:
+    if target.run:
+        target.live_line()
     pipeline, line = target.load(), target.line(rehearsal=options.rehearse is not None)
     in_advance = _answers_in_advance(pipeline, options.approve)
     writes_lock = not (line.project or line.rehearsal)
@@ -50,14 +55,18 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             raise UsageError(f"--apply has nothing to apply {'in a rehearsal' if line.rehearsal else 'in place'}")
         _require_clis(prepared)
         store = stack.enter_context(closing(Store(line.results, writable=True)))
+        listeners = list(listeners)
         journal = stack.enter_context(closing(_open_run(prepared, listeners)))
         state = journal.state
-        people = People(asker, options.wait, in_advance)
+        people = People(asker, options.wait, in_advance, answering_channels(pipeline.graph.source))
         if prepared.rehearsal:
             prepared.rehearsal.resume(state)
         run = prepared.run(journal, store, people, dry=False)
-        _begin(prepared, journal)
-        trio.run(lambda: sit(run, continued=prepared.opening.continues is not None))
+        _begin(prepared, journal, target)
+        channels = _connect_channels(prepared, run, listeners)
+        if options.opened:
+            options.opened(state.id, line.runs / state.id / "engine.log")
+        trio.run(lambda: sit(run, continued=prepared.opening.continues is not None, beside=channels))
         for stage, _ in people.in_advance:
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
@@ -69,6 +78,22 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
 
             prune(line, prepared.workspace.repo, store, keep=KEPT_RUNS)
         return finished
+
+
+def _connect_channels(
+    prepared: Preparation, run: Run, listeners: list[Listener]
+) -> Callable[[], Awaitable[None]] | None:
+    if not prepared.pipeline.graph.source.file.notify:
+        return None
+    if prepared.rehearsal:
+        run.journal.notice("a rehearsal sends nothing to the channels under `notify`")
+        return None
+    from loomfile.channels.switchboard import Switchboard
+
+    names = {"vars": prepared.variables.values, "env": prepared.env | prepared.file_env}
+    switchboard = Switchboard(prepared.pipeline, names, run.line, run.journal, MASK, run.jobs.turns.busy)
+    listeners.append(switchboard)
+    return switchboard.serve
 
 
 def _answers_in_advance(pipeline: Pipeline, given: Sequence[str]) -> list[tuple[str, str | None]]:
@@ -115,7 +140,7 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
     return journal
 
 
-def _begin(prepared: Preparation, journal: Journal) -> None:
+def _begin(prepared: Preparation, journal: Journal, target: Target) -> None:
     line, last, opening, workspace = prepared.line, prepared.last, prepared.opening, prepared.workspace
     workspace.pins.add([opening.base, opening.origin])
     was = last.status if last and opening.continues else None
@@ -140,6 +165,10 @@ def _begin(prepared: Preparation, journal: Journal) -> None:
         if last and last.status in (Status.WAITING, Status.RUNNING):
             with closing(Journal(last, line.journal(last.id))) as old:
                 old.record("end", status=Status.CANCELLED, error=f"run {journal.state.id} took its place", late=True)
+    try:
+        register(line, target.files)
+    except OSError as error:
+        journal.notice(f"`loom ps` will not list this run: {error.filename}: {error.strerror}")
     for note in (*opening.notes, *prepared.notes):
         journal.notice(note)
     if rehearsal := prepared.rehearsal:

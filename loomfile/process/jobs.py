@@ -21,6 +21,7 @@ class Job(NamedTuple):
     tied: bool = False  # stopped if the engine dies, unless a running job lists it in `companions`
     companions: Sequence[Path] = ()  # folders of jobs that are stopped before this one's end is recorded
     hold: Sequence[int] = ()  # locked descriptors that stay open until the job's end; it inherits none
+    pause_file: Path | None = None  # while anyone holds a lock on it, the job's time does not count
     direct_stdout: bool = False  # stdout is the file, not a pipe to it: some programs cut their output on a pipe
 
 

@@ -34,6 +34,7 @@ class _Job:
         status, stdout, stderr, *held = map(descriptors.park, fds)
         self.marker = request["marker"]
         self.stop_file = request["stop_file"]
+        self.pause_file = request["pause_file"]
         self.tied = request["tied"]
         self.companions = request["companions"]
         self.status = status
@@ -47,6 +48,7 @@ class _Job:
         self.abandoned = False  # it will not be a success, so its output is not worth waiting for
         self.began = time.monotonic()
         self.deadline = float("inf") if request["timeout"] is None else self.began + request["timeout"]
+        self.looked = self.began  # for a pause
         self.pid = 0
         self.has_limit_mark = False
         self.cause = ""  # set once, by whatever first ends the job
@@ -70,6 +72,18 @@ class _Job:
         finally:
             descriptors.raise_limit()
             descriptors.close(inlets)
+
+    def mind_pause(self) -> None:
+        """Its clock stands still while someone holds a lock on the pause file."""
+        elapsed, self.looked = time.monotonic() - self.looked, time.monotonic()
+        try:
+            with open(self.pause_file, "rb", buffering=0) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.began += elapsed
+            self.deadline += elapsed
+        except OSError:
+            pass
 
     def end(self, cause: str) -> None:
         self.cause = self.cause or cause
@@ -151,7 +165,9 @@ class _Keeper:
             return None
         if any(job.cause for job in self._jobs.values()):
             return time.monotonic() + _SWEEP_INTERVAL
-        return min([self._next_disk_check, *(job.deadline for job in self._jobs.values())])
+        return min(
+            [self._next_disk_check, *(max(job.deadline, job.looked + _SWEEP_INTERVAL) for job in self._jobs.values())]
+        )
 
     def _reap(self) -> None:
         self._childless, self._limits_in_use, self._census = False, None, None
@@ -202,6 +218,7 @@ class _Keeper:
         for job in self._jobs.values():
             if os.access(job.stop_file, os.F_OK):
                 job.end("stopped")
+            job.mind_pause()
             for relay in job.relays:
                 relay.flush()
 
@@ -217,6 +234,8 @@ class _Keeper:
     def _advance(self, job: _Job) -> None:
         self._mind_output(job)
         if time.monotonic() >= job.deadline:
+            job.mind_pause()
+        if job.looked >= job.deadline:
             job.end("timeout")
         if not job.cause:
             return

@@ -146,6 +146,7 @@ class Keeper:
             request: wire.Request = {
                 "marker": marker,
                 "stop_file": f"{folder}/{status_file.STOP_REQUEST}",
+                "pause_file": str(job.pause_file or ""),
                 "argv": [str(argument) for argument in job.argv],
                 "cwd": cwd,
                 "env": _plain(job.env) | {"PWD": cwd},

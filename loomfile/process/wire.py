@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
         marker: str
         stop_file: str
+        pause_file: str
         argv: list[str]
         cwd: str
         env: dict[str, str]

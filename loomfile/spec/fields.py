@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
+from loomfile.model.durations import DURATION, DURATION_HINT, to_seconds
 from loomfile.spec.outputs import Outputs, from_schema, from_short_form
 from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, Map, Problem, Seq, Text, did_you_mean
 from loomfile.spec.syntax import is_template
@@ -19,9 +20,6 @@ Schema = dict[str, Any]
 
 TEXT: Schema = {"type": ["string", "number", "boolean"]}  # an editor's YAML parser reads `3.10` as a number
 _TEXTS: Schema = {"type": ["string", "number", "boolean", "array"]}
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
-_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]+)?) ?"
-_DURATION = rf"{_AMOUNT}|({_AMOUNT}(ms|s|m|h|d) ?)+"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -95,10 +93,9 @@ def _amount(value: Any) -> float:
 
 
 def _seconds(value: Any) -> float:
-    written = as_text(value).strip()
-    if not re.fullmatch(_DURATION, written):
-        raise must_be("a duration", value, "Write seconds, or units: 90, 90s, 10m, 1h30m.")
-    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT + "(ms|[smhd]?)", written))
+    if (seconds := to_seconds(as_text(value))) is None:
+        raise must_be("a duration", value, DURATION_HINT)
+    return seconds
 
 
 def _timeout(value: Any) -> float:
@@ -220,7 +217,7 @@ def _list(value: Any) -> Any:
     raise must_be("a list of at least one value", value)
 
 
-_DURATIONS: Schema = {"type": ["number", "string"], "minimum": 0, "pattern": f"^({_DURATION})$"}
+_DURATIONS: Schema = {"type": ["number", "string"], "minimum": 0, "pattern": f"^({DURATION})$"}
 
 Prose = Annotated[str | None, Rule(text, TEXT)]
 Template = Annotated[str | None, Rule(_template, TEXT)]

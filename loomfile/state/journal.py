@@ -27,6 +27,7 @@ class RunState:
         self.open_jobs: set[str] = set()
         self.asks: dict[str, Record] = {}
         self.open_asks: dict[str, Record] = {}  # by stage
+        self.cards: dict[tuple[str, str], Record] = {}  # the last `card` event, by channel and ask
         self.used: set[str] = set()  # works that this run made or reused
         self.usage = Usage()
         self.spent: dict[str, tuple[float, Usage]] = {}  # by each stage's processes
@@ -80,6 +81,8 @@ class RunState:
                 self._move({**event, "status": Status.WAITING})
             case "answer":
                 self.asks[event["ask"]] = {**self.asks[event["ask"]], "closed": True}
+            case "card":
+                self.cards[event["channel"], event["ask"]] = event
             case "end":
                 self._end(event)
 
@@ -157,7 +160,7 @@ def last_run(line: Line) -> RunState | None:
 def find_run(line: Line, wanted: str | None) -> RunState:
     """The run whose id starts or ends with `wanted`, or else the last."""
     if wanted:
-        matches = [run for run in line.run_ids() if run.startswith(wanted) or run.endswith(wanted)]
+        matches = line.runs_matching(wanted)
         if len(matches) == 1 and (state := read_run(line, matches[0])).sitting:
             return state
         problem = f"{len(matches)} runs match `{wanted}`" if matches[1:] else f"there is no run `{wanted}`"

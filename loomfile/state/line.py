@@ -13,6 +13,7 @@ from loomfile.state.blobs import Blobs
 from loomfile.state.log import write_whole
 
 WAKE, STOP = b"w", b"s"
+DISPATCHED = "loom-dispatch"  # stands where a pipeline file would, for a task that has none
 
 
 class Line:
@@ -22,12 +23,14 @@ class Line:
         self.pipeline = pipeline
         self.project = project
         self.rehearsal = rehearsal
+        self.dispatched = pipeline.name == DISPATCHED
         self.home = pipeline.parent / ".loom"
         name = pipeline.stem + (f"@{project}" if project else "") + ("+rehearsal" if rehearsal else "")
         self.folder = self.home / name
         self.runs = self.folder / "runs"
         self.results = self.folder / "results.jsonl"
         self.applied = self.folder / "applied.jsonl"
+        self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
         self.bell = self.folder / "bell"  # a FIFO that a live engine listens to
         self.blobs = Blobs(self.folder / "blobs")
 
@@ -41,6 +44,8 @@ class Line:
         import shlex
 
         parts = ["loom", words]
+        if self.dispatched:
+            return " ".join([*parts, *(["--run", run] if (run := self.current()) and "--run" not in words else [])])
         if self.pipeline.stem != "loom" or not Path.cwd().is_relative_to(self.pipeline.parent):
             parts += ["-f", shlex.quote(os.path.relpath(self.pipeline))]
         if self.project:
@@ -76,6 +81,11 @@ class Line:
     def run_ids(self) -> list[str]:
         """Oldest first. A run that was dropped may have left a folder, for logs that later runs reuse."""
         return [run for run in self.run_folders() if self.journal(run).exists()]
+
+    def runs_matching(self, part: str) -> list[str]:
+        """Those whose id starts or ends with it."""
+        found = [run for run in self.run_folders() if run.startswith(part) or run.endswith(part)]
+        return [run for run in found if self.journal(run).exists()]
 
     def run_folders(self) -> list[str]:
         return sorted(os.listdir(self.runs)) if self.runs.is_dir() else []

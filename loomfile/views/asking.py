@@ -22,6 +22,8 @@ def _diff(line: Line, ask: Record, *options: str) -> str:
 
 
 def describe(line: Line, ask: Record) -> str:
+    if "inside" in ask:
+        return f"{ask['stage']} asks: {ask['question']}"
     sections = [f"From {h['stage']}:\n{indented(line.blobs.cut(h['text'], SHOWN_HANDOFF))}" for h in ask["handoffs"]]
     if stat := _diff(line, ask, "--stat=78", "--stat-count=30"):
         whole = line.command(f"diff {shlex.quote(ask['stage'])}")
@@ -36,6 +38,7 @@ def describe(line: Line, ask: Record) -> str:
 def how_to_answer(line: Line, ask: Record) -> str:
     name = shlex.quote(ask["stage"])
     choice = f" --choice {'|'.join(ask['choices'])}" if ask["choices"] else ""
+    choice = choice or (" -m 'your answer'" if "inside" in ask else "")
     reject = f"reject {name}" + (" -m 'what to change'" if "revise" in ask else "")
     return f"  {line.command(f'approve {name}{choice}')}\n  {line.command(reject)}"
 
@@ -53,7 +56,10 @@ class TerminalAsker:
             # What was typed before the question appeared was not an answer to it.
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
             say(f"\n{describe(self._line, ask)}")
-            while (typed := await _read(f"{yes} / [n]o / [d]iff / [l]ater")) is not None:
+            if "inside" in ask and not choices:
+                typed = await _read("Your answer (`no` refuses; nothing leaves it for later)")
+                return Answer(typed.lower() != "no", typed * (typed.lower() != "no"), by=this_user()) if typed else None
+            while (typed := await _read(f"{yes} / [n]o{' / [d]iff' * ('files' in ask)} / [l]ater")) is not None:
                 word, _, message = typed.partition(" ")
                 if typed.lower() in choices:
                     return Answer(True, "", choices[typed.lower()], this_user())
@@ -63,7 +69,7 @@ class TerminalAsker:
                     return Answer(True, by=this_user())
                 if word.lower() in ("n", "no"):
                     return await _rejection(ask, message.strip())
-                if typed.lower() in ("d", "diff"):
+                if typed.lower() in ("d", "diff") and "files" in ask:
                     say(_diff(self._line, ask, "-p") or "No file has changed so far.")
                 elif typed.lower() in ("l", "later"):
                     break

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import click
 
+from loomfile.state.masks import MASK
 from loomfile.views.words import in_ci_log, inert
 
 
@@ -21,7 +22,7 @@ def paint(text: str, color: str | None, *, bold: bool = False) -> str:
 def tell(text: str = "") -> None:
     """Text that has been made inert. A closed stderr is no reason to stop a run."""
     with suppress(OSError):
-        sys.stderr.write(f"{text}\n")
+        sys.stderr.write(f"{MASK(text)}\n")
         sys.stderr.flush()
 
 
@@ -30,10 +31,10 @@ def say(text: str = "") -> None:
 
 
 def emit(chunks: Iterable[bytes]) -> None:
-    """Exact for a pipe or a file; made inert for a terminal or a CI runner, which act on what they read."""
+    """Secrets aside, exact for a pipe or a file. A terminal or a CI runner would act on it, so gets it inert."""
     if sys.stdout.isatty() or (in_ci_log() and not _is_file(sys.stdout.fileno())):
         chunks = (inert(text).encode() for text in codecs.iterdecode(chunks, "utf-8", "replace"))
-    for chunk in chunks:
+    for chunk in MASK.stream(chunks):
         sys.stdout.buffer.write(chunk)
     sys.stdout.buffer.flush()
 
@@ -47,6 +48,6 @@ def emit_text(text: str) -> None:
 
 
 def emit_json(data: object, *, indent: int | None = 2) -> None:
-    text = json.dumps(data, indent=indent)
+    text = json.dumps(MASK.within(data), indent=indent)
     sys.stdout.write(f"{text.replace('##', '#' + chr(92) + 'u0023') if in_ci_log() else text}\n")
     sys.stdout.flush()

@@ -1,42 +1,88 @@
 """What a stage's processes printed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from loomfile.model.usage import Usage
 from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.views.console import emit, say
 
 CHUNK = 1 << 16
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    if path.exists():
+class JobLog:
+    """One process's output. Each reading goes on from the last."""
+
+    def __init__(self, line: Line, work: str, job: Record, *, raw: bool) -> None:
+        self._folder = line.job(work)
+        self._read: dict[Path, int] = {}
+        self._reader = None
+        if job.get("adapter") and not raw:
+            from loomfile.agents.registry import reader_for
+
+            self._reader = reader_for(job["adapter"], job["cli"], Usage(), job.get("schema"))
+
+    def streams(self, *, ended: bool = True) -> Iterator[tuple[str, Iterator[bytes]]]:
+        yield "stdout", self._transcript(ended) if self._reader else self._chunks(self._folder / "stdout", ended)
+        yield "stderr", self._chunks(self._folder / "stderr", ended)
+        for service in sorted(self._folder.glob("service-*")):
+            yield service.name, self._chunks(service / "stdout", ended)
+
+    def _chunks(self, path: Path, ended: bool) -> Iterator[bytes]:
+        """While the process runs, whole lines only."""
+        if not path.exists():
+            return
         with path.open("rb") as file:
+            file.seek(self._read.get(path, 0))
             while chunk := file.read(CHUNK):
+                if not ended and not chunk.endswith(b"\n"):
+                    chunk += file.readline(CHUNK * 1024)
+                    chunk = chunk if len(chunk) > CHUNK * 1024 else chunk[: chunk.rfind(b"\n") + 1]
+                if not chunk:
+                    break
+                file.seek(self._read.setdefault(path, 0) + len(chunk))
+                self._read[path] += len(chunk)
                 yield chunk
 
+    def _transcript(self, ended: bool) -> Iterator[bytes]:
+        """An agent's event stream, as the lines that `loom up` shows, and then its whole reply."""
+        assert self._reader
+        partial = bytearray()
+        for chunk in self._chunks(self._folder / "stdout", ended):
+            *events, rest = chunk.split(b"\n")
+            for event in events:
+                yield from (f"{said}\n".encode(errors="replace") for said in self._reader.feed(bytes(partial + event)))
+                partial.clear()
+            partial += rest
+        if ended and (text := self._reader.finish(0, "").text):
+            yield f"\n{text}\n".encode(errors="replace")
 
-def _transcript(folder: Path, job: Record) -> Iterator[bytes]:
-    """An agent's event stream, as the lines that `loom up` showed."""
-    from loomfile.agents.registry import reader_for
 
-    reader = reader_for(job["adapter"], job["cli"], Usage(), job.get("schema"))
-    if (folder / "stdout").exists():
-        with (folder / "stdout").open("rb") as file:
-            for event in file:
-                yield from (f"{said}\n".encode(errors="replace") for said in reader.feed(event))
-    if text := reader.finish(0, "").text:
-        yield f"\n{text}\n".encode(errors="replace")
+def print_logs(line: Line, jobs: Sequence[tuple[str, str, Record]], stage: str | None, *, raw: bool) -> None:
+    follow_logs(line, [[(*job, True) for job in jobs]], stage, raw=raw)
 
 
-def streams(line: Line, work: str, job: Record, *, raw: bool) -> Iterator[tuple[str, Iterator[bytes]]]:
-    folder = line.job(work)
-    yield "stdout", _transcript(folder, job) if job.get("adapter") and not raw else _chunks(folder / "stdout")
-    yield "stderr", _chunks(folder / "stderr")
-    for service in sorted(folder.glob("service-*")):
-        yield service.name, _chunks(service / "stdout")
+def follow_logs(
+    line: Line, looks: Iterable[Sequence[tuple[str, str, Record, bool]]], stage: str | None, *, raw: bool
+) -> None:
+    """Each look lists every process so far: its stage, its id, its record, and whether it has ended."""
+    logs: dict[str, JobLog | None] = {}
+    for jobs in looks:
+        for name, work, job, ended in jobs:
+            if work not in logs and not line.job(work).exists():
+                say(f"loom: the logs of {name} were cleaned away")
+            if log := logs.setdefault(work, None if work in logs else JobLog(line, work, job, raw=raw)):
+                for stream, chunks in log.streams(ended=ended):
+                    words = (
+                        name != stage and name,
+                        stream[:7] == "service" and stream,
+                        job["kind"] == "verify" and "verify",
+                    )
+                    label = " ".join(word for word in words if word)
+                    emit(prefixed(f"{label} | " if label else "", chunks))
+                logs[work] = None if ended else log
 
 
 def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -51,7 +97,8 @@ def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def as_json(line: Line, stage: str, work: str, job: Record, *, raw: bool) -> dict[str, Any]:
-    texts = {name: b"".join(chunks).decode(errors="replace") for name, chunks in streams(line, work, job, raw=raw)}
+    streams = JobLog(line, work, job, raw=raw).streams()
+    texts = {name: b"".join(chunks).decode(errors="replace") for name, chunks in streams}
     prompt = line.job(work) / "prompt.md"
     asked = {"prompt": prompt.read_text(errors="replace")} if prompt.exists() else {}
     return {"stage": stage, "job": work, "kind": job.get("kind"), **asked, **texts}

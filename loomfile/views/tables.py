@@ -1,7 +1,8 @@
 """`status`, `plan` and `history`, for people."""
 
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.state.line import Line
@@ -47,6 +48,19 @@ def _detail(stage: Mapping[str, Any]) -> str:
     return ", ".join(
         filter(None, [agent, *cost(stage.get("usage")), f"round {stage['round']}" if "round" in stage else ""])
     )
+
+
+def runs_text(runs: Sequence[Mapping[str, Any]]) -> str:
+    def row(run: Mapping[str, Any]) -> tuple[str, ...]:
+        project = [f"-p {run['project']}"] if run["project"] else []
+        what = " ".join([run["pipeline"] or f'"{run["name"]}"', *project, *["(rehearsal)"] * run["rehearsal"]])
+        now = [f"{name} asks" for name in run["waiting"]] + run["running"]
+        at = ", ".join(now[:3]) + (f" and {len(now) - 3} more" if now[3:] else "")
+        folder = run["folder"].replace(os.path.expanduser("~/"), "~/", 1)
+        state = "interrupted" if run["engine"] == "dead" else "queued" if run["engine"] and not now else run["status"]
+        return run["run"], state, duration(time.time() - run["started"]), folder, what, at
+
+    return table([row(run) for run in runs], ("RUN", "STATUS", "AGE", "FOLDER", "WHAT", "AT"))
 
 
 def plan_text(stages: Mapping[str, Mapping[str, str]]) -> str:

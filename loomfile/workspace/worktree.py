@@ -140,12 +140,15 @@ class Worktree:
         # The copy carries each file's stat, which spares the stage's first `git status` reading them all.
         shutil.copy2(self.slot / "index", self._git_dir / "index")
         staged = files.staged or files.head
+        differences = self.repo.differences(self.provisions.base_tree, files.tree)
+        if made := {path: entry.split() for path, entry in differences.items() if entry.endswith("A")}:
+            # So that `git diff HEAD` shows the files that earlier stages made. Not `add -N`: that makes
+            # `git stash` fail, and the `git stash pop` after it would take an entry of the user's.
+            staged = self.repo.edit_tree(staged, made)
         if staged != files.tree:
             self._real("read-tree", *(("--reset", staged) if staged else ("--empty",)))
-            differences = self.repo.differences(self.provisions.base_tree, files.tree)
-            if made := nul_joined(path for path, entry in differences.items() if entry.endswith("A")):
-                # So that `git diff HEAD` shows the files that earlier stages made.
-                self._real("add", "-N", "-f", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=made)
+        if staged != self._state.get("staged"):
+            self._save(staged=staged)
         self._index_stat = self._stat_index()
 
     def _is_sound(self) -> bool:
@@ -256,7 +259,8 @@ class Worktree:
                 self._real("update-ref", "--no-deref", "HEAD", files.head)
         if self._stat_index() != self._index_stat:
             (self._git_dir / "index.lock").unlink(missing_ok=True)
-            files = files._replace(staged=self._real.optional("write-tree"))
+            if (staged := self._real.optional("write-tree")) != self._state.get("staged"):
+                files = files._replace(staged=staged)
         return files
 
     def _is_detached_at(self, head: str) -> bool:

@@ -49,7 +49,7 @@ def test_commits_and_staged_files_reach_later_stages(project):
           see: {needs: stage, run: "git log --no-merges --format=%s | sort; git status --short"}
     """)
     project.commit()
-    assert project.loom("up").stdout == "one\ntwo\nwork\nwork\n A loose\nA  staged\n"
+    assert project.loom("up").stdout == "one\ntwo\nwork\nwork\nA  loose\nA  staged\n"
     assert project.git("branch", "--show-current") == "main"
     project.git("checkout", "-q", "topic")
 

@@ -1,0 +1,14 @@
+"""Durations as people write them: 90, 90s, 1h30m."""
+
+import re
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
+_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]+)?) ?"
+DURATION = rf"{_AMOUNT}|({_AMOUNT}(ms|s|m|h|d) ?)+"
+DURATION_HINT = "Write seconds, or units: 90, 90s, 10m, 1h30m."
+
+
+def to_seconds(written: str) -> float | None:
+    if not re.fullmatch(DURATION, written := written.strip()):
+        return None
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT + "(ms|[smhd]?)", written))

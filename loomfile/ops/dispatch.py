@@ -1,0 +1,164 @@
+"""`loom dispatch`: one task with no file. loom writes the pipeline itself, in a line of runs of its own."""
+
+import json
+import os
+import shlex
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from loomfile.model.errors import FileError, UsageError
+from loomfile.model.status import Status
+from loomfile.ops.target import Target, user_config_file
+from loomfile.spec.syntax import has_markup
+from loomfile.spec.user_config import read_user_config
+from loomfile.state.envelope import dump_yaml
+from loomfile.state.journal import find_run
+from loomfile.state.line import DISPATCHED, Line
+from loomfile.workspace.folders import remove
+from loomfile.workspace.repo import Repo
+
+STAGE, RELAY = "task", "earlier"
+HANDOFF, PATCH = "earlier.md", "earlier.patch"
+
+
+@dataclass(frozen=True)
+class Task:
+    """Whatever is unset comes from the run being replayed, or from the user's config."""
+
+    prompt: str | None = None
+    cli: str | None = None
+    model: str | None = None
+    permissions: str | None = None
+    flags: list[str] = field(default_factory=list)
+    cwd: str | None = None
+    verify: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    timeout: str | None = None
+
+
+def prepare(task: Task, *, relay: str | None = None, replay: str | None = None) -> Target:
+    """Writes the pipeline and checks it. `discard` undoes this."""
+    carried: dict[str, bytes] = {}
+    if replay:
+        task, carried = _replayed(task, replay)
+    if relay:
+        carried = _relayed(relay)
+    task = _completed(task)
+    cwd = Path(task.cwd or "")
+    top = next((folder for folder in (cwd, *cwd.parents) if (folder / ".git").exists()), cwd)
+    line = Line(top / DISPATCHED, os.urandom(4).hex())
+    line.create()
+    files = {"task.json": json.dumps(asdict(task)).encode(), **carried}
+    files[line.written_pipeline.name] = dump_yaml(_pipeline(task, line, str(cwd.relative_to(top)), carried)).encode()
+    for name, content in files.items():
+        (line.folder / name).write_bytes(content)
+    target = Target.of(line)
+    try:
+        target.load()
+    except FileError as error:
+        discard(line)
+        if any(DISPATCHED not in mistake.file for mistake in error.mistakes):
+            raise  # in the user's config
+        raise UsageError("\n".join(f"{m.message}. {m.hint}".strip() for m in error.mistakes)) from None
+    return target
+
+
+def discard(line: Line) -> None:
+    if line.current() is None:
+        remove(line.folder)
+
+
+def _completed(task: Task) -> Task:
+    if not (task.prompt or "").strip():
+        raise UsageError("there is no prompt", "Give one, or `-` to read it from stdin.")
+    if not (cwd := Path(task.cwd or ".").resolve()).is_dir():
+        raise UsageError(f"{task.cwd} is not a folder")
+    config = read_user_config(user_config_file())
+    if not (cli := task.cli or config.cli):
+        raise UsageError("no agent CLI is named", f"Add --cli, or put `cli: NAME` in {user_config_file()}.")
+    return replace(task, cli=cli, model=task.model or config.models.get(cli), cwd=str(cwd))
+
+
+def _replayed(given: Task, run: str) -> tuple[Task, dict[str, bytes]]:
+    line = Target(run=run).line_to_read()
+    if not line.dispatched:
+        raise UsageError(
+            f"run {run} was not dispatched", f"Run its pipeline again with `{line.command('up --force')}`."
+        )
+    earlier = json.loads((line.folder / "task.json").read_bytes())
+    if given.cli and given.cli != earlier["cli"]:
+        earlier |= {"model": None, "flags": []}  # they mean nothing to another CLI
+    task = Task(**(earlier | {name: value for name, value in asdict(given).items() if value}))
+    return task, {name: path.read_bytes() for name in (HANDOFF, PATCH) if (path := line.folder / name).exists()}
+
+
+def _relayed(run: str) -> dict[str, bytes]:
+    line = Target(run=run).line_to_read()
+    state = find_run(line, run)
+    if state.status is not Status.SUCCEEDED or line.rehearsal:
+        what = "a rehearsal" if line.rehearsal else f"{state.status}"
+        raise UsageError(
+            f"run {state.id} is {what}, so it has no result to pass on", f"See `{line.command('status')}`."
+        )
+    handoffs = [state.stages[name].get("handoff", "") for name in state.ending["finals"]]
+    carried = {HANDOFF: b"\n\n".join(b"".join(line.blobs.chunks(text)) for text in handoffs if text)}
+    if state.sitting["mode"] != "in-place" and state.result and state.result.tree != state.base.tree:
+        carried[PATCH] = Repo.open(line.pipeline.parent).diff(state.base.tree, state.result.tree)
+    return carried
+
+
+def _literal(text: str, *filters: str) -> str:
+    """Every value in a pipeline is a template, and these are not."""
+    return f"{{{{ {' | '.join([ascii(text), *filters])} }}}}" if has_markup(text) or not text.isprintable() else text
+
+
+def _pipeline(task: Task, line: Line, cwd: str, carried: dict[str, bytes]) -> dict[str, Any]:
+    flags: dict[str, list[object]] = {}
+    for name, equals, value in (flag.partition("=") for flag in task.flags):
+        flags.setdefault(name, []).append(_literal(value) if equals else True)
+    words = {name: getattr(task, name) for name in ("prompt", "cli", "model", "permissions", "timeout")}
+    stage = {
+        **{name: _literal(value) for name, value in {**words, "cwd": None if cwd == "." else cwd}.items() if value},
+        "flags": flags,
+        "verify": [_literal(command, "shell") for command in task.verify],
+        "needs": [RELAY] if carried else [],
+    }
+    stages: dict[str, Any] = {STAGE: {key: value for key, value in stage.items() if value}}
+    if carried:
+        patch, handoff = (shlex.quote(str(line.folder / name)) for name in (PATCH, HANDOFF))
+        # The checkout may hold those changes already.
+        apply = f"git apply --reverse --check {patch} 2>/dev/null || git apply --whitespace=nowarn {patch}\n"
+        stages = {RELAY: {"run": _literal(f"{apply if PATCH in carried else ''}cat {handoff}", "shell")}, **stages}
+    title = "".join(filter(str.isprintable, " ".join((task.prompt or "").split())))[:60]
+    setup = {"workspace": {"setup": [_literal(command, "shell") for command in task.setup]}} if task.setup else {}
+    return {"name": title, **setup, "stages": stages}
+
+
+def preview(target: Target) -> dict[str, Any]:
+    """What would be sent."""
+    from loomfile.agents.adapter import Call
+    from loomfile.engine import handoffs
+    from loomfile.engine.clis import Cli
+    from loomfile.spec.settings import settings
+
+    pipeline, line = target.load(), target.line()
+    node, names = pipeline.nodes[STAGE], {"vars": {}, "env": os.environ}
+    own = settings(node, names)
+    prompt = own.prompt
+    if RELAY in pipeline.nodes and (told := line.blobs.take(line.folder / HANDOFF)):
+        section = handoffs.section(RELAY, Status.SUCCEEDED, line.blobs.cut(told, handoffs.AUTOMATIC_LIMIT))
+        prompt = "\n\n".join([prompt.rstrip("\n"), handoffs.INTRODUCTION, section])
+    cwd = line.pipeline.parent / (own.cwd or "")
+    commands = tuple(script.shown for script in own.verify)
+    call = Call(prompt, cwd, line.folder, own.permissions, own.model, flags=own.flags, commands=commands)
+    return {
+        "cli": own.cli,
+        "model": own.model,
+        "command": Cli(pipeline, node.source, own.cli, names).adapter.launch(call).argv,
+        "cwd": str(cwd),
+        "verify": commands,
+        "timeout": own.timeout,
+        "relays_files": (line.folder / PATCH).exists(),
+        "prompt": prompt,
+    }
