@@ -1,0 +1,1 @@
+"""Lark, Slack and webhooks. They know the engine only through the journal."""

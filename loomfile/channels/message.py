@@ -1,0 +1,46 @@
+"""What is sent, in no service's format, and how it is made harmless and small enough."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+LONGEST_TITLE = 140
+LONGEST_PART = 2900
+
+_COLORS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r(?=\n)")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_MENTIONS = re.compile(r"@(?=(?:everyone|channel|here|all)\b)|<(?=[!@]|at\b)", re.IGNORECASE)
+
+
+class Message(NamedTuple):
+    """Plain text throughout, with secrets already masked."""
+
+    title: str
+    status: str
+    parts: tuple[str, ...]
+    facts: Mapping[str, Any] = {}  # for a program that receives it
+
+
+def harmless(text: str) -> str:
+    """Plain text fields mention nobody; the zero-width space is for whatever the text is forwarded to."""
+    return _MENTIONS.sub("\\g<0>\u200b", _CONTROLS.sub("\ufffd", _COLORS.sub("", text)))
+
+
+def cut(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    kept = max(1, (limit - 40) // 2)
+    return f"{text[:kept]} [… {len(text) - 2 * kept:,} characters cut …] {text[-kept:]}"
+
+
+def fitted(message: Message, render: Callable[[Message], Json], fits: Callable[[Json], bool]) -> Json:
+    """Escaping and encoding make text grow, so it is the finished form that is measured. Long parts give way first."""
+    limit = LONGEST_PART
+    while True:
+        parts = tuple(cut(part, limit) for part in message.parts)
+        form = render(message._replace(title=cut(message.title, min(limit, LONGEST_TITLE)), parts=parts))
+        if fits(form) or limit < 60:
+            return form
+        limit = limit * 3 // 4
