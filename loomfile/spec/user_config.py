@@ -1,9 +1,9 @@
 """The user's config file: what holds for all of their pipelines, and for `loom dispatch`."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loomfile.model.errors import UsageError
 from loomfile.spec.document import read_document
@@ -20,13 +20,13 @@ _SHARED = ("clis", "limits", "notify")
 class UserConfig(NamedTuple):
     cli: str | None
     models: dict[str, str]  # by CLI
-    written: Map | None = None
+    written: Mapping[str, Any] = {}
 
     def beneath(self, pipeline: Map) -> Map:
         """An entry of the pipeline's replaces the user's whole: half of each would be neither's CLI or channel."""
         result = map_at(pipeline.place, pipeline)
         for key in _SHARED:
-            users, own = (self.written or {}).get(key), pipeline.get(key)
+            users, own = self.written.get(key), pipeline.get(key)
             if isinstance(users, Map) and (own is None or isinstance(own, Map)):
                 kept = {name: each for name, each in users.items() if name not in (own or ())}
                 result[key] = map_at(users.place, {**kept, **(own or {})})
