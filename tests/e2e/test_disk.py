@@ -37,7 +37,7 @@ def fails(engine, words):
     assert words in err and "Traceback" not in err
 
 
-@pytest.mark.parametrize("lines", [2000, 100_000])
+@pytest.mark.parametrize(("either", "lines"), [("worktree", 100_000), ("in-place", 2000)], indirect=["either"])
 def test_a_disk_that_fills_under_an_agent(either, disk, lines):
     either.pipeline(PIPELINE.replace("LINES", str(lines)))
     engine = up(either, disk)

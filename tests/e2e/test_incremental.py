@@ -16,7 +16,8 @@ import yaml
 from loomfile.state.journal import last_run
 from loomfile.state.line import Line
 
-SEEDS = range(*map(int, os.environ.get("INCREMENTAL_SEEDS", "2").split("-")))
+# In worktrees, seed 16 has a gate ask again just as another stage after it starts.
+SEEDS = range(*map(int, os.environ.get("INCREMENTAL_SEEDS", "16-18").split("-")))
 EDITS = 3
 SOURCES = [f"src/{name}.txt" for name in "abc"]
 ITEMS = ["x", "y", "z"]

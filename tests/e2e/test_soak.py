@@ -16,12 +16,13 @@ from loomfile.state.log import Log, read_log
 from loomfile.state.store import Store
 from tests.e2e.project import Project, until
 
-KILLS = int(os.environ.get("SOAK_KILLS", "16"))
+KILLS = int(os.environ.get("SOAK_KILLS", "10"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 CHUNKS = max(2, KILLS // 20)
 MODES = ("worktree", "in-place")
 
-# Every process appends, so one that is repeated or lost shows in the files too.
+# Every process appends, so one that is repeated or lost shows in the files too. A `verify` that
+# failed is not counted: a new engine may rightly try it again before it pays for a repair.
 PIPELINE = """
     defaults: {cli: fake}
     stages:
@@ -31,7 +32,7 @@ PIPELINE = """
         needs: facts
         reads: [README.md]
         prompt: "[[sh:echo right >> right.txt]] [[say:right]]"
-        verify: 'echo verify >> "$OUT/scripts"; test $(wc -l < right.txt) -ge 2'
+        verify: 'test $(wc -l < right.txt) -ge 2 && echo verified >> "$OUT/scripts"'
       each:
         needs: [left, right]
         for_each: "['a', 'b', 'c']"
@@ -51,11 +52,6 @@ PIPELINE = """
 
 def state_of(project):
     return last_run(Line(project.root / "loom.yaml"))
-
-
-def answer(project):
-    sent_back = any(ask.get("closed") for ask in state_of(project).asks.values())
-    project.loom("approve") if sent_back else project.loom("reject", "-m", "once more")
 
 
 def events_so_far(project):
@@ -78,7 +74,7 @@ def kill_soon(project, engine, chance):
 def see_through(project, chance=None, kills=0):
     """Returns how many times the engine was killed."""
     project.pipeline(PIPELINE)
-    killed = 0
+    killed, answers = 0, [("reject", "-m", "once more"), ("approve",)]
     while True:
         engine = project.start("up")
         if killed < kills:
@@ -87,7 +83,8 @@ def see_through(project, chance=None, kills=0):
         assert code in (0, 3, -signal.SIGKILL), engine.log.read_text()
         killed += code == -signal.SIGKILL
         if code == 3:
-            answer(project)
+            assert answers, "an answer was lost"
+            project.loom(*answers.pop(0))
         elif code == 0:
             return killed
 

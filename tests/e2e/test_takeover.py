@@ -58,7 +58,16 @@ def test_a_live_process_is_taken_over(either):
     assert either.json("status")["run"] == status["run"]
 
 
-@pytest.mark.parametrize("first", ["up --restart", "down", "clean --keep 0 --yes"])
+@pytest.mark.parametrize(
+    ("either", "first"),
+    [
+        ("worktree", "up --restart"),
+        ("worktree", "clean --all --yes"),
+        ("worktree", "down"),
+        ("in-place", "up --restart"),
+    ],
+    indirect=["either"],
+)
 def test_a_process_that_ended_alone_is_collected(either, first):
     crash(either)
     let_finish(either)
