@@ -38,6 +38,7 @@ run_option = click.option(
     "--run", "run", metavar="ID", help="A run, from any folder, by its id or the start or end of it."
 )
 run_argument = click.argument("run_id", required=False, metavar="[RUN]")
+plain_option = click.option("--plain", is_flag=True, help="Prefixed lines with all output, in place of the live view.")
 rehearsal_option = click.option("--rehearsal", is_flag=True, help="The rehearsals, rather than the real runs.")
 
 

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from loomfile.cli.common import at_terminal, command, json_option, options, rehearsal_option, run_argument, run_option
+from loomfile.cli.common import (
+    at_terminal,
+    command,
+    json_option,
+    options,
+    plain_option,
+    rehearsal_option,
+    run_argument,
+    run_option,
+)
 from loomfile.cli.detach import Opened, detached
 
 if TYPE_CHECKING:
@@ -38,6 +47,7 @@ running_options = options(
         type=click.Path(dir_okay=False, path_type=Path),
         help="Take agents' replies from this file.",
     ),
+    plain_option,
     click.option("--json", "as_json", is_flag=True, help="Print one JSON event a line."),
 )
 
@@ -101,22 +111,31 @@ def announce_run(as_json: bool) -> Callable[[str], None]:
 
 
 def make_current(
-    target: Target, opened: Opened | None, *, as_json: bool, variables: tuple[str, ...] = (), **given: Any
+    target: Target,
+    opened: Opened | None,
+    *,
+    as_json: bool,
+    variables: tuple[str, ...] = (),
+    plain: bool = False,
+    **given: Any,
 ) -> int:
     from loomfile.ops.opening import Options
     from loomfile.ops.up import up as run_pipeline
     from loomfile.spec.variables import parse_vars
     from loomfile.views import closing
-    from loomfile.views.progress import Progress
+    from loomfile.views.watching import watcher
 
     asked = Options(variables=parse_vars(variables), opened=opened, **given)
-    progress, asker = Progress(), None
+    progress, asker = watcher(plain=plain or as_json or opened is not None), None
     if at_terminal() and not as_json and not opened:
         from loomfile.views.asking import TerminalAsker
 
         asker = TerminalAsker(target.line(rehearsal=asked.rehearse is not None), progress)
         asked.offer_keep = _offer_keep
-    line, state, finals, code = run_pipeline(target, asked, [_print_event if as_json else progress], asker)
+    try:
+        line, state, finals, code = run_pipeline(target, asked, [_print_event if as_json else progress], asker)
+    finally:
+        progress.close()
     if not as_json:
         progress.summary(line, state)
         closing.next_steps(line, state, applying=asked.apply)
@@ -155,7 +174,7 @@ def down(target: Target) -> None:
     from loomfile.views.console import say
 
     line = target.live_line()
-    state = stop(line)
+    state = stop(line, lambda message: say(f"loom: {message}"))
     say(f"Run {state.id} is cancelled; `{line.command('up')}` continues it." if state else "Nothing is running.")
 
 

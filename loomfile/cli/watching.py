@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.cli.common import command, json_option, options, rehearsal_option, run_argument, run_option
+from loomfile.cli.common import command, json_option, options, plain_option, rehearsal_option, run_argument, run_option
 from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -52,16 +52,20 @@ def status(target: Target, as_json: bool) -> None:
 @run_argument
 @run_option
 @rehearsal_option
-def attach(target: Target) -> int:
+@plain_option
+def attach(target: Target, plain: bool) -> int:
     """Replay a run and follow it. Ctrl-C only detaches."""
     from loomfile.ops.attach import follow
     from loomfile.ops.inspect import EXIT_CODES
     from loomfile.views import closing
-    from loomfile.views.progress import Progress
+    from loomfile.views.watching import watcher
 
     line, state = read(target)
-    progress = Progress()
-    state = follow(line, target.run and state.id, progress)
+    progress = watcher(plain=plain)
+    try:
+        state = follow(line, target.run and state.id, progress)
+    finally:
+        progress.close()
     progress.summary(line, state)
     closing.next_steps(line, state, applying=False)
     if not (code := EXIT_CODES.get(state.status, 0)):

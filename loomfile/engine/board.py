@@ -9,7 +9,9 @@ from loomfile.spec.pipeline import Graph
 class Board:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        # One that is taken back stays until it is replaced: a stage that is being stopped may still read it.
         self.results: dict[str, Result] = {}
+        self.ended: set[str] = set()
         self._dependents: dict[str, list[str]] = {name: [] for name in graph.nodes}
         for name, node in graph.nodes.items():
             for waited in node.waits:
@@ -25,6 +27,7 @@ class Board:
     def finish(self, name: str, result: Result) -> list[str]:
         """Returns the stages that this lets start."""
         self.results[name] = result
+        self.ended.add(name)
         for dependent in self._dependents[name]:
             self._unmet[dependent] -= 1
         return [dependent for dependent in self._dependents[name] if not self._unmet[dependent]]
@@ -34,7 +37,8 @@ class Board:
         undone, unvisited = set(names), list(names)
         while unvisited:
             name = unvisited.pop()
-            had_ended = self.results.pop(name, None) is not None
+            had_ended = name in self.ended
+            self.ended.discard(name)
             for dependent in self._dependents[name]:
                 self._unmet[dependent] += had_ended
                 if dependent not in undone:

@@ -5,7 +5,7 @@ import uuid
 from typing import Any, NamedTuple
 
 from loomfile.agents.adapter import Call
-from loomfile.engine import prompts
+from loomfile.engine import handoffs, prompts
 from loomfile.engine.clis import Cli
 from loomfile.engine.handoffs import AUTOMATIC_LIMIT
 from loomfile.engine.visit import Visit
@@ -131,6 +131,8 @@ class Caller:
                 played = run.rehearsal.command(visit, spot)
                 return played._replace(files={**played.files, "prompt.md": encode(prompt)})
             self._mind_budget()  # again, since others have spent while it queued
+            run.line.blobs.folder.mkdir(exist_ok=True)
+            handoffs.inputs_folder(run, visit.inputs.needs)  # some CLIs refuse a folder that is not there yet
             # An agent may ask only if it has been told how, and only then is its sandbox opened for that.
             mailbox = Mailbox.of(spot.folder).folder if "loom ask" in f"{own.prompt} {own.system}" else None
             if mailbox:

@@ -163,6 +163,7 @@ def _inner_scope(visit: Visit) -> Scope:
 async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     run, flow = visit.run, visit.flow
     items = visit.node.source.templates.items(visit.node.stage.for_each, visit.context)
+    visit.inputs = visit.inputs._replace(needs=tuple(_less_the_list(visit, need) for need in visit.inputs.needs))
     visits, seen = [], Counter[str]()
     for index, item in enumerate(items):
         seen[identity := digest(item)] += 1  # the same item twice is two instances
@@ -194,6 +195,22 @@ async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     text = handoffs.gather(run.line.blobs, each, "text")
     change = _change(visit, each, files)
     return _summed(visit, status, cause, each, each=tuple(each), relays=tuple(each), text=text, change=change, **fields)
+
+
+def _less_the_list(visit: Visit, need: Result) -> Result:
+    """An item is told all that a need said but the list that it came from, or a longer list would outdate it."""
+    blobs, path = visit.run.line.blobs, visit.node.list_sources.get(handoffs.short_name(need))
+    if path is None or not need.ok or need.relays is not None or need.handoff != handoffs.default_handoff(blobs, need):
+        return need
+    text, outputs = need.text, need.outputs
+    if path[0] == "outputs":
+        text = "" if handoffs.is_json_of(blobs, need) else text
+        whole = path[1:2] in ((), (None,)) or not isinstance(outputs, dict)
+        outputs = {} if whole else {name: value for name, value in outputs.items() if name != path[1]}
+    elif path[0] in ("text", "handoff"):
+        text = ""
+    rest = replace(need, text=text, outputs=outputs)
+    return replace(rest, handoff=handoffs.default_handoff(blobs, rest))
 
 
 async def _one_by_one(visits: list[Visit], inputs: Inputs, run_instance: RunInstance) -> tuple[list[Result], Files]:

@@ -102,7 +102,10 @@ class Follower:
         self.edits_denied = False
         if reader:
             aside = [Stream(folder / reader.aside, reader.overhear)] if reader.aside else []
-            self._sources = [Stream(folder / "stdout", reader.feed), *aside]
+            self._sources = [
+                *aside,
+                Stream(folder / "stdout", reader.feed),
+            ]  # old complaints first, then what cleared them
 
     def look(self, *, last: bool) -> None:
         if lines := [line for source in self._sources for line in source.lines(last=last)]:

@@ -15,13 +15,15 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
     """Start each stage the moment its needs have ended. Returns the results, and those of the final stages."""
     board = Board(scope.graph)
     scope = scope._replace(results=board.results)
-    run.journal.record("stages", parent=scope.group, names=[scope.instance(name) for name in scope.graph.nodes])
+    waits = {scope.instance(name): list(map(scope.instance, node.waits)) for name, node in scope.graph.nodes.items()}
+    run.journal.record("stages", parent=scope.group, names=list(waits), waits=waits)
     running: dict[str, trio.CancelScope] = {}
     send, receive = trio.open_memory_channel[tuple[str, Result | None]](math.inf)
 
     async def attend(name: str, cancel: trio.CancelScope) -> None:
         result = None
         with cancel:
+            await trio.lowlevel.checkpoint_if_cancelled()
             result = await run_stage(run, scope, scope.graph.nodes[name], run_graph)
         send.send_nowait((name, result))
 
@@ -39,7 +41,7 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
             if running.pop(name).cancel_called or result is None:
                 continue
             ready += board.finish(name, result)
-            if outdated := _outdated(scope, name, result):
+            if outdated := _outdated(board, scope, name, result):
                 undone, again = board.take_back(outdated)
                 ready = [name for name in ready if name not in undone] + again
                 for name in undone:
@@ -50,10 +52,10 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
     return scope, [board.results[name] for name in board.finals()]
 
 
-def _outdated(scope: Scope, name: str, result: Result) -> list[str]:
+def _outdated(board: Board, scope: Scope, name: str, result: Result) -> list[str]:
     """The stages to go through again: one that a gate sent back, or a gate that has to ask after all."""
     if result.sends_back:
         return [result.sends_back]
     if gates := result.asks_again - scope.inputs.borrowed:  # the others are for a graph further out
-        return [name, *(other for other, ended in scope.results.items() if ended.borrowed & gates)]
+        return [name, *(other for other in board.ended if board.results[other].borrowed & gates)]
     return []

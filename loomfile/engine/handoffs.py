@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loomfile.engine.run import Run
 from loomfile.model.digest import digest
+from loomfile.model.errors import TemplateError
 from loomfile.model.result import Result
 from loomfile.model.status import Status
 from loomfile.model.text import Text
@@ -25,7 +26,7 @@ def default_handoff(blobs: Blobs, result: Result) -> Text:
     if result.relays is not None:
         return gather(blobs, result.relays)
     pieces: list[Text] = [result.text]
-    if result.outputs and not (isinstance(result.text, str) and _is_json_of(result.text, result.outputs)):
+    if result.outputs and not is_json_of(blobs, result):
         pieces.append(f"```json\n{json.dumps(result.outputs, indent=2, ensure_ascii=False)}\n```")
     if not result.ok:
         pieces.append(
@@ -36,11 +37,19 @@ def default_handoff(blobs: Blobs, result: Result) -> Text:
     return _joined(blobs, pieces)
 
 
-def _is_json_of(text: str, value: object) -> bool:
+def is_json_of(blobs: Blobs, result: Result) -> bool:
+    """Whether its text says no more than its outputs do."""
     try:
-        return bool(json.loads(text) == value)
-    except ValueError:
+        return bool(_without_nulls(json.loads(blobs.read(result.text))) == _without_nulls(result.outputs))
+    except (ValueError, RecursionError, TemplateError):
         return False
+
+
+def _without_nulls(value: object) -> object:
+    """Outputs hold a null for each optional field that was left out."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def gather(blobs: Blobs, results: Iterable[Result], part: str = "handoff") -> Text:

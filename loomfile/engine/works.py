@@ -89,7 +89,8 @@ async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
         work = _keep(visit, work, wanted)
     if why:
         run.stale = True
-        run.memory.unsettled.add(work.id)
+        if run.memory.files_objection(run.store.works[work.id], wanted):
+            run.memory.unsettled.add(work.id)
         run.say_once(f"its recorded result is used, though it is stale: {why}", visit.name)
     for earlier in (*run.store.conversation(work)[:-1], work):
         visit.use(earlier)

@@ -1,14 +1,24 @@
 """`loom down`: stop a run, whether its engine is alive, dead, or gone home to wait for a person."""
 
+from __future__ import annotations
+
+import os
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING
 
+from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
-from loomfile.state.journal import Journal, RunState, last_run
+from loomfile.state.journal import Journal, Listener, RunState, last_run
 from loomfile.state.line import STOP, Line
+from loomfile.state.masks import MASK
+
+if TYPE_CHECKING:
+    from loomfile.channels.switchboard import Switchboard
 
 
-def down(line: Line) -> RunState | None:
+def down(line: Line, say: Callable[[str], None] = lambda message: None) -> RunState | None:
     """Returns the run if it was stopped."""
     was_live = False
     while line.is_live():
@@ -20,12 +30,12 @@ def down(line: Line) -> RunState | None:
     with line.locked():
         state = last_run(line)
         if state and (state.status in (Status.RUNNING, Status.WAITING) or state.open_asks or state.open_jobs):
-            _cancel(line, state)
+            _cancel(line, state, say)
             return state
         return state if state and was_live and state.status is Status.CANCELLED else None
 
 
-def _cancel(line: Line, state: RunState) -> None:
+def _cancel(line: Line, state: RunState, say: Callable[[str], None]) -> None:
     import trio
 
     from loomfile.engine.jobs import Jobs
@@ -40,7 +50,10 @@ def _cancel(line: Line, state: RunState) -> None:
     kind = InPlace if state.sitting["mode"] == "in-place" else Worktrees
     workspace = kind(Repo.open(line.pipeline.parent), line.folder)
     so_far = {name: state.ending[name] for name in ("result", "digest") if name in state.ending}
-    with closing(Journal(state, line.journal(state.id))) as journal:
+    listeners: list[Listener] = [lambda event: say(event["message"]) if event["event"] == "notice" else None]
+    with closing(Journal(state, line.journal(state.id), listeners)) as journal:
+        channels = _channels(line, journal)
+        listeners += [channels] if channels else []
         journal.record("down")
         with closing(Store(line.results, writable=True)) as store:
             trio.run(stop_open_jobs, Jobs(line, journal, store, workspace, Keeper({}), Turns(1)))
@@ -51,3 +64,25 @@ def _cancel(line: Line, state: RunState) -> None:
             workspace.pins.add([left])
             so_far["result"] = left.to_json()
         journal.record("end", status=Status.CANCELLED, **so_far, sync=True)
+        if channels:
+            trio.run(channels.serve)
+
+
+def _channels(line: Line, journal: Journal) -> Switchboard | None:
+    """To close the run's cards. A run can be stopped even when its pipeline no longer loads."""
+    if line.rehearsal or not journal.state.sitting.get("notifies"):
+        return None
+    from loomfile.channels.switchboard import Switchboard
+    from loomfile.ops.target import Target
+    from loomfile.spec.settings import file_env
+    from loomfile.spec.variables import bind_vars, load_env_files
+
+    try:
+        pipeline = Target(run=journal.state.id).load()
+        env = {**os.environ, **load_env_files(pipeline)}
+        names = {"vars": bind_vars(pipeline.graph.source, journal.state.sitting["vars"], env), "env": env}
+        env |= file_env(pipeline.graph.source, names)
+    except LoomError as error:
+        journal.notice(f"its channels were not told: {error.message}")
+        return None
+    return Switchboard(pipeline, names, line, journal, MASK, nullcontext)

@@ -148,6 +148,7 @@ def _begin(prepared: Preparation, journal: Journal, target: Target) -> None:
         "up",
         run=journal.state.id,
         continues=was,
+        notifies=bool(prepared.pipeline.graph.source.file.notify) or None,
         again=prepared.options.again,
         rehearsal=line.rehearsal,
         mode=workspace.mode,

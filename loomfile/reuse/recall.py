@@ -96,9 +96,9 @@ class Memory:
         same_upstream = work.change.before.history == wanted.files.history
         if same_upstream and (lenient or work.id in self.trusted):
             return ""
-        return self._files_objection(work, wanted)
+        return self.files_objection(work, wanted)
 
-    def _files_objection(self, work: Work, wanted: Wanted) -> str:
+    def files_objection(self, work: Work, wanted: Wanted) -> str:
         workspace, then, now = self.workspace, work.change.before, wanted.files
         in_place = workspace.mode == "in-place"
         if in_place:

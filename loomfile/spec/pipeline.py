@@ -43,6 +43,15 @@ class Node:
     revise: str | None = None
     graph: Graph | None = None  # a group's stages
 
+    @cached_property
+    def list_sources(self) -> dict[object, tuple[object, ...]]:
+        """Each stage that `for_each` names, with the fields that it takes from it."""
+        from loomfile.spec.syntax import braced, parse
+
+        expression = self.stage.for_each
+        references = parse(braced(expression)).references if isinstance(expression, str) else ()
+        return {found.path[1]: found.path[2:] for found in references if found.path[0] == "stages" and found.path[2:]}
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:

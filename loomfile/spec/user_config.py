@@ -20,7 +20,7 @@ _SHARED = ("clis", "limits", "notify")
 class UserConfig(NamedTuple):
     cli: str | None
     models: dict[str, str]  # by CLI
-    written: Mapping[str, Any] = {}
+    written: Mapping[str, Any]
 
     def beneath(self, pipeline: Map) -> Map:
         """An entry of the pipeline's replaces the user's whole: half of each would be neither's CLI or channel."""
@@ -36,7 +36,7 @@ class UserConfig(NamedTuple):
 def read_user_config(path: Path, builtin: Collection[str] | None = None) -> UserConfig:
     """Empty if there is no such file. Given the built-in CLIs, it checks the names of CLIs too."""
     if not os.path.exists(path):
-        return UserConfig(None, {})
+        return UserConfig(None, {}, {})
     report = Report()
     try:
         written = as_map(read_document(path, report), path)

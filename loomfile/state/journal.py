@@ -23,6 +23,7 @@ class RunState:
         self.sitting: Record = {}  # the last `up` event
         self.ending: Record = {}  # the `end` event since then
         self.stages: dict[str, Record] = {}  # each instance's last `stage` or `result` event
+        self.waits: dict[str, list[str]] = {}  # the instances beside it that each waits for
         self.jobs: dict[str, Record] = {}  # the intent of every process, by id
         self.open_jobs: set[str] = set()
         self.asks: dict[str, Record] = {}
@@ -68,6 +69,7 @@ class RunState:
                 self.sitting, self.ending, self.status = event, {}, Status.RUNNING
             case "stages":
                 self._declare(event["parent"], event["names"])
+                self.waits.update({name: event.get("waits", {}).get(name, []) for name in event["names"]})
             case "stage" | "result":
                 self._move(event)
             case "job":

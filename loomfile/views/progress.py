@@ -42,39 +42,46 @@ class Progress:
         match event["event"]:
             case "up":
                 self.began = event["time"]
-                self._line(stage, _opening(event), bold=True)
+                self._line(event, _opening(event), bold=True)
             case "stages":
                 self._groups.add(event["parent"])
                 self._width = min(28, max([self._width, *map(len, event["names"])]))
             case "stage" if "why" in event:
-                self._line(stage, f"running: {event['why']}", "cyan")
+                self._line(event, f"running: {event['why']}", "cyan")
             case "stage" if "round" in event:
-                self._line(stage, f"round {event['round']}", "cyan")
+                self._line(event, f"round {event['round']}", "cyan")
             case "stage" if "items" in event:
-                self._line(stage, count(event["items"], "item"), "cyan")
+                self._line(event, count(event["items"], "item"), "cyan")
             case "output":
-                self._line(stage, "\n".join(event["lines"]), bar="|")
+                self._line(event, "\n".join(event["lines"]), bar="|")
             case "notice":
-                self._line(stage, event["message"], "yellow")
+                self._line(event, event["message"], "yellow")
             case "ask" if not event["answered"]:
-                self._line(stage, f"waiting for a person ({event['why']}): {first_line(event['question'])}", "yellow")
+                self._line(event, f"waiting for a person ({event['why']}): {first_line(event['question'])}", "yellow")
             case "done":
                 self._ran.add(stage)
                 self.spent = self.spent.plus(Usage(**event.get("usage", {})))
             case "result" if event["status"] != Status.PENDING or event.get("by"):
                 if event.get("reused") and stage not in self._groups and not event.get("by"):
                     self._reused[f"{stage} {event['works']}"] = event
-                self._line(stage, _ending(event), COLORS.get(event["status"]))
+                self._line(event, _ending(event), COLORS.get(event["status"]))
 
-    def _line(self, stage: str, text: str, color: str | None = None, *, bar: str = " ", bold: bool = False) -> None:
+    def _line(self, event: Record, text: str, color: str | None = None, *, bar: str = " ", bold: bool = False) -> None:
+        stage = event.get("stage", "loom")
         prefix = paint(f"{inert(stage):<{self._width}} {bar} ", None, bold=bar == " ")
         lines = "\n".join(
             prefix + (paint(line, color, bold=bold) if bar == " " else line) for line in inert(text).split("\n")
         )
+        self._show(event, lines)
+
+    def _show(self, event: Record, text: str) -> None:
         if self._held is None:
-            tell(lines)
+            tell(text)
         else:
-            self._held.append(lines)
+            self._held.append(text)
+
+    def close(self) -> None:
+        """Give the terminal back."""
 
     def summary(self, line: Line, state: RunState) -> None:
         _failures(line, state)

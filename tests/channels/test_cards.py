@@ -139,3 +139,10 @@ def test_every_one_of_many_gates_gets_its_card_before_loom_leaves(folder, lark):
     write(folder, lark, "gate: {for_each: range(6), approve: 'Ship {{ item }}?', via: team}")
     folder.loom("up", code=3)
     assert len(lark.cards) == 6
+
+
+def test_down_with_no_engine_closes_the_card(folder, lark):
+    write(folder, lark, GATE)
+    folder.loom("up", code=3)
+    said = folder.loom("down").stderr
+    assert "the run was cancelled" in lark.card().text or "gave up waiting" in said

@@ -160,3 +160,40 @@ def test_a_crash_among_the_items_repeats_no_call(project, order):
     crash(project)
     assert project.loom("up").stdout == "a.txt b.txt d.txt hold.txt\n"
     assert project.new_calls() == [f"make[{index}]" for index in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("maker", "items"),
+    [
+        ("run: echo {{ vars.names }} | tr , '\\n'", "stages.find.text | lines"),
+        ("{outputs}\n            run: echo {{ dict(names=vars.names.split(',')) }}", "stages.find.outputs.names"),
+    ],
+)
+def test_a_new_item_costs_one_call_though_the_stage_needs_the_lists_maker(project, maker, items):
+    project.pipeline(f"""
+        vars: {{names: "a,b"}}
+        stages:
+          find:
+            {maker.replace("{outputs}", 'outputs: {names: "list[string]", note?: string}')}
+          work: {{needs: find, cli: fake, for_each: "{items}", prompt: "Do {{{{ item }}}}"}}
+    """)
+    project.loom("up")
+    assert project.new_calls() == ["work[0]", "work[1]"]
+    project.loom("up", "--var", "names=new,a,b")
+    assert [call["prompt"] for call in project.calls()[2:]] == ["Do new"]
+
+
+def test_an_item_is_told_the_rest_of_what_the_lists_maker_said(project):
+    project.pipeline("""
+        defaults: {cli: fake}
+        stages:
+          plan:
+            prompt: '[[say:Use tabs.]] [[say:{"files": ["a.py", "b.py"], "style": "terse"}]]'
+            outputs: {files: "list[string]", style: string}
+          work: {needs: plan, for_each: stages.plan.outputs.files, prompt: "Do {{ item }}"}
+    """)
+    project.loom("up", "-j1")
+    told = project.calls()[1]["prompt"]
+    assert "Use tabs." in told
+    assert "terse" in told
+    assert "b.py" not in told
