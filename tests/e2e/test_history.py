@@ -26,4 +26,4 @@ def test_past_runs_can_be_read_and_are_never_rewritten(either):
     assert either.show("think", "--run", first.name[-9:])["text"] == "one"
     assert "+one" in either.loom("diff", "--run", first.name).stdout
     assert either.loom("logs", "test", "--run", history["runs"][2]["run"]).stdout == "saw one\n"
-    assert "loom history" in either.loom("status", "--run", "nonesuch", code=2).stderr
+    assert "no run `nonesuch`" in either.loom("status", "--run", "nonesuch", code=2).stderr
