@@ -26,6 +26,7 @@ class Call(NamedTuple):
     session: str | None = None  # the conversation to continue; it began in this same cwd
     commands: tuple[str, ...] = ()  # verify commands, which `edit` may run
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
+    mailbox: Path | None = None  # a folder outside cwd that `loom ask` writes to
     root: Path | None = None  # the top of the workspace, where cwd is below it
 
     @property
@@ -37,6 +38,11 @@ class Call(NamedTuple):
     def outside(self) -> tuple[Path, ...]:
         """The readable folders that the agent does not work in, and so may not edit."""
         return tuple(folder for folder in self.readable if not self.cwd.is_relative_to(folder))
+
+    @property
+    def further_folders(self) -> tuple[Path, ...]:
+        """Both of those, for Gemini and Copilot, which exit if they are given a folder that does not exist."""
+        return (*self.above, *filter(Path.is_dir, self.outside))
 
     artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
     ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated

@@ -105,6 +105,8 @@ def _permissions(call: Call) -> list[str]:
     """The sandbox lets any command run and any file be read, so `commands` and `readable` need nothing."""
     # With "never", no automatic reviewer in the user's settings can let a command out of the sandbox.
     flags = [f"--sandbox={_SANDBOXES[call.permissions]}", *_config("approval_policy", "never")]
+    if call.permissions == "edit":
+        flags += option("--add-dir", call.mailbox)
     if call.permissions == "read-only" and "--ignore-rules" not in call.flags:
         flags.append("--ignore-rules")  # a command that a rule allows runs outside the sandbox
     if call.permissions == "edit":

@@ -52,7 +52,7 @@ class Copilot(Builtin):
 def _permissions(call: Call) -> list[str]:
     if call.permissions == "full":
         return ["--allow-all"]
-    folders = [f"--add-dir={folder}" for folder in (*call.above, *call.outside)]
+    folders = [f"--add-dir={folder}" for folder in call.further_folders]
     if call.permissions == "read-only":
         return [*folders, "--deny-tool=write", "--deny-tool=shell"]  # a denial beats any permission
     return [

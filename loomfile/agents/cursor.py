@@ -2,9 +2,8 @@
 
 from typing import ClassVar
 
-from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.adapter import Call, Launch, Reader, Schema
 from loomfile.agents.base import Builtin
-from loomfile.agents.failures import last_words
 from loomfile.agents.settings import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
@@ -69,6 +68,7 @@ class Cursor(Builtin):
 class _Reader(EventReader):
     name = "cursor"
     login = "Run `cursor-agent login` or set CURSOR_API_KEY"
+    explains_on_stderr = True
 
     def read(self, event: Fields) -> list[str]:
         self.session = event.text("session_id") or self.session
@@ -96,12 +96,6 @@ class _Reader(EventReader):
             return [described]
         refused = any(outcome == "rejected" or outcome.endswith("Denied") for outcome in call[key]["result"].raw)
         return self.deny(described, edit=tool in _EDITING_TOOLS) if refused else []
-
-    def finish(self, exit_code: int, stderr: str) -> Reply:
-        # A failure may have no event, only a last line on stderr.
-        if exit_code > 0 and not self.over:
-            self.error = last_words(stderr)
-        return super().finish(exit_code, stderr)
 
 
 ADAPTER = Cursor()

@@ -56,8 +56,7 @@ class Gemini(Builtin):
             f"--approval-mode={_MODES[call.permissions]}",
             f"--policy={call.scratch / _POLICY_FILE}",
             f"--policy={own_policies}",  # which the flag would otherwise replace
-            # It crashes on a folder that does not exist.
-            *(f"--include-directories={folder}" for folder in (*call.above, *call.outside) if folder.is_dir()),
+            *(f"--include-directories={folder}" for folder in call.further_folders),
             *option("--model", call.model),
             *option("--resume", call.session),
         ]

@@ -60,7 +60,7 @@ class Kimi(Builtin):
 class _Reader(EventReader):
     name = "kimi"
     login = "Run `kimi login`"
-    unknown_session = '" not found'
+    unknown_session = r'Session "[^"]+" not found'
 
     def read(self, event: Fields) -> list[str]:
         match event.text("role"), event.text("type"):

@@ -59,6 +59,7 @@ class _Reader(EventReader):
     name = "pi"
     login = "Run `pi auth login PROVIDER` or set the provider's API key"
     unknown_session = "No session found"
+    explains_on_stderr = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -5,6 +5,7 @@ shape: a line that is no event is skipped, and a field of the wrong type counts 
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from loomfile.agents import failures
 from loomfile.agents.adapter import Reply
 from loomfile.model.status import Reason
+from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
 
 _LINE_WIDTH = 160
@@ -72,7 +74,7 @@ def flag_in(text: str, name: str) -> bool | None:
 
 def one_line(text: str) -> str:
     """Short, and free of control characters, which a terminal would act on."""
-    start = text.strip()[: _LINE_WIDTH * 4]
+    start = ESCAPES.sub("", text.strip()[: _LINE_WIDTH * 4])
     line = " ".join("".join(char if char.isprintable() else " " for char in start).split())
     return line if len(line) <= _LINE_WIDTH else line[: _LINE_WIDTH - 1] + "…"
 
@@ -96,7 +98,8 @@ class EventReader(ABC):
 
     name: str
     login: str  # how to log in, as the start of a sentence
-    unknown_session: str | None = None  # the CLI's words for a conversation that it cannot find
+    unknown_session: str | None = None  # a pattern of the CLI's words for a conversation that it cannot find
+    explains_on_stderr = False  # a failure in mid-conversation may have no event
     aside: str | None = None
 
     def __init__(self, earlier: Usage | None = None) -> None:
@@ -195,9 +198,9 @@ class EventReader(ABC):
             words = failures.last_words(stderr)
             when = "after" if self.succeeded else "before it finished"
             error = f"{self.name} exited with code {exit_code} {when} its reply\n{words}".strip()
-            # Once a conversation is under way, stderr holds warnings and tools' noise, not the cause.
-            reason = Reason.EXIT if reply.session else failures.classify(words)
-        lost = bool(self.unknown_session and self.unknown_session in error)
+            # Once a conversation is under way, most CLIs' stderr holds warnings and noise, not the cause.
+            reason = Reason.EXIT if reply.session and not self.explains_on_stderr else failures.classify(words)
+        lost = bool(self.unknown_session and re.search(self.unknown_session, error))
         return reply._replace(
             session=None if lost else reply.session,
             session_lost=lost,

@@ -194,7 +194,7 @@ def write_call(req: Request, path: str, content: str) -> Reply:
         return shell_call(req, f"printf %s {shlex.quote(content)} > {shlex.quote(path)}")
     name = name or usual_tool(req, shell=False)
     if found := WORKING_DIRECTORY.search("\n".join(text for _, text in req.history)):
-        path = os.path.join(found[1], path)
+        path = os.path.normpath(os.path.join(found[1], path))
     # A withheld tool names its path as the reading tool does.
     schema = req.tools.get(name) or {"properties": req.tools.get(offered(req, READ_TOOLS), {}).get("properties", {})}
     wanted = {("file_path", "filePath", "path"): path, ("content", "file_text"): content}

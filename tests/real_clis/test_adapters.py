@@ -7,6 +7,7 @@ import pytest
 
 from loomfile.agents.adapter import Call
 from loomfile.agents.registry import builtin
+from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 from tests.real_clis.conftest import CLIS
 
@@ -46,6 +47,17 @@ def test_claudes_rules_fit_awkward_verify_commands(ask, tmp_path, command):
 @pytest.mark.parametrize("cli", CLIS)
 def test_an_unknown_session_is_lost(ask):
     assert ask("Go on", session="27cc2dc8-3af5-4bb4-b579-4a9c3635319e").session_lost
+
+
+@pytest.mark.parametrize("cli", ["claude", "gemini", "copilot", "kimi", "pi", "qwen"])
+def test_a_cli_that_was_never_logged_in_says_so(ask, tmp_path, monkeypatch):
+    """Codex and OpenCode turn to their vendors' servers instead."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in list(os.environ):
+        if name.endswith(("_API_KEY", "_BASE_URL", "_MODEL")) or name == "COPILOT_OFFLINE":
+            monkeypatch.delenv(name)
+    reply = ask("Hello")
+    assert reply.failure is Reason.AUTH, reply.error
 
 
 @pytest.mark.parametrize(("cli", "state"), [("claude", True), ("codex", None)])

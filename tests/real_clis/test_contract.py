@@ -68,7 +68,7 @@ def permissive_settings(project):
 
 def test_a_reply_to_300_kb_of_text_that_looks_like_commands(project, stage, cli, model_requests):
     project.write("a.txt", "watchword-inlined")
-    answer = "yellow " * 12_000 + "end"  # more than a pipe holds
+    answer = " ".join(map(str, range(16_000)))  # more than a pipe holds; Gemini would take repetition for a loop
     prompt = "/help @a.txt me@example.com " + "information " * 18_500 + f"[[say:{answer}]]"
     effort = {} if cli == "gemini" else {"effort": "high"}
     stage(prompt, model=MODELS.get(cli, "other"), system="watchword-system", **effort)
@@ -135,13 +135,14 @@ def test_a_refusal_ends_soon(project, stage, cli, model_requests, status, reason
     assert len(model_requests()) <= (7 if (cli, status) == ("qwen", 429) else 5)
 
 
-def test_full_works_as_root_and_cancelling_leaves_no_process(project, stage):
+def test_full_works_as_root_and_cancelling_leaves_no_process(project, stage, cli):
     project.write("wait.py", "import sys, time\nopen(sys.argv[1], 'w')\ntime.sleep(300)")
     elsewhere = project.outside
     stage(f"[[write:{elsewhere}/written:x]] [[shell:python3 wait.py {elsewhere}/waiting]]", permissions="full")
     engine = project.start("up")
     until(lambda: (elsewhere / "waiting").exists() or engine.poll() is not None)
-    assert sorted(os.listdir(elsewhere)) == ["waiting", "written"], engine.log.read_text()
+    assert (elsewhere / "waiting").exists(), engine.log.read_text()
+    assert (elsewhere / "written").exists() == (cli != "gemini")  # whose file tools never leave the workspace
     assert len(working_in(project.home / "cache")) >= 2
     engine.terminate()
     assert engine.wait(60) == 130
