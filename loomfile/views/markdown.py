@@ -1,0 +1,169 @@
+"""A run as Markdown, for a pull request or a job's summary.
+
+Whatever loom did not write itself stands in a code span or a code block, where it cannot format, link or mention.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loomfile.model.errors import LoomError
+from loomfile.model.status import Status
+from loomfile.model.text import Text
+from loomfile.state.journal import RunState
+from loomfile.state.line import Line
+from loomfile.views.excerpts import excerpt, safe
+from loomfile.views.graph import mermaid
+from loomfile.views.outline import of_run, tally, walk
+from loomfile.views.words import cost, count, duration, first_line
+from loomfile.workspace.repo import Repo
+
+SIGNS = {"succeeded": "✅", "failed": "❌", "rejected": "❌", "waiting": "✋", "running": "⏳", "cancelled": "🛑"}
+CUT = "_This report was cut here to fit. `loom report --html FILE` writes a fuller one._\n"
+HANDOFF_BYTES, EVIDENCE_BYTES, CELL_LENGTH = 16_000, 3_000, 120
+MOST_EXPLAINED = 10
+OPEN_ROWS = 25
+GRAPH_LINES = 150  # a larger picture is shrunk past reading
+
+
+class Block(NamedTuple):
+    """Only the body may be cut, so that what the head opens is always closed."""
+
+    head: str
+    body: str = ""
+    foot: str = ""
+
+
+def report(line: Line, state: RunState, *, limit: int | None = None) -> str:
+    """At most `limit` bytes. What matters most comes first, so that a cut takes the rest."""
+    sections = (_opening, _questions, _failures, _graph, _changes, _results, _table)
+    blocks = [block for section in sections for block in section(line, state)]
+    whole = "\n".join(f"{''.join(block)}\n" for block in blocks)
+    if limit is None or len(whole.encode()) <= limit:
+        return whole
+    kept, room = [], limit - len(CUT)
+    for head, body, foot in blocks:
+        room -= len(f"{head}{foot}\n\n".encode())
+        if len(data := body.encode()) > room:
+            if part := data[: max(room, 0)].decode(errors="ignore").rpartition("\n")[0]:
+                kept.append(f"{head}{part}{foot}\n\n")
+            break
+        kept.append(f"{head}{body}{foot}\n\n")
+        room -= len(data)
+    return "".join([*kept, CUT])[:limit]
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    """For a table's cell too, where renderers disagree on how to escape a bar."""
+    text = " ".join(safe(text).split()).replace("|", "│")
+    text = text if len(text) <= CELL_LENGTH else f"{text[: CELL_LENGTH - 1]}…"
+    ticks, space = _ticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{space}{text}{space}{ticks}" if text else ""
+
+
+def _fenced(title: str, text: str) -> Block:
+    fence = _ticks(text := safe(text).strip("\n"), 3)
+    return Block(f"{title}\n\n{fence}text\n", text, f"\n{fence}")
+
+
+def _quoted(line: Line, state: RunState, text: Text, limit: int, command: str, stage: str) -> str:
+    return excerpt(line.blobs.chunks(text), limit, f"loom {command} {shlex.quote(stage)} --run {state.id}")
+
+
+def _opening(line: Line, state: RunState) -> Iterator[Block]:
+    stands = {Status.RUNNING: "has not ended", Status.WAITING: "is waiting for a person", Status.PENDING: "stopped"}
+    name = _code(state.sitting.get("name") or line.pipeline.name)
+    what = f"{'Rehearsal of ' * line.rehearsal}{name} {stands.get(state.status, state.status)}"
+    yield Block(f"## {SIGNS.get(state.status, '⚪')} {what}")
+    if line.rehearsal:
+        yield Block("> **This is a rehearsal.** No agent was called: the replies were scripted.")
+    if state.ending.get("partial"):
+        yield Block("> **Not every stage is current:** this run left some out, or used a stale result.")
+    leaves = [box for box in walk(of_run(state)) if not box.inner]
+    reused = sum(state.stages[box.name].get("reused", False) for box in leaves)
+    stages = f"{count(len(leaves), 'stage')}: {tally(leaves)}" + (f" ({reused:,} reused)" if reused else "")
+    yield Block(" · ".join([f"Run `{state.id}`", duration(state.seconds), *cost(state.usage), stages]))
+
+
+def _questions(line: Line, state: RunState) -> Iterator[Block]:
+    asks = list(state.open_asks.values())
+    for ask in asks[:MOST_EXPLAINED]:
+        choices = f"\nChoices: {', '.join(ask['choices'])}" if ask["choices"] else ""
+        question = _quoted(line, state, ask["question"] + choices, EVIDENCE_BYTES, "show", ask["stage"])
+        yield _fenced(f"### {_code(ask['stage'])} asks", question)
+    if more := asks[MOST_EXPLAINED:]:
+        yield Block(f"{count(len(more), 'more approval')} waiting: see the table.")
+
+
+def _failures(line: Line, state: RunState) -> Iterator[Block]:
+    def failed(name: str) -> bool:
+        return state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)
+
+    causes = [name for name in state.names() if failed(name) and not any(map(failed, state.children(name)))]
+    causes.sort(key=lambda name: not state.stages[name].get("blocks"))
+    for name in causes[:MOST_EXPLAINED]:
+        stage = state.stages[name]
+        parts = ("error", "text", "stderr") if "exit_code" in stage and "cli" not in stage else ("error",)
+        said = [_quoted(line, state, stage[part], EVIDENCE_BYTES, "logs", name) for part in parts if part in stage]
+        allowed = "" if stage.get("blocks") else ", which `allow_failure` allows"
+        yield _fenced(f"### {_code(name)} {_standing(state, name)}{allowed}", "\n\n".join(said))
+    if more := causes[MOST_EXPLAINED:]:
+        yield Block(f"{count(len(more), 'more stage')} failed: see the table.")
+    if "error" in state.ending:
+        yield _fenced("### The run has no result", state.ending["error"])
+
+
+def _graph(line: Line, state: RunState) -> Iterator[Block]:
+    drawn = mermaid(state)
+    yield Block(f"```mermaid\n{drawn}\n```" if drawn.count("\n") < GRAPH_LINES else "_The graph is too large to draw._")
+
+
+def _changes(line: Line, state: RunState) -> Iterator[Block]:
+    if not state.result:
+        return
+    trees = state.base.tree, state.result.tree
+    try:
+        stat = Repo.holding(line.pipeline.parent, *trees).diff(*trees, "--stat=100", "--stat-count=50")
+    except LoomError as error:
+        yield _fenced("### Changes", error.message)
+    else:
+        yield _fenced("### Changes", stat.decode(errors="replace")) if stat else Block("No file changed.")
+
+
+def _results(line: Line, state: RunState) -> Iterator[Block]:
+    for name in state.ending.get("finals", ()):
+        if (stage := state.stages.get(name, {})).get("handoff") and stage["status"] == Status.SUCCEEDED:
+            yield _fenced(
+                f"### From {_code(name)}", _quoted(line, state, stage["handoff"], HANDOFF_BYTES, "show", name)
+            )
+
+
+def _standing(state: RunState, name: str) -> str:
+    stage = state.stages[name]
+    notes = [note for note in (stage.get("reason"), stage.get("reused") and "reused") if note]
+    return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
+
+
+def _table(line: Line, state: RunState) -> Iterator[Block]:
+    rows = []
+    for box in walk(of_run(state)):
+        stage = state.stages[box.name]
+        note = _code(first_line(safe(stage.get("error") or stage.get("question", "")))) or _code(", ".join(box.notes))
+        if "by" in stage and box.status == Status.SUCCEEDED:
+            note = f"approved by {_code(stage['by'])}"
+        # What this run spent on it, over all its rounds. A group's record holds the sum of its stages.
+        own = (0, None) if stage.get("reused") else (stage.get("seconds"), stage.get("usage"))
+        seconds, usage = state.spent.get(box.name, own)
+        standing = f"{SIGNS.get(stage['status'], '⚪')} {_standing(state, box.name)}"
+        cells = (_code(box.name), standing, duration(seconds) if seconds else "", ", ".join(cost(usage)), note)
+        rows.append(f"| {' | '.join(cells)} |")
+    head = "| Stage | Status | Time | Usage | Detail |\n|---|---|--:|--:|---|\n"
+    if len(rows) > OPEN_ROWS:
+        yield Block(f"<details><summary>Every stage</summary>\n\n{head}", "\n".join(rows), "\n\n</details>")
+    else:
+        yield Block(f"### Stages\n\n{head}", "\n".join(rows))

@@ -1,0 +1,120 @@
+"""The shape of a pipeline or of a run, in the one form from which every picture of it is drawn."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from loomfile.state.journal import RunState
+from loomfile.views.words import count
+
+if TYPE_CHECKING:
+    from loomfile.spec.pipeline import Graph, Node
+
+NOTE_LENGTH = 60
+
+
+class Box(NamedTuple):
+    name: str  # in full: "group.stage", "stage[0]"
+    label: str  # within its group
+    kind: str | None  # a run's journal does not tell the kind of a stage that has not started
+    waits: Sequence[str]  # less those that another of them waits for
+    notes: Sequence[str] = ()
+    status: str | None = None
+    revise: str | None = None
+    fans_out: bool = False
+    inner: Sequence[Box] = ()
+
+
+def walk(boxes: Sequence[Box]) -> Iterator[Box]:
+    for box in boxes:
+        yield box
+        yield from walk(box.inner)
+
+
+def _direct(waits: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Without the edges that a longer path implies. Each stage comes after those that it waits for."""
+    bit = {name: 1 << number for number, name in enumerate(waits)}
+    before: dict[str, int] = {}
+    direct = {}
+    for name, needs in waits.items():
+        implied = 0
+        for need in needs:
+            implied |= before[need]
+        direct[name] = [need for need in needs if not implied & bit[need]]
+        before[name] = implied | sum(bit[need] for need in direct[name])
+    return direct
+
+
+def of_pipeline(graph: Graph, prefix: str = "") -> list[Box]:
+    waits = _direct({name: node.waits for name, node in graph.nodes.items()})
+    return [
+        Box(
+            node.path,
+            name,
+            node.kind,
+            [prefix + need for need in waits[name]],
+            list(_written_notes(node)),
+            revise=node.revise and prefix + node.revise,
+            fans_out=node.stage.for_each is not None,
+            inner=of_pipeline(node.graph, f"{node.path}.") if node.graph else (),
+        )
+        for name, node in graph.nodes.items()
+    ]
+
+
+def _written_notes(node: Node) -> Iterator[str]:
+    """From the keys as typed, since their templates have no values yet."""
+
+    def typed(key: str, default: object = "") -> str:
+        value = node.written.get(key)
+        text = " ".join(str(default if value is None else value).split())
+        text = text.lower() if isinstance(value, bool) else text
+        return text if len(text) <= NOTE_LENGTH else f"{text[: NOTE_LENGTH - 1]}…"
+
+    yield f"{typed('cli')} {typed('model')}".strip() or node.kind
+    if typed("uses"):
+        yield f"uses {typed('uses')}"
+    if (items := node.written.get("for_each")) is not None:
+        over = count(len(items), "item") if isinstance(items, list) else typed("for_each")
+        yield f"for each of {over}{', in turn' * node.stage.sequential}"
+    if typed("until"):
+        yield f"repeats until {typed('until')}"
+        yield f"at most {typed('rounds', getattr(node.stage, 'rounds', ''))} rounds"
+    if typed("if"):
+        yield f"if {typed('if')}"
+    if typed("always") == "true":
+        yield "always"
+
+
+def of_run(state: RunState) -> list[Box]:
+    jobs = {job["stage"]: job for job in state.jobs.values() if job["kind"] != "verify"}
+    gates = {ask["stage"]: ask for ask in state.asks.values() if "inside" not in ask}
+
+    def box(name: str, parent: str, waits: list[str]) -> Box:
+        stage, inner = state.stages[name], inside(name)
+        agent = stage if "cli" in stage else jobs.get(name, {})
+        fans_out = bool(inner) and inner[0].name == f"{name}[0]"
+        if inner:
+            kind = inner[0].kind if fans_out else "group"
+        elif name in gates or "by" in stage:
+            kind = "approval"
+        else:
+            kind = "agent" if "cli" in agent else "shell" if agent or "exit_code" in stage else None
+        notes = [" ".join(agent[key] for key in ("cli", "model") if key in agent)]
+        notes += [f"round {stage['round']}"] if "round" in stage else []
+        label = name.removeprefix(f"{parent}.") if name.startswith(f"{parent}.") else name.rpartition(".")[2]
+        revise = gates.get(name, {}).get("revise")
+        revise = revise and name.removesuffix(label) + revise
+        return Box(name, label, kind, waits, list(filter(None, notes)), stage["status"], revise, fans_out, inner)
+
+    def inside(parent: str) -> list[Box]:
+        waits = _direct({name: state.waits.get(name, ()) for name in state.children(parent)})
+        return [box(name, parent, needs) for name, needs in waits.items()]
+
+    return inside("")
+
+
+def tally(boxes: Sequence[Box]) -> str:
+    return ", ".join(f"{number:,} {status}" for status, number in Counter(box.status for box in boxes).most_common())
