@@ -109,11 +109,14 @@ class _Reader(EventReader):
                 return self._message() + call
             case "tool_result" if event["error"].text("type") in ("tool_not_registered", "policy_violation"):
                 return self.refused(event.text("tool_id"), _EDITING_TOOLS)
+            case "error" if event.text("severity") == "error" or "stopping execution" in event.text("message"):
+                self.error = event.text("message")  # it gave up, on a loop for one, yet its result may say success
             case "error":
                 return [f"warning: {event.text('message')}"]
             case "result":
-                self.succeeded = event.text("status") == "success"
-                self.error = "" if self.succeeded else event["error"].text("message") or "gemini reported a failure"
+                if event.text("status") != "success":
+                    self.error = event["error"].text("message") or self.error or "gemini reported a failure"
+                self.succeeded = not self.error
                 self.usage = Usage(*map(event["stats"].count, ("input_tokens", "output_tokens", "cached")))
                 return self._message()
         return []

@@ -119,6 +119,12 @@ def test_gemini_joins_the_pieces_after_the_last_tool():
     assert read("gemini", [init, a, line({"type": "tool_use"}), b, c, result]).text == "bc"
 
 
+def test_gemini_has_failed_if_it_broke_off_a_loop():
+    *start, result = lines("gemini", "reply")
+    loop = line({"type": "error", "severity": "warning", "message": "Loop detected, stopping execution"})
+    assert read("gemini", [*start, loop, result]).failure is Reason.EXIT
+
+
 @every
 def test_the_system_prompt_is_delivered_whatever_its_size(cli):
     for system in ("Be \udcff brief", "é" * 70_000):
