@@ -1,0 +1,227 @@
+"""What the page shows of one stage: tabs, each a list of parts. A part is a title over a text, a diff or a table."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from loomfile.model.errors import LoomError
+from loomfile.model.status import Status
+from loomfile.model.usage import Usage
+from loomfile.model.work import Work
+from loomfile.ops.inspect import jobs_of
+from loomfile.ops.results import trees_to_compare
+from loomfile.state.answers import Answer, read_answer
+from loomfile.state.envelope import envelope
+from loomfile.state.journal import RunState
+from loomfile.state.line import Line
+from loomfile.state.log import Record
+from loomfile.state.store import Store
+from loomfile.views.excerpts import excerpt, safe
+from loomfile.views.logs import JobLog
+from loomfile.views.words import cost, count, duration
+from loomfile.workspace.repo import Repo
+
+Part = dict[str, Any]
+MOST_JOBS = 12
+NOUNS = {"agent": "Reply", "shell": "Command", "verify": "Check"}
+
+
+def _part(title: str, text: str = "", form: str = "text", status: str | None = None) -> Part:
+    return {"title": safe(title), "text": safe(text).strip("\n"), "form": form, "status": status}
+
+
+def _tabs(**tabs: Iterable[Part]) -> list[dict[str, Any]]:
+    return [{"title": title, "parts": found} for title, parts in tabs.items() if (found := list(parts))]
+
+
+def _verdict(answer: Answer) -> Part:
+    status = Status.SUCCEEDED if answer.approved else Status.REJECTED
+    said = f"{'Approved' if answer.approved else 'Rejected'} by {answer.by}"
+    title = "Nobody answered in time" if answer.timed_out else said + (f": {answer.choice}" if answer.choice else "")
+    return _part(title, answer.message, "prose", status)
+
+
+class Details:
+    """`limit` is the most bytes of any one text."""
+
+    def __init__(self, line: Line, state: RunState, events: Sequence[Record], limit: int) -> None:
+        self._line, self._state, self._limit = line, state, limit
+        self._notices: dict[str | None, list[str]] = defaultdict(list)
+        for event in events:
+            if event["event"] == "notice":
+                self._notices[event.get("stage")].append(event["message"])
+
+    def of_run(self) -> dict[str, Any]:
+        state = self._state
+        handoffs = (
+            self._text(f"From {name}", self._line.blobs.chunks(text), "show", name, "prose")
+            for name in state.ending.get("finals", ())
+            if (text := state.stages.get(name, {}).get("handoff"))
+        )
+        general = [said for name, notices in self._notices.items() if name not in state.stages for said in notices]
+        tabs = _tabs(
+            Result=handoffs,
+            Diff=self._diff("All changes", None) if state.result else (),
+            Usage=self._usage([work for works in self._works.values() for work in works if work.run == state.id]),
+            Notices=self._noticed(general),
+        )
+        return {"facts": [], "problem": "", "tabs": tabs}
+
+    def of_stage(self, name: str) -> dict[str, Any]:
+        stage, works = self._state.stages[name], self._works[name]
+        ask = self._state.open_asks.get(name)
+        replies = [work for work in works if work.kind in ("agent", "shell")]
+        ended = "id" in stage and stage["status"] not in (Status.PENDING, Status.WAITING)
+        tabs = _tabs(
+            Question=self._question(ask) if ask else (),
+            Envelope=self._envelope(stage) if ended else (),
+            Prompt=self._prompts([work for work in replies if work.kind == "agent"]),
+            Transcript=self._outputs(replies),
+            Checks=self._outputs([work for work in works if work.kind == "verify"]),
+            Diff=self._diff("Changes", name) if stage.get("change", {}).get("paths") else (),
+            Usage=self._usage(works),
+            Approvals=self._approvals(name),
+            Notices=self._noticed(self._notices.get(name, [])),
+        )
+        problem = "\n".join(stage[key] for key in ("error", "hint") if key in stage)
+        found: dict[str, Any] = {
+            "facts": self._facts(stage),
+            "problem": excerpt(self._line.blobs.chunks(problem), self._limit),
+        }
+        if ask and not read_answer(self._line, self._state.id, ask["ask"]):
+            found["ask"] = {
+                "ask": ask["ask"],
+                "choices": list(map(safe, ask["choices"])),
+                "revise": safe(ask.get("revise", "")),
+            }
+        return found | {"tabs": tabs}
+
+    @cached_property
+    def _recorded(self) -> dict[str, Work]:
+        return Store(self._line.results).works
+
+    @cached_property
+    def _works(self) -> dict[str, list[Work]]:
+        """By stage, reused ones too. One that has not ended is there as its intent."""
+        works = defaultdict(list)
+        for name, work, job in jobs_of(self._line, self._state, None):
+            if work in self._recorded or job["kind"]:
+                works[name].append(self._recorded.get(work) or Work.from_json(job))
+        return works
+
+    @cached_property
+    def _repo(self) -> Repo:
+        return Repo.holding(self._line.pipeline.parent, self._state.base.tree)
+
+    def _text(self, title: str, chunks: Iterable[bytes], command: str, name: str | None, form: str = "text") -> Part:
+        whole = " ".join(["loom", command, *([shlex.quote(name)] if name else []), "--run", self._state.id])
+        return _part(title, excerpt(chunks, self._limit, whole), form)
+
+    def _facts(self, stage: Record) -> list[str]:
+        facts = [
+            "reused from an earlier result" if stage.get("reused") else stage.get("why"),
+            " ".join(stage[key] for key in ("cli", "model") if key in stage),
+            "seconds" in stage and duration(stage["seconds"]),
+            *cost(stage.get("usage")),
+            "item" in stage and f"item: {safe(str(stage['item']))[:200]}",
+        ]
+        return [safe(fact) for fact in facts if fact]
+
+    def _envelope(self, stage: Record) -> Iterator[Part]:
+        blobs = self._line.blobs
+        front = next(envelope(stage, blobs, self._state.sitting["prefix"]))
+        if "handoff" in stage:
+            yield self._text("Handoff", blobs.chunks(stage["handoff"]), "show", stage["stage"], "prose")
+        yield self._text("Front matter", [front.removeprefix(b"---\n").removesuffix(b"---\n")], "show", stage["stage"])
+
+    def _question(self, ask: Record) -> Iterator[Part]:
+        chunks = self._line.blobs.chunks
+        yield self._text("", chunks(ask["question"]), "show", ask["stage"], "question")
+        for handoff in ask.get("handoffs", ()):
+            yield self._text(f"From {handoff['stage']}", chunks(handoff["text"]), "show", handoff["stage"], "prose")
+        if "files" in ask:
+            yield from self._diff("Changes so far", ask["stage"], (ask["base"], ask["files"]["tree"]))
+        if "folder" in ask:
+            yield _part("Try it in", ask["folder"])
+
+    def _diff(self, title: str, name: str | None, trees: tuple[str, str] | None = None) -> Iterator[Part]:
+        try:
+            patch = self._repo.diff(*trees or trees_to_compare(self._line, self._state, name), "-p")
+        except LoomError as error:
+            yield _part(title, error.message, "prose")
+        else:
+            yield self._text(title, [patch], "diff", name, "diff") if patch else _part(f"{title}: none")
+
+    def _numbered(self, works: Sequence[Work]) -> Iterator[tuple[str, Work | None]]:
+        """The last few, each with a title. A title alone says what is missing."""
+        if earlier := works[:-MOST_JOBS]:
+            yield f"{count(len(earlier), 'earlier one')} left out: `loom logs` prints them", None
+        for number, work in enumerate(works[-MOST_JOBS:], len(earlier) + 1):
+            title = NOUNS[work.kind] + (f" {number} of {len(works)}" if works[1:] else "")
+            if self._line.job(work.logs or work.id).exists():
+                yield title + ("" if work.run == self._state.id else f", from run {work.run}"), work
+            else:
+                yield f"{title}: its logs were cleaned away", None
+
+    def _prompts(self, works: Sequence[Work]) -> Iterator[Part]:
+        for title, work in self._numbered(works):
+            if work and (prompt := self._line.job(work.logs or work.id) / "prompt.md").exists():
+                yield self._text(title.replace("Reply", "Prompt"), [prompt.read_bytes()], "logs --json", work.stage)
+            else:
+                yield _part(title.replace("Reply", "Prompt"))
+
+    def _outputs(self, works: Sequence[Work]) -> Iterator[Part]:
+        for title, work in self._numbered(works):
+            if work is None:
+                yield _part(title)
+                continue
+            ended = work.id in self._recorded
+            status = Status.RUNNING if not ended else Status.FAILED if work.reason else Status.SUCCEEDED
+            if work.reason:
+                title += f": exit code {work.exit_code}" if work.reason == "exit" else f": {work.reason}"
+            log = JobLog(self._line, work.logs or work.id, work._asdict(), raw=False)
+            for stream, chunks in log.streams(ended=ended):
+                part = self._text(title if stream == "stdout" else stream, chunks, "logs", work.stage)
+                if stream == "stdout" or part["text"]:
+                    yield part | {"status": status if stream == "stdout" else None}
+
+    def _usage(self, works: Sequence[Work]) -> Iterator[Part]:
+        """A row for each CLI and model. An empty cell is a figure that the CLI did not report."""
+        by_whom = defaultdict(list)
+        for work in works:
+            if work.kind != "approval" and work.id in self._recorded:
+                whom = " ".join(filter(None, (work.cli, work.model))) or work.kind
+                by_whom[whom + ("" if work.run == self._state.id else " (reused)")].append(work)
+        rows = [["", "Calls", "Time", "Input", "Cached", "Output", "Cost"]]
+        for whom, calls in by_whom.items():
+            used = Usage()
+            for call in calls:
+                used = used.plus(call.usage)
+            tokens = (used.input_tokens, used.cached_tokens, used.output_tokens)
+            rows.append(
+                [
+                    safe(whom),
+                    f"{len(calls):,}",
+                    duration(sum(call.seconds for call in calls)),
+                    *("" if number is None else f"{number:,}" for number in tokens),
+                    "".join(cost(Usage(usd=used.usd))),
+                ]
+            )
+        if by_whom:
+            yield _part("", form="table") | {"rows": rows}
+
+    def _approvals(self, name: str) -> Iterator[Part]:
+        state = self._state
+        for work in self._works[name]:
+            if work.kind == "approval" and work.run != state.id:
+                yield _part(f"Answered by {work.by} in run {work.run}", self._line.blobs.read(work.text), "prose")
+        for ask in state.asks.values():
+            if ask["stage"] == name and (answer := read_answer(self._line, state.id, ask["ask"])):
+                yield self._text("Asked", self._line.blobs.chunks(ask["question"]), "show", name, "prose")
+                yield _verdict(answer)
+
+    def _noticed(self, notices: Sequence[str]) -> Iterator[Part]:
+        if notices:
+            yield _part("", excerpt(self._line.blobs.chunks("\n\n".join(notices)), self._limit), "prose")
