@@ -1,0 +1,1 @@
+"""`loom init`: a first pipeline, fitted to the repository."""
