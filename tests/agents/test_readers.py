@@ -130,7 +130,7 @@ def test_a_failed_command_is_no_denial_but_an_unapproved_tool_is():
 def test_activity_names_tools_and_words():
     assert activity("claude", "write-denied") == ["Write hello.txt", "denied: Write", "Done"]
     assert activity("codex", "tool-shell")[1:] == ["Run printf %s hi > /repo/hello.txt", "Done"]
-    assert one_line("a\x1b[2J\n b" + "c" * 999) == "a [2J b" + "c" * 152 + "…"
+    assert one_line("a\x1b[2J\n b" + "c" * 999) == "a b" + "c" * 156 + "…"
 
 
 @both
