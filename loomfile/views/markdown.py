@@ -15,7 +15,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.graph import mermaid
-from loomfile.views.outline import of_run, tally, walk
+from loomfile.views.outline import of_run, spent_on, tally, walk, was_reused
 from loomfile.views.words import cost, count, duration, first_line
 from loomfile.workspace.repo import Repo
 
@@ -85,7 +85,7 @@ def _opening(line: Line, state: RunState) -> Iterator[Block]:
     if state.ending.get("partial"):
         yield Block("> **Not every stage is current:** this run left some out, or used a stale result.")
     leaves = [box for box in walk(of_run(state)) if not box.inner]
-    reused = sum(state.stages[box.name].get("reused", False) for box in leaves)
+    reused = sum(was_reused(state, box.name) for box in leaves)
     stages = f"{count(len(leaves), 'stage')}: {tally(leaves)}" + (f" ({reused:,} reused)" if reused else "")
     yield Block(" · ".join([f"Run `{state.id}`", duration(state.seconds), *cost(state.usage), stages]))
 
@@ -145,7 +145,7 @@ def _results(line: Line, state: RunState) -> Iterator[Block]:
 
 def _standing(state: RunState, name: str) -> str:
     stage = state.stages[name]
-    notes = [note for note in (stage.get("reason"), stage.get("reused") and "reused") if note]
+    notes = [note for note in (stage.get("reason"), was_reused(state, name) and "reused") if note]
     return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
 
 
@@ -156,9 +156,7 @@ def _table(line: Line, state: RunState) -> Iterator[Block]:
         note = _code(first_line(safe(stage.get("error") or stage.get("question", "")))) or _code(", ".join(box.notes))
         if "by" in stage and box.status == Status.SUCCEEDED:
             note = f"approved by {_code(stage['by'])}"
-        # What this run spent on it, over all its rounds. A group's record holds the sum of its stages.
-        own = (0, None) if stage.get("reused") else (stage.get("seconds"), stage.get("usage"))
-        seconds, usage = state.spent.get(box.name, own)
+        seconds, usage = spent_on(state, box.name)
         standing = f"{SIGNS.get(stage['status'], '⚪')} {_standing(state, box.name)}"
         cells = (_code(box.name), standing, duration(seconds) if seconds else "", ", ".join(cost(usage)), note)
         rows.append(f"| {' | '.join(cells)} |")

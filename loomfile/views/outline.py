@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
 from loomfile.views.words import count
 
@@ -114,6 +115,18 @@ def of_run(state: RunState) -> list[Box]:
         return [box(name, parent, needs) for name, needs in waits.items()]
 
     return inside("")
+
+
+def was_reused(state: RunState, name: str) -> bool:
+    """From an earlier run. A run that is continued also reuses its own work, which is no news in a report."""
+    own = any(inner in state.spent for inner in (name, *state.names(name)))
+    return bool(state.stages[name].get("reused")) and not own and all(a["stage"] != name for a in state.asks.values())
+
+
+def spent_on(state: RunState, name: str) -> tuple[float, Usage]:
+    """By this run, over all rounds. A group's record holds the sum of its stages."""
+    stage = {} if was_reused(state, name) else state.stages[name]
+    return state.spent.get(name, (stage.get("seconds", 0), Usage(**stage.get("usage", {}))))
 
 
 def tally(boxes: Sequence[Box]) -> str:

@@ -20,6 +20,7 @@ from loomfile.state.log import Record
 from loomfile.state.store import Store
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.logs import JobLog
+from loomfile.views.outline import spent_on, was_reused
 from loomfile.views.words import cost, count, duration
 from loomfile.workspace.repo import Repo
 
@@ -87,7 +88,7 @@ class Details:
         )
         problem = "\n".join(stage[key] for key in ("error", "hint") if key in stage)
         found: dict[str, Any] = {
-            "facts": self._facts(stage),
+            "facts": self._facts(name),
             "problem": excerpt(self._line.blobs.chunks(problem), self._limit),
         }
         if ask and not read_answer(self._line, self._state.id, ask["ask"]):
@@ -119,12 +120,14 @@ class Details:
         whole = " ".join(["loom", command, *([shlex.quote(name)] if name else []), "--run", self._state.id])
         return _part(title, excerpt(chunks, self._limit, whole), form)
 
-    def _facts(self, stage: Record) -> list[str]:
+    def _facts(self, name: str) -> list[str]:
+        stage = self._state.stages[name]
+        seconds, usage = spent_on(self._state, name)
         facts = [
-            "reused from an earlier result" if stage.get("reused") else stage.get("why"),
+            "reused from an earlier run" if was_reused(self._state, name) else stage.get("why"),
             " ".join(stage[key] for key in ("cli", "model") if key in stage),
-            "seconds" in stage and duration(stage["seconds"]),
-            *cost(stage.get("usage")),
+            seconds and duration(seconds),
+            *cost(usage),
             "item" in stage and f"item: {safe(str(stage['item']))[:200]}",
         ]
         return [safe(fact) for fact in facts if fact]
@@ -152,6 +155,8 @@ class Details:
         except LoomError as error:
             yield _part(title, error.message, "prose")
         else:
+            # Shown rather than taken out, so that no part of a change is hidden from whoever approves it.
+            patch = patch.replace(b"\x1b", "␛".encode()).replace(b"\r", "␍".encode())
             yield self._text(title, [patch], "diff", name, "diff") if patch else _part(f"{title}: none")
 
     def _numbered(self, works: Sequence[Work]) -> Iterator[tuple[str, Work | None]]:

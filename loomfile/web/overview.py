@@ -11,7 +11,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
 from loomfile.views.excerpts import safe
-from loomfile.views.outline import Box, of_run, tally, walk
+from loomfile.views.outline import Box, of_run, tally, walk, was_reused
 from loomfile.views.words import cost, duration, first_line
 
 WHOLE_RUN = "run"  # stands where a stage's id would
@@ -33,6 +33,7 @@ def heading(line: Line, state: RunState) -> dict[str, Any]:
         "status": "interrupted" if stands["engine"] == "dead" else stands["status"],
         "rehearsal": line.rehearsal,
         "started": state.opening["time"],
+        "open": line.current() == state.id and (state.status is Status.RUNNING or bool(state.open_asks)),
     }
 
 
@@ -49,7 +50,7 @@ def overview(line: Line, state: RunState, events: Sequence[Record]) -> dict[str,
             "label": safe(box.label),
             "kind": box.kind,
             "status": box.status,
-            "reused": stage.get("reused", False),
+            "reused": was_reused(state, box.name),
             "note": safe(stage.get("reason") or ", ".join(notes)),
             "waits": list(map(stage_id, box.waits)),
             "revise": box.revise and stage_id(box.revise),
@@ -65,23 +66,25 @@ def overview(line: Line, state: RunState, events: Sequence[Record]) -> dict[str,
         if not line.answer(state.id, ask["ask"]).exists()
     ]
     return heading(line, state) | {
-        "facts": [fact for fact in (duration(state.seconds), *cost(state.usage), tally(leaves)) if fact],
+        "facts": [fact for fact in (f"{duration(state.seconds)} at work", *cost(state.usage), tally(leaves)) if fact],
         "warnings": _warnings(line, state, answered=len(asks) < len(state.open_asks)),
         "updated": state.updated,
-        "open": line.current() == state.id and (state.status is Status.RUNNING or bool(state.open_asks)),
         "asks": asks,
         "stages": list(map(drawn, boxes)),
     }
 
 
 def _warnings(line: Line, state: RunState, *, answered: bool) -> list[str]:
-    engine = inspect.engine_of(line, state)
+    engine, last = inspect.engine_of(line, state), line.current() == state.id
     warnings = {
         "This is a rehearsal. No agent was called: the replies were scripted.": line.rehearsal,
         "Not every stage is current: this run left some out, or used a stale result.": state.ending.get("partial"),
         f"The run has no result: {state.ending.get('error')}": "error" in state.ending,
-        "Its engine has died. `loom up` takes its stages over.": engine == "dead",
-        "An answer is recorded. No engine is running, so the next `loom up` acts on it.": answered and not engine,
+        "Its engine has died. `loom up` takes its stages over.": engine == "dead" and last,
+        "A newer run has taken its place, so its questions are closed.": state.open_asks and not last,
+        "An answer is recorded. No engine is running, so the next `loom up` acts on it.": answered
+        and last
+        and not engine,
     }
     return [safe(text) for text, holds in warnings.items() if holds]
 

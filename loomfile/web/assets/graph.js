@@ -45,6 +45,7 @@ function drawGraph(stages, select) {
 
   function level(members) {
     const columns = [];
+    const loops = [];
     const placed = new Map();
     const place = (cell, rank, sources) => {
       (columns[rank] ??= []).push(Object.assign(cell, { rank, sources }));
@@ -61,14 +62,19 @@ function drawGraph(stages, select) {
       const rank = Math.max(-1, ...needs.map((need) => need.rank)) + 1;
       place(cell, rank, needs.map((need) => carried(need, rank - 1)));
       for (const stage of cell.stages) placed.set(stage.id, cell);
-      if (placed.has(revise)) edges.push({ from: cell.node, to: placed.get(revise).node, back: true });
+      if (placed.has(revise)) loops.push([cell, placed.get(revise)]);
     }
+    // A box lies near its sources. Both ends of a `revise` go on top, and its edge passes over all between them.
+    const mean = (sources) => sources.reduce((sum, source) => sum + source.row, 0) / (sources.length || 1);
+    const height = (cell) => (loops.flat().includes(cell) ? -1 : mean(cell.sources));
     for (const column of columns) {
-      const height = (cell) => cell.sources.reduce((sum, source) => sum + source.row, 0) / (cell.sources.length || 1);
       column.sort((one, other) => height(one) - height(other)).forEach((cell, row) => (cell.row = row));
     }
-    const loops = members.some((stage) => stage.revise) ? "loops" : "";
-    return el(`div.level.${loops}`, {}, columns.map((column) => el("div.column", {}, column.map((cell) => cell.node))));
+    for (const [gate, target] of loops) {
+      const over = columns.slice(target.rank, gate.rank + 1).map((column) => column[0].node);
+      edges.push({ from: gate.node, to: target.node, over });
+    }
+    return el(loops.length ? "div.level.loops" : "div.level", {}, columns.map((column) => el("div.column", {}, column.map((cell) => cell.node))));
   }
 
   const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
@@ -90,17 +96,17 @@ function drawEdges(svg, edges) {
   const measure = (node) => {
     const { x, y, width, height } = node.getBoundingClientRect();
     const [left, top] = [x - origin.x, y - origin.y];
-    return { left, right: left + width, centre: left + width / 2, middle: top + height / 2, bottom: top + height };
+    return { left, top, right: left + width, centre: left + width / 2, middle: top + height / 2 };
   };
-  const shapes = edges.flatMap(({ from, to, back }) => {
+  const shapes = edges.flatMap(({ from, to, over }) => {
     const [a, b] = [measure(from), measure(to)];
-    if (back) {
-      const low = Math.max(a.bottom, b.bottom) + 16;
-      const path = `M${a.centre},${a.bottom} V${low - 8} q0,8 -8,8 H${b.centre + 8} q-8,0 -8,-8 V${b.bottom + 2}`;
+    if (over) {
+      const high = Math.min(...over.map((node) => measure(node).top)) - 16;
+      const path = `M${a.centre},${a.top} V${high + 8} q0,-8 -8,-8 H${b.centre + 8} q-8,0 -8,8 V${b.top - 2}`;
       return [
         shape("path", { d: path, class: "back" }),
-        shape("path", { d: `M${b.centre - 4},${b.bottom + 6} l4,-5 l4,5` }),
-        shape("text", { x: (a.centre + b.centre) / 2, y: low + 4 }, "revise"),
+        shape("path", { d: `M${b.centre - 4},${b.top - 6} l4,5 l4,-5` }),
+        shape("text", { x: (a.centre + b.centre) / 2, y: high + 4 }, "revise"),
       ];
     }
     const half = (a.right + b.left) / 2;

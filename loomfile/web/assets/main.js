@@ -74,11 +74,10 @@ function showRuns({ runs, older, here }) {
       sign(run.status),
       el("span", {}, el("b", {}, run.title), el("small", {}, present([run.rehearsal && "rehearsal", run.started && when(run.started)]).join(" · "))));
   const section = (title, members) => members.length > 0 && [el("h2", {}, title), members.map(item)];
-  const active = (run) => ["running", "waiting", "interrupted"].includes(run.status);
   redraw(byId("runs"), [runs, older], () => [
     el("p.brand", {}, "loom"),
-    section("Active", runs.filter(active)),
-    section("Ended", runs.filter((run) => !active(run))),
+    section("Active", runs.filter((run) => run.open)),
+    section("Ended", runs.filter((run) => !run.open)),
     older > 0 && el("p.empty", {}, `${older} older: see \`loom ps --all\``),
   ]);
   byId("runs").hidden = false;
@@ -111,9 +110,9 @@ function showPanel({ run, runId, stageId, details, refusal }) {
   const tabs = details?.tabs ?? [];
   const titles = tabs.map((tab) => tab.title);
   // A new question gets a new form, and comes into sight with it.
-  const asking = [runId, stageId, details?.ask];
-  const send = (answer) => act("answer", runId, answer);
-  if (redraw(byId("answer"), asking, () => !report && details?.ask && drawAnswer(details.ask, send)) && details?.ask) {
+  const ask = !report && run.open && details?.ask;
+  const send = (answer) => act("answer", runId, answer).finally(() => byId("panel").focus());
+  if (redraw(byId("answer"), [runId, ask], () => ask && drawAnswer(ask, send)) && ask) {
     view.tab = "Question";
     byId("parts").scrollTop = 0;
   }

@@ -1,6 +1,6 @@
 // The timeline: a row for each stage, and a bar for each process and each wait for a person.
 
-const SPAN_NAMES = { agent: "agent", shell: "shell", verify: "check", approval: "waiting for a person" };
+const SPAN_NAMES = { agent: "agent", shell: "shell", verify: "check", approval: "a person" };
 const IDLE_SHARE = 0.12;
 const IDLE_SECONDS = 5;
 
