@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ACTIONLINT ?= actionlint
 
-.PHONY: test lint demo test-agents soak schema
+.PHONY: test lint lint-workflows demo test-agents test-browser bench soak schema
 
 $(BIN)/loom: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "loom needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -21,12 +22,28 @@ lint: $(BIN)/pytest
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+lint-workflows:
+	$(ACTIONLINT) examples/workflows/*.yml
+
 demo: $(BIN)/loom
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo/run.sh
 
 # Installs pinned copies of the real agent CLIs, and runs them against a scripted model. Linux only.
 test-agents: $(BIN)/pytest
 	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/real_clis
+
+# Needs Chromium or Chrome on PATH, or its path in $CHROMIUM.
+test-browser: $(BIN)/pytest
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[browser-tests]'
+	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/browser
+
+# Task and DVC, for comparison, get an environment of their own.
+.venv/peers/bin/dvc: | $(BIN)/loom
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet --disable-pip-version-check dvc go-task-bin
+
+bench: .venv/peers/bin/dvc
+	PATH="$$PATH:$(CURDIR)/.venv/peers/bin" $(BIN)/python bench/run.py $(PARTS)
 
 soak: $(BIN)/pytest
 	SOAK_KILLS=200 $(BIN)/pytest -q -n auto tests/e2e/test_soak.py

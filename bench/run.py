@@ -208,7 +208,7 @@ class Bench:
 def main():
     with tempfile.TemporaryDirectory(prefix="loom-bench-") as scratch:
         top = Path(scratch).resolve()
-        for name in [name for name in os.environ if name.startswith(("XDG_", "GITHUB_"))]:
+        for name in [name for name in os.environ if name.startswith(("XDG_", "GITHUB_", "PYTHON"))]:
             del os.environ[name]
         os.environ |= {"HOME": str(top / "home"), "DVC_NO_ANALYTICS": "1", "GIT_CEILING_DIRECTORIES": str(top)}
         bench = Bench(top)

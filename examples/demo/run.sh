@@ -15,7 +15,8 @@ for cli in claude codex; do
   chmod +x "$scratch/bin/$cli"
 done
 unset $(git rev-parse --local-env-vars)
-export PATH="$scratch/bin:$PATH" XDG_CACHE_HOME="$scratch/cache" GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1
+export PATH="$scratch/bin:$PATH" XDG_CACHE_HOME="$scratch/cache"
+export XDG_STATE_HOME="$scratch/state" XDG_CONFIG_HOME="$scratch/config" GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1
 exec </dev/null 2>&1
 
 # step TITLE EXPECTED_EXIT_CODE COMMAND...

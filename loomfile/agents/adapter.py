@@ -41,8 +41,8 @@ class Call(NamedTuple):
 
     @property
     def further_folders(self) -> tuple[Path, ...]:
-        """Both of those, for Gemini and Copilot, which exit if they are given a folder that does not exist."""
-        return (*self.above, *filter(Path.is_dir, self.outside))
+        """Both of those, for a CLI that has one list of extra folders."""
+        return (*self.above, *self.outside)
 
     artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
     ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated

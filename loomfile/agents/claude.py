@@ -92,7 +92,7 @@ class _Reader(EventReader):
         self._result = Fields()
         self._prose: list[str] = []  # the latest texts with no work between them
         self._worked_since = False
-        self._model_spoke = False
+        self._model_spoke = self._answered_itself = False
         self._withheld: list[str] = []  # tools that the model called though it was not given them
 
     def read(self, event: Fields) -> list[str]:
@@ -106,6 +106,8 @@ class _Reader(EventReader):
                 return [f"denied: {event.text('tool_name')}"]
             case "assistant", _ if event["message"].text("model") != "<synthetic>":
                 return self._message(event)
+            case "assistant", _:
+                self._answered_itself = True
             case "user", _:
                 return self._tool_results(event["message"].each("content"))
             case "result", _:
@@ -137,13 +139,15 @@ class _Reader(EventReader):
     def _end(self, result: Fields) -> None:
         self._result = result
         # An API failure has subtype "success" too.
-        good = result.text("subtype") == "success" and result.raw.get("is_error") is False
-        self.succeeded = good and self._model_spoke
+        good = result.text("subtype") == "success" and not result.raw.get("is_error")
+        # A slash command, or a hook that blocks the prompt, also ends in "success".
+        idle = self._answered_itself or 0 in (result.count("num_turns"), result["usage"].count("output_tokens"))
+        self.succeeded = good and (self._model_spoke or not idle)
         self.status = result.count("api_error_status")
         errors = [error for error in result.values("errors") if isinstance(error, str)]
         if not good:
             self.error = "\n".join(errors) or result.text("result") or result.text("subtype")
-        elif not self._model_spoke:
+        elif not self.succeeded:
             self.error = f"claude ended without asking the model\n{result.text('result')}".strip()
 
     def reply(self, stderr: str) -> Reply:
@@ -160,7 +164,7 @@ class _Reader(EventReader):
             ._replace(
                 text=(prose or final) if typed else (final or prose),
                 structured=result.raw.get("structured_output"),
-                session=self._init.text("session_id") or None,
+                session=self._init.text("session_id") or result.text("session_id") or None,
                 model=self._init.text("model") or None,
                 version=self._init.text("claude_code_version") or None,
                 denied=tuple(self.describe(tool, arguments) for tool, arguments in denials),
@@ -175,6 +179,11 @@ class _Reader(EventReader):
             cached = model.count("cacheReadInputTokens") or 0
             fresh = (model.count("inputTokens") or 0) + (model.count("cacheCreationInputTokens") or 0)
             totals = totals.plus(Usage(fresh + cached, model.count("outputTokens"), cached))
+        if totals.input_tokens is None and (own := self._result["usage"]).raw:  # a wrapper may pass on only this
+            cached = own.count("cache_read_input_tokens") or 0
+            fresh = (own.count("input_tokens") or 0) + (own.count("cache_creation_input_tokens") or 0)
+            call = Usage(fresh + cached, own.count("output_tokens"), cached)
+            return self._earlier.plus(call)._replace(usd=totals.usd)
         return totals
 
 

@@ -71,6 +71,7 @@ class Codex(Builtin):
             "--skip-git-repo-check",
             *option("--model", call.model),
             *_config("model_reasoning_effort", call.effort),
+            "--config=allow_login_shell=false",  # Debian's /etc/profile would replace the stage's PATH
             *instructions,
             *option("--output-schema", schema and call.scratch / _SCHEMA_FILE),
             *_permissions(call),

@@ -6,16 +6,30 @@ import sys
 import click
 
 from loomfile import __version__
-from loomfile.cli import deciding, doctor, results, running, walking, watching, writing
+from loomfile.cli import (
+    agents_as_users,
+    carrying,
+    deciding,
+    doctor,
+    init,
+    results,
+    running,
+    seeing,
+    walking,
+    watching,
+    writing,
+)
 from loomfile.cli.common import remember_target, target_options
+from loomfile.cli.completion import complete_stage_names
 from loomfile.model.errors import LoomError
 
 SECTIONS = {
-    "Writing": (*writing.COMMANDS, doctor.doctor),
+    "Writing": (init.init, *writing.COMMANDS, seeing.graph, doctor.doctor),
     "Running": (*running.COMMANDS, walking.dispatch),
-    "Watching": (*watching.COMMANDS, walking.ps),
+    "Watching": (*watching.COMMANDS, walking.ps, *seeing.COMMANDS),
     "Deciding": (*deciding.COMMANDS, walking.ask),
-    "Results": results.COMMANDS,
+    "Results": (*results.COMMANDS, *carrying.COMMANDS),
+    "Agents as users": agents_as_users.COMMANDS,
 }
 BUG_EXIT_CODE = 70
 
@@ -46,6 +60,9 @@ def loom(files: tuple[str, ...], project: str | None) -> None:
     remember_target(files, project)
 
 
+complete_stage_names(loom.commands.values())
+
+
 def main() -> None:
     """The one place where an error becomes a message and an exit code."""
     try:
@@ -67,7 +84,9 @@ def _lost_its_state(missing: str) -> bool:
 
 
 def _explain(error: BaseException) -> int:
+    from loomfile.state.masks import MASK
     from loomfile.views.console import say
+    from loomfile.views.github import annotate_error
 
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -76,6 +95,7 @@ def _explain(error: BaseException) -> int:
         return 141
     if isinstance(error, LoomError):
         say(str(error) if hasattr(error, "mistakes") else f"loom: {error}")
+        annotate_error(error)
         return error.exit_code
     if isinstance(error, FileNotFoundError) and _lost_its_state(str(error.filename)):
         say("loom: the .loom/ folder was deleted during the run, and the recorded results with it")
@@ -89,6 +109,6 @@ def _explain(error: BaseException) -> int:
     import traceback
 
     with tempfile.NamedTemporaryFile("w", prefix="loom-crash-", suffix=".txt", delete=False) as report:
-        traceback.print_exception(error, file=report)
+        report.write(MASK("".join(traceback.format_exception(error))))
     say(f"loom: a bug in loom itself stopped it: {error!r}\nThe details, for a bug report, are in {report.name}")
     return BUG_EXIT_CODE

@@ -22,6 +22,7 @@ def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
     """Print the run's file changes, or one stage's, as a patch."""
     from loomfile.ops.inspect import relative
     from loomfile.ops.results import trees_to_compare
+    from loomfile.state.masks import MASK
     from loomfile.views.console import emit, emit_json, say
     from loomfile.workspace.repo import Repo
 
@@ -31,6 +32,8 @@ def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
     patch = repo.diff(*trees, *(("--stat",) if stat else ()))
     if stage is None and state.status != "succeeded":
         say(f"loom: the run has not succeeded ({state.status}); these are its changes so far")
+    if MASK.spans(patch):
+        say(f"loom: a secret is masked in this patch, so it is not exact; `{line.command('apply')}` is")
     if as_json:
         files = relative(state, list(repo.differences(*trees)))
         emit_json({"run": state.id, "stage": stage, "files": files, "diff": patch.decode(errors="replace")})

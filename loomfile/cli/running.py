@@ -122,7 +122,7 @@ def make_current(
     from loomfile.ops.opening import Options
     from loomfile.ops.up import up as run_pipeline
     from loomfile.spec.variables import parse_vars
-    from loomfile.views import closing
+    from loomfile.views import closing, github
     from loomfile.views.watching import watcher
 
     asked = Options(variables=parse_vars(variables), opened=opened, **given)
@@ -132,21 +132,25 @@ def make_current(
 
         asker = TerminalAsker(target.line(rehearsal=asked.rehearse is not None), progress)
         asked.offer_keep = _offer_keep
+    listener = _print_event if as_json else progress if opened else github.wrap(progress)
     try:
-        line, state, finals, code = run_pipeline(target, asked, [_print_event if as_json else progress], asker)
+        line, state, finals, code = run_pipeline(target, asked, [listener], asker)
     finally:
         progress.close()
+    if not opened:
+        github.finish(line, state, target.load)
     if not as_json:
         progress.summary(line, state)
         closing.next_steps(line, state, applying=asked.apply)
     try:
         if asked.apply and not code:
             from loomfile.ops.results import apply
+            from loomfile.views.console import say
 
-            closing.applied(apply(line, state.id, unfinished=True))
+            closing.applied(apply(line, state.id, unfinished=True, say=say))
     finally:  # last, since a reader that goes away ends the command
         if not code and not as_json:
-            closing.handoffs(line, state, asked.stages if asked.fresh and not asked.downstream else finals)
+            closing.handoffs(line, state, asked.stages if asked.stages and not asked.downstream else finals)
     return code
 
 

@@ -9,29 +9,39 @@ from typing import TYPE_CHECKING
 import click
 
 from loomfile.cli.common import command, json_option
-from loomfile.model.errors import FileError
+from loomfile.model.errors import FileError, Mistake, UsageError
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
 
 
 @command("validate")
+@click.argument("each", nargs=-1, metavar="[FILE]...")
 @json_option
-def validate(target: Target, as_json: bool) -> int:
-    """Check the pipeline file, and report every mistake in it."""
+def validate(target: Target, each: tuple[str, ...], as_json: bool) -> int:
+    """Check the pipeline file, or each FILE, and report every mistake."""
+    from loomfile.ops.target import Target
     from loomfile.views.console import emit_json, emit_text
     from loomfile.views.words import count
 
-    try:
-        pipeline = target.load()
-    except FileError as error:
-        if as_json:
-            emit_json({"valid": False, "mistakes": [asdict(mistake) for mistake in error.mistakes]})
-        raise
+    if each and target.files:
+        raise UsageError("-f merges files into one pipeline, and FILE arguments are checked one by one", "Use either.")
+    mistakes: list[Mistake] = []
+    stages: list[str] = []
+    for one in [Target((file,)) for file in each] or [target]:
+        try:
+            pipeline = one.load()
+        except FileError as error:
+            mistakes += error.mistakes
+            continue
+        stages += pipeline.nodes
+        if not as_json:
+            emit_text(f"{os.path.relpath(pipeline.path)} is valid: {count(len(pipeline.nodes), 'stage')}")
     if as_json:
-        emit_json({"valid": True, "mistakes": [], "stages": list(pipeline.nodes)})
-    else:
-        emit_text(f"{os.path.relpath(pipeline.path)} is valid: {count(len(pipeline.nodes), 'stage')}")
+        found = {"valid": not mistakes, "mistakes": [asdict(mistake) for mistake in mistakes]}
+        emit_json(found if mistakes else {**found, "stages": stages})
+    if mistakes:
+        raise FileError(mistakes)
     return 0
 
 

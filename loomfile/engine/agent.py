@@ -45,7 +45,7 @@ class Conversation:
     @cached_property
     def checks_key(self) -> str:
         own, run = self.settings, self.visit.run
-        scripts = [[script[:2] for script in group] for group in (own.verify, run.provisions.setup)]
+        scripts = [[script.identity for script in group] for group in (own.verify, run.provisions.setup)]
         return keys.make_key({"checks": [scripts, own.writes, own.rounds]}, run.stand_ins)["checks"]
 
     async def run(self) -> Result:

@@ -137,6 +137,10 @@ class Caller:
             mailbox = Mailbox.of(spot.folder).folder if "loom ask" in f"{own.prompt} {own.system}" else None
             if mailbox:
                 mailbox.mkdir()
+            if mailbox and own.permissions == "read-only" and self.cli.reads_like:
+                run.say_once(
+                    "a read-only agent cannot run `loom ask`: add `permissions: edit`; `writes` still holds", visit.name
+                )
             call = Call(
                 prompt,
                 spot.cwd,

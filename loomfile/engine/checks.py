@@ -63,11 +63,14 @@ def check_writes(visit: Visit, change: Change) -> None:
         return
     if outside := [workspace.from_folder(path) for path in change.paths if path not in workspace.globs(writes)]:
         scope = f"only these may change: {', '.join(writes)}" if writes else "no file may change"
+        who, put_back = "it changed files", "Put them back as they were when you began:"
+        if visit.run.in_place:  # the user works in this folder too
+            who = "files were changed, by it or by someone else,"
+            put_back = "Undo only what you did yourself. Anything else is someone else's work, so leave it:"
         raise Miss(
             Reason.WRITES,
-            f"it changed files outside `writes` ({scope}):\n{_bullets(outside)}",
-            f"You added, changed or deleted files that you must leave alone ({scope}). "
-            f"Put these back as they were when you began:\n{_bullets(outside)}",
+            f"{who} outside `writes` ({scope}):\n{_bullets(outside)}",
+            f"These files were added, changed or deleted, though {scope}. {put_back}\n{_bullets(outside)}",
             "If they belong to the work, widen `writes`; if they are by-products, list them in .gitignore.",
         )
 
@@ -77,8 +80,8 @@ async def verify(visit: Visit, reply: Work) -> None:
     run, scripts = visit.run, visit.settings.verify
     if not scripts:
         return
-    parts = {"verify": [script[:2] for script in scripts], "reply": reply.logs or reply.id}
-    wanted = want(visit, "verify", parts, (script.code for script in scripts))
+    parts = {"verify": [script.identity for script in scripts], "reply": reply.logs or reply.id}
+    wanted = want(visit, "verify", parts, [script.code for script in scripts])
     wanted = wanted._replace(slot=f"{wanted.slot}/verify", files=run.workspace.current(reply.change.after))
 
     def command(spot: Spot) -> Command:

@@ -55,7 +55,9 @@ class Cli:
     def locate(self, env: Mapping[str, str]) -> str | None:
         """A relative path is looked for from the pipeline's folder."""
         executable = self.adapter.executable
-        return shutil.which(self._folder / executable if os.sep in executable else executable, path=env.get("PATH"))
+        return shutil.which(
+            str(self._folder / executable) if os.sep in executable else executable, path=env.get("PATH")
+        )
 
     def missing(self) -> StageError:
         install = "" if self.command else f" ({self.adapter.install})"

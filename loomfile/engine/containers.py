@@ -19,6 +19,7 @@ from loomfile.model.files import Change, Files
 from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status
 from loomfile.model.usage import Usage
+from loomfile.reuse.selection import Mode
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars
 
@@ -38,9 +39,6 @@ def standing(results: Sequence[Result], tolerated: bool = False) -> tuple[Status
 
 
 def _summed(visit: Visit, status: Status, cause: Result | None, parts: Sequence[Result], **fields: Any) -> Result:
-    usage = Usage()
-    for part in parts:
-        usage = usage.plus(part.usage)
     if cause and cause.ended:
         fields = {"reason": cause.reason, "error": f"{handoffs.short_name(cause)} {cause.status}"} | fields
     return visit.result(
@@ -48,7 +46,7 @@ def _summed(visit: Visit, status: Status, cause: Result | None, parts: Sequence[
         reused=any(part.reused for part in parts) and all(part.reused or not part.works for part in parts),
         works=(digest([part.works for part in parts]),) if any(part.works for part in parts) else (),
         reply=digest(replies) if (replies := [part.reply for part in parts if part.reply]) else None,
-        usage=usage,
+        usage=Usage.total(part.usage for part in parts),
         seconds=round(sum(part.seconds for part in parts), 3),
         borrowed=visit.inputs.borrowed.union(*(part.borrowed for part in parts)),
         unsure=visit.inputs.unsure.union(*(part.unsure for part in parts)),
@@ -163,12 +161,26 @@ def _inner_scope(visit: Visit) -> Scope:
 async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     run, flow = visit.run, visit.flow
     items = visit.node.source.templates.items(visit.node.stage.for_each, visit.context)
-    visit.inputs = visit.inputs._replace(needs=tuple(_less_the_list(visit, need) for need in visit.inputs.needs))
+    visit.inputs = visit.inputs._replace(
+        needs=tuple(
+            handoffs.less_the_list(run.line.blobs, need, items)
+            if handoffs.short_name(need) in visit.node.list_makers
+            else need
+            for need in visit.inputs.needs
+        )
+    )
     visits, seen = [], Counter[str]()
     for index, item in enumerate(items):
         seen[identity := digest(item)] += 1  # the same item twice is two instances
         slot = f"{visit.slot}[{identity[:12]}-{seen[identity]}]"
         visits.append(visit.another(name=f"{visit.name}[{index}]", slot=slot, names={**visit.names, "item": item}))
+    if visit.mode is not Mode.PASSIVE:
+        # Deploying the item v2 undoes the item v1, so what scripts did for items that have left counts no more.
+        listed, start = {one.slot for one in visits}, len(visit.slot)
+        gone = [
+            slot for slot in run.store.slots_under(f"{visit.slot}[") if slot[: slot.index("]", start) + 1] not in listed
+        ]
+        run.store.mark("retired", (w for slot in gone if (w := run.store.latest(slot)) and w.kind == "shell"))
     run.journal.record("stage", stage=visit.name, status=Status.RUNNING, items=len(items))
     run.journal.record("stages", parent=visit.name, names=[one.name for one in visits])
     if flow.sequential:
@@ -195,22 +207,6 @@ async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     text = handoffs.gather(run.line.blobs, each, "text")
     change = _change(visit, each, files)
     return _summed(visit, status, cause, each, each=tuple(each), relays=tuple(each), text=text, change=change, **fields)
-
-
-def _less_the_list(visit: Visit, need: Result) -> Result:
-    """An item is told all that a need said but the list that it came from, or a longer list would outdate it."""
-    blobs, path = visit.run.line.blobs, visit.node.list_sources.get(handoffs.short_name(need))
-    if path is None or not need.ok or need.relays is not None or need.handoff != handoffs.default_handoff(blobs, need):
-        return need
-    text, outputs = need.text, need.outputs
-    if path[0] == "outputs":
-        text = "" if handoffs.is_json_of(blobs, need) else text
-        whole = path[1:2] in ((), (None,)) or not isinstance(outputs, dict)
-        outputs = {} if whole else {name: value for name, value in outputs.items() if name != path[1]}
-    elif path[0] in ("text", "handoff"):
-        text = ""
-    rest = replace(need, text=text, outputs=outputs)
-    return replace(rest, handoff=handoffs.default_handoff(blobs, rest))
 
 
 async def _one_by_one(visits: list[Visit], inputs: Inputs, run_instance: RunInstance) -> tuple[list[Result], Files]:

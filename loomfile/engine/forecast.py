@@ -10,7 +10,7 @@ from loomfile.reuse.selection import Mode
 
 def foresee(visit: Visit, result: Result) -> Result:
     run = visit.run
-    if visit.mode is Mode.OFF:
+    if run.selection.mode(visit.name) in (Mode.OFF, Mode.PASSIVE):
         return result
     forecast = visit.forecast or _judge(visit, result)
     run.forecast(visit.name, forecast)

@@ -74,7 +74,8 @@ def _why_ask(visit: Visit, key: dict[str, str]) -> str:
 
 def _ask_id(visit: Visit, key: dict[str, str]) -> str:
     asks, attempt = visit.run.journal.state.asks, 0
-    while asks.get(ask_id := digest(visit.slot, key, attempt), {}).get("closed"):
+    edits = visit.run.journal.state.disturbances if visit.run.in_place else 0  # the user's, while it waited
+    while asks.get(ask_id := digest(visit.slot, key, attempt, edits), {}).get("closed"):
         attempt += 1
     return ask_id
 
@@ -168,7 +169,7 @@ def _record(visit: Visit, key: dict[str, str], ask_id: str, answer: Answer) -> W
     )
     run.store.add(work)
     run.memory.made.add(work.id)
-    close_ask(run, ask_id, visit.name, answer)
+    close_ask(run, ask_id, visit.name, answer, work.id)
     run.line.ask_marker(run.id, ask_id).unlink(missing_ok=True)
     return work
 

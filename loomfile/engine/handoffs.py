@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from loomfile.engine.run import Run
@@ -50,6 +52,27 @@ def _without_nulls(value: object) -> object:
     if isinstance(value, dict):
         return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def less_the_list(blobs: Blobs, need: Result, items: Sequence[object]) -> Result:
+    """An item is told all that a need said but the list that it came from, or a longer list would outdate it."""
+    if not need.ok or need.relays is not None or need.handoff != default_handoff(blobs, need):
+        return need
+    listed = set(map(digest, items))
+
+    def without(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: rest for name, inner in value.items() if (rest := without(inner)) is not None}
+        return None if isinstance(value, list) and listed <= set(map(digest, value)) else value
+
+    text, said = need.text, blobs.read(need.text, f"{need.stage}'s text")
+    with suppress(ValueError, RecursionError):
+        if (rest := without(data := json.loads(said))) != data:
+            text = "" if need.outputs or not rest else blobs.put(json.dumps(rest, ensure_ascii=False))
+    if said.replace(",", " ").split() == " ".join(map(str, items)).replace(",", " ").split():
+        text = ""
+    shorter = replace(need, text=text, outputs=without(need.outputs) or {})
+    return replace(shorter, handoff=default_handoff(blobs, shorter))
 
 
 def gather(blobs: Blobs, results: Iterable[Result], part: str = "handoff") -> Text:

@@ -43,8 +43,8 @@ async def await_answer(run: Run, ask: Record, *, at_terminal: bool, give_up: Cal
         nursery.cancel_scope.cancel()
 
 
-def close_ask(run: Run, ask: str, stage: str, answer: Answer) -> None:
-    run.journal.record("answer", ask=ask, stage=stage, **answer._asdict(), sync=True)
+def close_ask(run: Run, ask: str, stage: str, answer: Answer, work: str | None = None) -> None:
+    run.journal.record("answer", ask=ask, stage=stage, work=work, **answer._asdict(), sync=True)
 
 
 async def hear_questions(run: Run) -> None:

@@ -18,6 +18,7 @@ from loomfile.model.result import Result
 from loomfile.model.secrets import SECRET_LENGTH, secrets_in
 from loomfile.model.status import Status
 from loomfile.model.work import Work
+from loomfile.reuse.keys import credentials_in
 from loomfile.reuse.recall import Memory
 from loomfile.reuse.selection import Selection
 from loomfile.spec.pipeline import Graph, Pipeline
@@ -79,6 +80,7 @@ class Run:
         base: Files,
         variables: Mapping[str, Any],
         env: Mapping[str, str],
+        env_files: Mapping[str, str],
         file_env: Mapping[str, str],
         provisions: WorkspaceSettings,
         limits: Limits,
@@ -93,6 +95,7 @@ class Run:
         self.memory = memory
         self.base = base
         self.env = env  # inherited, with env_file's
+        self.env_files = env_files
         self.file_env = file_env
         self.provisions = provisions
         self.limits = limits
@@ -110,10 +113,12 @@ class Run:
         self.id = self.journal.state.id
         self.in_place = self.workspace.mode == "in-place"
         self.top = Scope(pipeline.graph, Inputs(base), {"vars": variables}, file_env)
-        self.stand_ins = {str(self.line.folder): "LOOM_STATE"}  # for text that is no part of any key
         self.secret_names = {name for node in pipeline.nodes.values() for name in node.source.file.secrets}
         self._secrets: set[str] = set()
-        self.stand_ins = self.mind_secrets({**env, **file_env})
+        self.mask_secrets({**env, **file_env})
+        # Text that is no part of any key. Not a short secret, such as a PIN, which also turns up by chance.
+        credentials = [name for name in credentials_in(env, self.secret_names) if len(env[name]) >= SECRET_LENGTH]
+        self.stand_ins = {str(self.line.folder): "LOOM_STATE"} | {env[name]: name for name in sorted(credentials)}
         self.open_slots = {self.journal.state.jobs[work]["slot"] for work in self.journal.state.open_jobs}
 
         self.forecasts: dict[str, Forecast] = {}
@@ -129,14 +134,10 @@ class Run:
         self.ports: set[int] = set()
         self._said: set[tuple[str, str | None]] = set()
 
-    def mind_secrets(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Has these variables' secrets masked from now on. Returns the stand-ins for a key that uses them."""
-        found = secrets_in(env, self.secret_names)
-        if not self.dry and not found.keys() <= self._secrets:
-            self._secrets.update(found)
-            learn_secrets(self.line, found)
-        # A short value, such as a PIN, also turns up by chance, and what a key leaves out it cannot see change.
-        return self.stand_ins | {value: name for value, name in found.items() if len(value) >= SECRET_LENGTH}
+    def mask_secrets(self, env: Mapping[str, str]) -> None:
+        if not self.dry and (new := secrets_in(env, self.secret_names).keys() - self._secrets):
+            self._secrets.update(new)
+            learn_secrets(self.line, new)
 
     def say_once(self, message: str, stage: str | None = None) -> None:
         if (message, stage) not in self._said:

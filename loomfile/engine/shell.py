@@ -16,7 +16,7 @@ async def run_shell(visit: Visit) -> Result:
     run, script = visit.run, visit.settings.run
     assert script is not None
     scripted = run.rehearsal and run.rehearsal.script_for(visit.name)
-    parts = {"run": script[:2] if isinstance(script, Script) else script, "rehearsal": scripted}
+    parts = {"run": script.identity if isinstance(script, Script) else script, "rehearsal": scripted}
     wanted = want(visit, "shell", parts, [script.code] if isinstance(script, Script) else script)
 
     def command(spot: Spot) -> Command:

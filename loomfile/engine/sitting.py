@@ -118,6 +118,11 @@ async def _outcome(run: Run, results: list[Result], finals: list[Result], contin
         # A run that was under way stays open for the rest of its stages.
         status = Status.PENDING if continued else Status.SUCCEEDED
     outcome: dict[str, Any] = {"status": status, "partial": partial or None, "finals": [r.stage for r in finals]}
+    stages, targets = run.journal.state.stages, run.selection.targets
+    if run.selection.fresh and all(
+        stages.get(name, {}).get("status") not in (None, "pending", "waiting") for name in targets
+    ):
+        outcome["again"] = "up"  # `loom run` once more would pay for them again
     if run.in_place:
         return outcome
     node = replace(next(iter(run.pipeline.graph.nodes.values())), name="result", path="result")
@@ -163,7 +168,7 @@ def _close(run: Run, ending: dict[str, Any]) -> None:
 
 
 def _retire_overtaken(run: Run) -> None:
-    """Deploying item v2 undoes item v1, so a script's items and rounds that this run left out count no more."""
+    """A script may undo what it did before, so its rounds and revisions that this run left out count no more."""
     ran = {work.node for work in run.used.values() if work.kind == "shell" and work.run == run.id}
     slots = {work.slot for work in run.used.values()}
     others = (w for w in run.store.works.values() if w.kind == "shell" and w.node in ran and w.slot not in slots)

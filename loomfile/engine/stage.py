@@ -1,6 +1,7 @@
 """What every stage goes through, whatever its kind: may it start, its `if`, its revisions, its handoff."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -54,18 +55,40 @@ async def run_stage(run: Run, scope: Scope, node: Node, run_graph: RunGraph) -> 
             return _held_up(visit, unended)
         visit.flow = flow(node, visit.context)
         if blocker and not visit.flow.always:
+            visit.mode = Mode.PASSIVE  # an `always` stage further on gets its files, but no agent is paid to merge them
+            with suppress(StageError, Unsettled):
+                await join_needs()
             return _held_up(visit, blocker)
         if unended:
             return _held_up(visit, unended)
+        try:
+            await join_needs()
+        except StageError as conflict:
+            if not visit.flow.always:
+                raise
+            visit.say(f"{conflict.headline}; it runs all the same, on one side's files")
+            return visit.failure(conflict, works=(await go_on()).works)
+        return await go_on()
+
+    async def join_needs() -> None:
         files = await join(visit, [result.files for result in waited], given.files)
         visit.inputs = visit.inputs._replace(files=files)
+
+    async def go_on() -> Result:
         if needs and all(need.status is Status.SKIPPED for need in needs) and not visit.flow.always:
             return visit.result(Status.SKIPPED, error="all its needs were skipped")
+        if not node.asks_each_item and _is_ruled_out(visit):
+            return visit.result(Status.SKIPPED, error="its `if` is false")
         if node.stage.for_each is None:
             return await _instance(visit, run_graph)
         return await containers.fan_out(visit, partial(_settled, body=partial(_instance, run_graph=run_graph)))
 
     return await _settled(visit, body, blocked=blocker is not None)
+
+
+def _is_ruled_out(visit: Visit) -> bool:
+    condition = visit.node.stage.if_
+    return condition is not None and not visit.node.source.templates.condition(condition, visit.context)
 
 
 def _held_up(visit: Visit, by: Result) -> Result:
@@ -85,7 +108,7 @@ async def _instance(visit: Visit, run_graph: RunGraph) -> Result:
     run, node = visit.run, visit.node
     if visit.behind:
         return _held_up(visit, visit.behind)
-    if node.stage.if_ is not None and not node.source.templates.condition(node.stage.if_, visit.context):
+    if node.asks_each_item and _is_ruled_out(visit):
         return visit.result(Status.SKIPPED, error="its `if` is false")
     slot, attempt = visit.slot, visit
     while True:

@@ -48,7 +48,7 @@ async def arrange(run: Run, stage: str, place: Place, files: Files) -> Files:
         return seen
     async with run.locks[f"setup in {place.root}"]:
         scripts = run.provisions.setup
-        wanted = digest([script[:2] for script in scripts], run.workspace.dependency_digest(seen.tree))
+        wanted = digest(run.provisions.setup_digest, run.workspace.dependency_digest(seen.tree))
         if not place.needs_setup(wanted):
             return seen
         try:

@@ -130,9 +130,6 @@ class Visit:
 
     def result(self, status: Status, work: Work | None = None, **fields: Any) -> Result:
         works = self.works.values()
-        usage = Usage()
-        for one in works:
-            usage = usage.plus(one.usage)
         result = Result(
             self.name,
             status,
@@ -142,7 +139,7 @@ class Visit:
             reused=bool(works) and self.forecast is None and self.run.memory.adopted.isdisjoint(self.works),
             works=tuple(one.logs or one.id for one in works),
             parents=tuple(need.id for need in self.inputs.needs),
-            usage=usage,
+            usage=Usage.total(one.usage for one in works),
             seconds=round(sum(one.seconds for one in works), 3),
             borrowed=self.inputs.borrowed,
             unsure=self.inputs.unsure,

@@ -1,7 +1,7 @@
 """How a stage comes by its work: recall it if it stands, else perform it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from loomfile.engine.run import Forecast
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change
-from loomfile.model.secrets import by_name_only
 from loomfile.model.status import Reason
 from loomfile.model.work import Work, WorkKind
 from loomfile.process.jobs import Job
@@ -41,7 +40,7 @@ class Spot(NamedTuple):
     folder: Path
 
 
-def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Iterable[str] = ()) -> Wanted:
+def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Sequence[str] = ()) -> Wanted:
     """What a work must match: `parts`, and all that any process of this stage depends on."""
     run, own = visit.run, visit.settings
     words = keys.words_in([*scripts, *(s.code for service in own.services.values() for s in service if s)])
@@ -57,21 +56,26 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Ite
         uncached = "it has neither needs nor reads, so it runs in every new run"
     every = {
         **parts,
-        "env": by_name_only(visit.env, run.secret_names),
+        "env": keys.by_name_only(visit.env, run.secret_names),
         "cwd": visit.cwd,
-        "services": {name: [script and script[:2] for script in both] for name, both in own.services.items()},
+        "services": {name: [script and script.identity for script in both] for name, both in own.services.items()},
         "artifacts": own.artifacts,
-        "inherited": by_name_only(keys.named_variables(words - visit.env.keys(), run.env), run.secret_names),
+        "inherited": keys.by_name_only(keys.named_variables(words - visit.env.keys(), run.env), run.secret_names),
         "head": "git" in words and [files.head, files.staged],
-        "after": visit.always and not cache and [result.works for result in visit.inputs.waited],
+        "after": visit.always
+        and not cache
+        and [run.journal.state.setbacks, [result.works for result in visit.inputs.waited]],
         "reads": run.in_place and reads is not None and [reads],
+        "named files": run.workspace.own_files_named(files, [*scripts, *(reads or ())]),
         **{keys.NEED + path_of(need.stage): need.id for need in visit.inputs.needs},
     }
     if kind != "agent":  # an agent's reply outlasts these; its checks do not
-        every["setup"] = [script[:2] for script in run.provisions.setup]
+        every["setup"] = [script.identity for script in run.provisions.setup]
+        every["env_file"] = keys.by_name_only(run.env_files, run.secret_names)
     if kind != "agent" or reads:
         every["ignored files"] = run.workspace.ignored_digest(reads)
-    key = keys.make_key(every, run.mind_secrets(visit.env))
+    run.mask_secrets(visit.env)
+    key = keys.make_key(every, run.stand_ins)
     return Wanted(kind, visit.name, visit.slot, key, files, reads, visit.mode, visit.tolerated, uncached)
 
 

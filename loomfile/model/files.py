@@ -23,6 +23,7 @@ class Files(NamedTuple):
     staged: str | None = None
     artifacts: Mapping[str, Artifact] = {}
     history: str = ""  # a digest of the changes that stages made on the way here
+    folders: tuple[str, ...] = ()  # empty ones that stages made, which no tree can hold
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value}
@@ -30,7 +31,7 @@ class Files(NamedTuple):
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Files":
         artifacts = {path: Artifact(*entry) for path, entry in data.get("artifacts", {}).items()}
-        return cls(**{**data, "artifacts": artifacts})
+        return cls(**{**data, "artifacts": artifacts, "folders": tuple(data.get("folders", ()))})
 
 
 class Change(NamedTuple):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from loomfile.model.digest import digest
+from loomfile.model.digest import digest_bytes
 from loomfile.model.files import Change, Files
 from loomfile.model.status import Reason, Status
-from loomfile.model.text import Text
+from loomfile.model.text import Text, likeness, without_places
 from loomfile.model.usage import Usage
 
 
@@ -64,7 +65,15 @@ class Result:
     @cached_property
     def id(self) -> str:
         """The envelope's id. Content alone, so that the same result leaves later stages current."""
-        return digest(self.status, self.reason, self.text, self.outputs, self.handoff, self.change.digest)
+        content = (
+            self.status,
+            self.reason,
+            likeness(self.text),
+            self.outputs,
+            likeness(self.handoff),
+            self.change.digest,
+        )
+        return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))
 
     def to_json(self) -> dict[str, Any]:
         named = ("reason", "error", "hint", "text", "outputs", "handoff", "stderr", "reused", "key", "works")

@@ -10,10 +10,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from loomfile.model.digest import decode, encode
 
-SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(API)?KEY(_|$)", re.IGNORECASE)
+SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIAL|(^|_)((API)?KEY|PASS)(_|$)", re.IGNORECASE)
 LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR)$|CREDENTIALS$", re.IGNORECASE)
 SECRET_LENGTH = 8
 PIECE = 16  # long secrets are also known piece by piece, since output may be cut in the middle of one
@@ -23,10 +24,6 @@ HIDDEN = b"***"
 def secrets_in(env: Mapping[str, str], named: Collection[str] = ()) -> dict[str, str]:
     """Value to name."""
     return {value: name for name, value in env.items() if value and (name in named or _looks_secret(name, value))}
-
-
-def by_name_only(env: Mapping[str, str], named: Collection[str]) -> dict[str, str | None]:
-    return {name: None if name in named or _looks_secret(name, value) else value for name, value in env.items()}
 
 
 def _looks_secret(name: str, value: str) -> bool:
@@ -51,10 +48,12 @@ def _hash(data: bytes) -> str:
 def _forms(secret: str) -> Iterator[bytes]:
     lines = [line.strip() for line in secret.splitlines() if len(line.strip()) >= SECRET_LENGTH]
     for text in {secret.strip() or secret, *lines}:
-        escaped = (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1], text.replace("'", "'\"'\"'"))
-        for form in map(encode, {text, *escaped}):
+        in_json = {json.dumps(text, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
+        twice = (json.dumps(once, ensure_ascii=False)[1:-1] for once in in_json)  # an event that quotes JSON
+        quoted = (text.replace("'", mark) for mark in ("''", "'\"'\"'", "'\\''"))  # by YAML, loom and bash
+        for form in map(encode, {text, *in_json, *twice, *quoted, quote(encode(text), safe="")}):
             yield form
-            if len(form) >= 2 * PIECE:
+            if len(form) > PIECE:
                 pieces = [*(form[at : at + PIECE] for at in range(0, len(form) - PIECE, PIECE)), form[-PIECE:]]
                 yield from (piece for piece in pieces if b"://" not in piece and len(set(piece)) > 5)
 
@@ -69,13 +68,15 @@ class Mask:
             vars(self).pop("_by_start", None)
 
     def within(self, data: Any) -> Any:
-        """Every string value of JSON data."""
+        """All of JSON data. Short names and numbers are let be, so that a short secret cannot spoil its shape."""
         if not self.fingerprints:
             return data
         if isinstance(data, Mapping):
-            return {name: self.within(value) for name, value in data.items()}
+            return {self(n) if len(str(n)) >= SECRET_LENGTH else n: self.within(value) for n, value in data.items()}
         if isinstance(data, list | tuple):
             return [self.within(value) for value in data]
+        if type(data) is int and data > 999 and self(str(data)) == HIDDEN.decode():
+            return HIDDEN.decode()
         return self(data) if isinstance(data, str) else data
 
     @cached_property
@@ -102,9 +103,21 @@ class Mask:
         return joined
 
     def __call__(self, text: str) -> str:
-        return decode(b"".join(self.stream([encode(text)]))) if self.fingerprints else text
+        if not self.fingerprints:
+            return text
+        try:
+            data = encode(text)
+        except UnicodeEncodeError:  # JSON from an agent can hold half a surrogate pair
+            data = text.encode(errors="replace")
+        return decode(_hidden(data, spans)) if (spans := self.spans(data)) else text
+
+    def finds(self, chunks: Iterable[bytes]) -> bool:
+        return any(spans for _, spans in self._parts(chunks))
 
     def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        return (_hidden(data, spans) for data, spans in self._parts(chunks))
+
+    def _parts(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[tuple[int, int]]]]:
         """Holds back each chunk's end, where a secret may have begun."""
         reach = max((fingerprint.length for fingerprint in self.fingerprints), default=0)
         held = b""
@@ -112,9 +125,9 @@ class Mask:
             data = held + chunk
             spans, safe = self.spans(data), max(0, len(data) - reach)
             safe = min([safe, *(begin for begin, end in spans if begin < safe < end)])
-            yield _hidden(data[:safe], [span for span in spans if span[0] < safe])
+            yield data[:safe], [span for span in spans if span[0] < safe]
             held = data[safe:]
-        yield _hidden(held, self.spans(held))
+        yield held, self.spans(held)
 
 
 def _hidden(data: bytes, spans: list[tuple[int, int]]) -> bytes:

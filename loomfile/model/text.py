@@ -1,7 +1,7 @@
 """Text of any size: short text is held in place, long text in a file named by its content."""
 
 import re
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 # Sequences that a terminal acts on.
 ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(\x07|\x1b\\)?|[ -/]*[0-~])?")
@@ -10,6 +10,19 @@ ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(\x07|\x1b
 class Blob(TypedDict):
     blob: str
     size: int
+    likeness: NotRequired[str]  # its digest `without_places`, where that differs
 
 
 Text = str | Blob
+
+
+# Which worktree a stage drew, and the folder of its script: tools print these, and they differ by chance.
+_PLACES = re.compile(rb"/loom/worktrees/[^/\n]{1,300}/\d+/|/runs/\d{8}-\d{6}-[0-9a-f]+/(\d+|inputs/[0-9a-f]+)")
+
+
+def without_places(data: bytes) -> bytes:
+    return _PLACES.sub(b"/*/", data) if b"/loom/worktrees/" in data or b"/runs/" in data else data
+
+
+def likeness(text: Text) -> str:
+    return text if isinstance(text, str) else text.get("likeness", text["blob"])

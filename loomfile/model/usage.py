@@ -1,5 +1,7 @@
 """What agent calls consumed."""
 
+from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 
@@ -17,6 +19,10 @@ class Usage(NamedTuple):
 
     def plus(self, other: "Usage") -> "Usage":
         return self._combine(other, 1)
+
+    @classmethod
+    def total(cls, usages: "Iterable[Usage]") -> "Usage":
+        return reduce(cls.plus, (usage for usage in usages if usage != cls()), cls())
 
     def minus(self, other: "Usage") -> "Usage":
         return self._combine(other, -1)

@@ -150,6 +150,4 @@ def _drop_objects(line: Line, repo: Repo) -> None:
     if repo.git_dir or any(is_live(folder) for folder in line.home.glob("*/") if folder != line.folder):
         return
     with suppress(GitError):  # the next time will do
-        indexed = [repo.git.with_env(GIT_INDEX_FILE=str(index))("write-tree") for index in line.home.glob("*/index")]
-        # The delay spares what a command that has only just started is writing.
-        repo.git("prune", "--expire=1.minute.ago", *indexed)
+        repo.drop_unreachable(line.home.glob("*/index"))

@@ -16,9 +16,18 @@ def refuse_inside_stage() -> None:
 
 
 def answer(
-    line: Line, stage: str | None, *, approved: bool, message: str = "", choice: str | None = None
+    line: Line,
+    stage: str | None,
+    *,
+    approved: bool,
+    message: str = "",
+    choice: str | None = None,
+    shown: tuple[str, str] | None = None,
 ) -> tuple[Record, str]:
-    """Returns the question that was answered, and the command that goes on from there."""
+    """Returns the question that was answered, and the command that goes on from there.
+
+    `shown` is the run and the ask that the person saw; then no other is answered.
+    """
     state = find_run(line, None)
     answered = {name: read_answer(line, state.id, ask["ask"]) for name, ask in state.open_asks.items()}
     waiting = [name for name, given in answered.items() if given is None]
@@ -29,6 +38,8 @@ def answer(
         problem = "several approvals are waiting; name one" if waiting else "no approval is waiting"
         raise UsageError(f"`{stage}` is not waiting for an answer" if stage else problem, hint)
     ask = state.open_asks[stage]
+    if shown and shown != (state.id, ask["ask"]):
+        raise UsageError(f"what {stage} asks has changed since it was shown", "Read it again, and answer that.")
     if approved and ask["choices"] and choice not in ask["choices"]:
         problem = f"`{choice}` is not one of {stage}'s choices" if choice else f"{stage} asks for a choice"
         raise UsageError(problem, f"Add --choice with one of: {', '.join(ask['choices'])}")
@@ -45,4 +56,4 @@ def answer(
         raise UsageError(
             f"{stage} {verdict} already, and the first answer stands", f"Go on with `{line.command('up')}`."
         )
-    return ask, state.sitting["again"]
+    return ask, state.again

@@ -95,11 +95,16 @@ def decide(line: Line, workspace: Workspace, last: RunState | None, variables: V
             notes.append(f"the workspace of run {last.id} is gone, so it is left unfinished")
         elif paused:
             if changed:
-                where = "its finished stages stand" if in_place else "it goes on with the files it began with"
+                where = (
+                    "replies stand, but checks run again and open approvals ask again"
+                    if in_place
+                    else "it goes on with the files it began with"
+                )
                 notes.append(f"{files_changed(changed)} in the checkout; {where} (--restart takes up the change)")
             return Opening(last, last.base, last.origin, last.sitting["base_digest"], notes, keep, bool(changed))
         elif not changed:
-            base = last.base if in_place else _base_for(line, workspace, now, variables, [])
+            as_it_was = last.sitting["base_digest"] == last.sitting["origin_digest"]
+            base = last.base if in_place else now if as_it_was else _base_for(line, workspace, now, variables, [])
             return Opening(last, base, base if in_place else now, last.sitting["base_digest"], notes, keep)
         else:
             notes.append(f"{files_changed(changed)} since run {last.id}, so this is a new run, with its vars")
@@ -109,7 +114,7 @@ def decide(line: Line, workspace: Workspace, last: RunState | None, variables: V
         same = last and not changed and last.sitting["mode"] == workspace.mode
         base_digest = last.sitting["base_digest"] if last and same else workspace.content_digest(now.tree)
         return Opening(None, now, now, base_digest, notes, keep)
-    base = _base_for(line, workspace, now, variables, notes)
+    base = now if options.restart else _base_for(line, workspace, now, variables, notes)
     return Opening(None, base, now, workspace.content_digest(base.tree), notes, keep)
 
 
@@ -125,15 +130,20 @@ def _changed_since(workspace: Workspace, last: RunState, now: Files) -> list[str
 
 def _base_for(line: Line, workspace: Workspace, now: Files, variables: Variables, notes: list[str]) -> Files:
     """A checkout that equals an applied result stands for that run's base."""
-    applied = next((record for record in reversed(read_log(line.applied)) if "base" in record), None)
-    if not applied or applied["vars"] != digest(variables.values):
+    for applied in reversed(read_log(line.applied)):
+        if "base" not in applied or applied["vars"] != digest(variables.values):
+            continue
+        base, result = Files.from_json(applied["base"]), Files.from_json(applied["result"])
+        if not (workspace.pins.holds(base) and workspace.pins.holds(result)):
+            continue
+        if applied["digest"] == workspace.content_digest(now.tree) or not workspace.changed(result.tree, now.tree):
+            break
+    else:
         return now
-    base, result = Files.from_json(applied["base"]), Files.from_json(applied["result"])
-    if not (workspace.pins.holds(base) and workspace.pins.holds(result)):
-        return now
-    if applied["digest"] != workspace.content_digest(now.tree) and workspace.changed(result.tree, now.tree):
-        return now
-    notes.append(f"the checkout holds the result of run {applied['run']}, so stages start from where that run did")
+    notes.append(
+        f"the checkout holds the result of run {applied['run']}, so stages start from where that run did "
+        "(--restart builds on it instead)"
+    )
     repo = workspace.repo
     own = {path: entry.split() for path, entry in repo.differences(result.tree, now.tree).items()}
     tree = repo.edit_tree(base.tree, own) if own else base.tree

@@ -4,12 +4,12 @@ from loomfile.engine.jobs import Jobs
 from loomfile.engine.rehearsal import Rehearsal
 from loomfile.engine.run import People, Run
 from loomfile.engine.turns import Turns
-from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError, UsageError
+from loomfile.model.status import Status
 from loomfile.ops.opening import Options, choose_variables, decide
 from loomfile.process.runner import Keeper
 from loomfile.reuse.recall import Memory
-from loomfile.reuse.selection import Selection
+from loomfile.reuse.selection import Mode, Selection
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env, run_limits, workspace_settings
 from loomfile.spec.variables import load_env_files
@@ -30,7 +30,8 @@ class Preparation:
     def __init__(self, pipeline: Pipeline, line: Line, options: Options, *, dry: bool) -> None:
         self.pipeline, self.line, self.options = pipeline, line, options
         self.selection = Selection(pipeline, options.stages, fresh=options.fresh, downstream=options.downstream)
-        self.env = inherited_environment() | load_env_files(pipeline)
+        self.env_files = load_env_files(pipeline)
+        self.env = inherited_environment() | self.env_files
         self.keeper = Keeper(self.env)
         if not dry:
             self.keeper.warm()
@@ -51,6 +52,8 @@ class Preparation:
         self.notes: list[str] = []
         self.workspace = self._workspace(writer=not dry)
         self.opening = decide(line, self.workspace, self.last, self.variables, options)
+        if self.opening.continues:  # the results and open approvals of the run's other stages stand
+            self.selection.others = Mode.PASSIVE
         if isinstance(self.workspace, Worktrees):
             self.workspace.base_tree = self.opening.base.tree
             self.notes += self.workspace.unseen(self.opening.origin)
@@ -75,7 +78,7 @@ class Preparation:
                 return InPlace(repo, self.line.folder, own, writer=writer)
             self.notes.append("rehearsed replies write files, so stages run in worktrees rather than in place")
         repo.require_merge_tree()
-        return Worktrees(repo, self.line.folder, own, wanted.copy, digest([script[:2] for script in wanted.setup]))
+        return Worktrees(repo, self.line.folder, own, wanted.copy, wanted.setup_digest)
 
     def _note_idle_keys(self) -> None:
         keys = [f"workspace.{key}" for key in ("copy", "resolve") if getattr(self.provisions, key)]
@@ -94,8 +97,13 @@ class Preparation:
         memory.adopted.update(state.open_jobs)
         memory.made.update(state.open_jobs)
         if self.workspace.mode == "in-place":
-            memory.trusted.update(state.used if opening.continues else state.open_jobs)
-            memory.unsettled.update(memory.trusted if opening.disturbed else ())
+            used = state.used if opening.continues else state.open_jobs
+            if opening.disturbed:  # as with --keep
+                used = {work for work in used if work in store.works and store.works[work].kind == "agent"}
+                memory.unsettled.update(used)
+            memory.trusted.update(used)
+        if opening.continues and opening.continues.sitting["again"] == opening.continues.again == options.again:
+            memory.fresh.update(state.recent if state.status in (Status.WAITING, Status.RUNNING) else ())
         people.carried = {ask["ask"]: ask for ask in state.open_asks.values()}
         return Run(
             self.pipeline,
@@ -104,6 +112,7 @@ class Preparation:
             base=opening.base,
             variables=self.variables.values,
             env=self.env,
+            env_files=self.env_files,
             file_env=self.file_env,
             provisions=self.provisions,
             limits=self.limits,

@@ -64,13 +64,30 @@ def apply(
             message = f"{state.sitting.get('name') or line.pipeline.name}: {', '.join(_writers(state))}\n"
             paths = commit_to_branch(repo, state.base, result, branch, message, say)
         else:
-            paths = apply_to_checkout(repo, state.origin, result, line.command("apply"))
-            if result.tree != state.base.tree:
-                record |= {"base": state.base.to_json(), "result": result.to_json()}
-                record |= {"digest": state.ending["digest"], "vars": state.sitting["vars_digest"]}
+            _mind_earlier_result(line, state, say)
+            paths = apply_to_checkout(repo, state.base, state.origin, result, line.command("apply"))
+        if left := [name for name in state.children("") if state.stages[name]["status"] == Status.PENDING]:
+            say(f"This is without the stages that have not run: {', '.join(left[:10])}")
+        if result.tree != state.base.tree:
+            record |= {"base": state.base.to_json(), "result": result.to_json()}
+            record |= {"digest": state.ending["digest"], "vars": state.sitting["vars_digest"]}
         with closing(Log(line.applied)) as log:
             log.append(record)
         return relative(state, paths)
+
+
+def _mind_earlier_result(line: Line, state: RunState, say: Say) -> None:
+    """A run that began on an applied result starts from before it, so its own result replaces that one."""
+    if state.sitting["origin_digest"] in (state.sitting["base_digest"], state.ending["digest"]):
+        return
+    if state.status is not Status.SUCCEEDED or any(
+        stage["status"] == Status.PENDING for stage in state.stages.values()
+    ):
+        raise LoomError(
+            "the checkout holds an earlier run's whole result, and this unfinished run would take part of it back",
+            f"Finish it with `{line.command('up')}`, or put it on a branch with --branch.",
+        )
+    say("This replaces the result that was applied before.")
 
 
 def _writers(state: RunState) -> list[str]:

@@ -62,7 +62,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         if prepared.rehearsal:
             prepared.rehearsal.resume(state)
         run = prepared.run(journal, store, people, dry=False)
-        _begin(prepared, journal, target)
+        _begin(prepared, run, target)
         channels = _connect_channels(prepared, run, listeners)
         if options.opened:
             options.opened(state.id, line.runs / state.id / "engine.log")
@@ -140,7 +140,8 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
     return journal
 
 
-def _begin(prepared: Preparation, journal: Journal, target: Target) -> None:
+def _begin(prepared: Preparation, run: Run, target: Target) -> None:
+    journal = run.journal
     line, last, opening, workspace = prepared.line, prepared.last, prepared.opening, prepared.workspace
     workspace.pins.add([opening.base, opening.origin])
     was = last.status if last and opening.continues else None
@@ -149,6 +150,8 @@ def _begin(prepared: Preparation, journal: Journal, target: Target) -> None:
         run=journal.state.id,
         continues=was,
         notifies=bool(prepared.pipeline.graph.source.file.notify) or None,
+        resumes=bool(run.memory.fresh) or None,
+        disturbed=opening.disturbed or None,
         again=prepared.options.again,
         rehearsal=line.rehearsal,
         mode=workspace.mode,
@@ -181,10 +184,10 @@ def _begin(prepared: Preparation, journal: Journal, target: Target) -> None:
 
 
 def _exit_code(state: RunState, selection: Selection) -> int:
-    if not selection.fresh or state.status is Status.CANCELLED or "reason" in state.ending:
+    if not selection.targets or state.status is Status.CANCELLED or "reason" in state.ending:
         return EXIT_CODES.get(state.status, 0)
-    # The stages that `loom run` was not about may stand as they will.
-    asked = [stage for name, stage in state.stages.items() if selection.mode(name) is not Mode.PASSIVE]
+    # The stages that the command was not about may stand as they will.
+    asked = [stage for name, stage in state.stages.items() if selection.mode(name) is not selection.others]
     if state.status is Status.FAILED and any(stage.get("blocks") for stage in asked):
         return 1
     return 3 if any("ask" in stage for stage in asked) else 0

@@ -2,14 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from loomfile.model.digest import digest_bytes
+from loomfile.model.secrets import SECRET_LENGTH
+from loomfile.model.text import without_places
 
 Key = Mapping[str, str]
 
 # These tell where a stage runs, not what it does.
 VOLATILE = re.compile(r"PWD|OLDPWD|SHLVL|_|TMPDIR|LOOM_(RUN|STAGE|INPUTS|MAILBOX|CHECKOUT|WORKTREE)")
+# Narrower than what is masked: ISSUE_KEY may as well be hidden, but it says what the work is.
+CREDENTIAL = re.compile(
+    r"(TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIALS?|(API_?|ACCESS_|AUTH_|PRIVATE_|SIGNING_)KEY)(_|$)", re.IGNORECASE
+)
 WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 NEED = "need:"
 EXPLANATIONS = {
@@ -17,10 +23,24 @@ EXPLANATIONS = {
     "head": "HEAD or the index changed, and it uses git",
     "inherited": "an environment variable that it names changed",
     "ignored files": "an ignored file that it reads changed",
-    "after": "a stage before it ran again",
+    "after": "it always runs",
     "reply": "there is a new reply to check",
+    "named files": "a file of the pipeline's that it names changed",
     "setup": "workspace.setup changed",
 }
+
+
+def credentials_in(env: Mapping[str, str], declared: Collection[str]) -> set[str]:
+    """The variables that count by name only, so that a new token outdates nothing."""
+    return {
+        name
+        for name, value in env.items()
+        if name in declared or (len(value) >= SECRET_LENGTH and CREDENTIAL.search(name))
+    }
+
+
+def by_name_only(env: Mapping[str, str], declared: Collection[str]) -> dict[str, str | None]:
+    return {**env, **dict.fromkeys(credentials_in(env, declared))}
 
 
 def make_key(parts: Mapping[str, object], stand_ins: Mapping[str, str]) -> dict[str, str]:
@@ -31,7 +51,7 @@ def make_key(parts: Mapping[str, object], stand_ins: Mapping[str, str]) -> dict[
             text = json.dumps(value, sort_keys=True)
             for real, name in stand_ins.items():
                 text = text.replace(json.dumps(real)[1:-1], f"${name}")
-            key[part] = digest_bytes(text.encode())[:16]
+            key[part] = digest_bytes(without_places(text.encode()))[:16]
     return key
 
 

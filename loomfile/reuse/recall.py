@@ -1,5 +1,6 @@
 """Finding recorded work that still stands. `plan` and `up` both decide here, so they cannot disagree."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class Memory:
     keep: bool = False
     made: set[str] = field(default_factory=set)  # by this engine, or taken over by it
     adopted: set[str] = field(default_factory=set)
+    fresh: set[str] = field(default_factory=set)  # made by this same command, before it had to wait
     # In place, later stages rewrite the files that earlier ones read, which does not outdate those.
     trusted: set[str] = field(default_factory=set)
     unsettled: set[str] = field(default_factory=set)  # trusted for this run, though the user has edited since
@@ -77,7 +79,7 @@ class Memory:
         return [work for work in works[:2] if work is works[0] or (works[0].reason and work.id == works[0].parent)]
 
     def disallowed(self, work: Work, mode: Mode) -> str:
-        if mode is Mode.FRESH and work.id not in self.made - self.adopted:
+        if mode is Mode.FRESH and work.id not in self.fresh and (work.id not in self.made or work.id in self.adopted):
             return "asked for by name"
         return "--force" if self.force and work.run != self.run else ""
 
@@ -85,7 +87,12 @@ class Memory:
         """Why this work, finished or not, does not answer today's inputs."""
         if why := self.disallowed(work, wanted.mode):
             return why
-        if wanted.uncached and work.run != self.run and work.id not in self.adopted:
+        if (
+            wanted.uncached
+            and wanted.mode is not Mode.RECORDED
+            and work.run != self.run
+            and work.id not in self.adopted
+        ):
             return wanted.uncached
         if self.store.marked("retired", work):
             return "it has run with other inputs since"
@@ -104,6 +111,8 @@ class Memory:
         if in_place:
             left = self.store.marked("left", work)
             then = Files.from_json(left) if left else work.change.after._replace(artifacts={})
+            if gone := [path for path in work.change.artifacts if not os.path.lexists(workspace.repo.root / path)]:
+                return f"{gone[0]} is gone"
         if (then.tree, then.artifacts) == (now.tree, now.artifacts):
             return ""
         # The digest also sees past a prompt file that has left the pipeline.

@@ -42,6 +42,7 @@ class Selection:
         self._nodes = pipeline.nodes
         self.targets = tuple(targets)
         self.fresh = fresh
+        self.others = Mode.PASSIVE if fresh else Mode.OFF
         for target in targets:
             if path_of(target) not in pipeline.nodes:
                 raise unknown_stage(target, pipeline.nodes)
@@ -60,7 +61,7 @@ class Selection:
             return Mode.NORMAL
         if path in self._before or any(group in self._before for group in enclosing(path)):
             return Mode.RECORDED if self.fresh else Mode.NORMAL
-        return Mode.PASSIVE if self.fresh else Mode.OFF
+        return self.others
 
     def is_leaf(self, instance: str) -> bool:
         node = self._nodes.get(path_of(instance))

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from loomfile.spec.syntax import braced, parse
+
 if TYPE_CHECKING:
     from loomfile.spec.models import PipelineFile, Stage
     from loomfile.spec.places import Map
@@ -44,13 +46,18 @@ class Node:
     graph: Graph | None = None  # a group's stages
 
     @cached_property
-    def list_sources(self) -> dict[object, tuple[object, ...]]:
-        """Each stage that `for_each` names, with the fields that it takes from it."""
-        from loomfile.spec.syntax import braced, parse
+    def list_makers(self) -> set[object]:
+        """The stages that `for_each` names."""
+        return {path[1] for path in _named_in(self.stage.for_each) if path[0] == "stages" and path[1:]}
 
-        expression = self.stage.for_each
-        references = parse(braced(expression)).references if isinstance(expression, str) else ()
-        return {found.path[1]: found.path[2:] for found in references if found.path[0] == "stages" and found.path[2:]}
+    @cached_property
+    def asks_each_item(self) -> bool:
+        """Whether its `if` is about the item, rather than about the stage as a whole."""
+        return self.stage.for_each is not None and any(path[0] == "item" for path in _named_in(self.stage.if_))
+
+
+def _named_in(expression: object) -> list[tuple[object, ...]]:
+    return [found.path for found in parse(braced(expression)).references] if isinstance(expression, str) else []
 
 
 @dataclass(frozen=True, eq=False)

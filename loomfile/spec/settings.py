@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
+from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
 from loomfile.spec import models
 from loomfile.spec.fields import flattened
@@ -107,6 +108,10 @@ class WorkspaceSettings(NamedTuple):
     copy: tuple[str, ...] = ()
     setup: tuple[Script, ...] = ()
     resolve: tuple[str, str | None] | None = None
+
+    @property
+    def setup_digest(self) -> str:
+        return digest([script.identity for script in self.setup])
 
 
 _RENDERED_ELSEWHERE = {"if", "for_each", "until", "handoff", *models.FLOW_KEYS, *models.Stage.fixed}

@@ -42,6 +42,11 @@ class Script(NamedTuple):
     values: tuple[str, ...]
     shown: str  # with the values written in, for people and allow-lists; loom never runs it
 
+    @property
+    def identity(self) -> tuple[str, tuple[str, ...]]:
+        """The part of it that counts in a key."""
+        return self.code, self.values
+
     def files(self, folder: Path, name: str) -> dict[str, bytes]:
         """What to write into `folder`, by file name, for `bash -e -o pipefail folder/name` to run this."""
         files: dict[str, bytes] = {}

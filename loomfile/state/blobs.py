@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loomfile.model.digest import LENGTH, decode, digest_bytes, encode
 from loomfile.model.errors import TemplateError
-from loomfile.model.text import Text
+from loomfile.model.text import Blob, Text, without_places
 
 INLINE = 4096
 CHUNK = 1 << 20
@@ -20,7 +20,9 @@ class Blobs:
 
     def put(self, text: str) -> Text:
         data = encode(text)
-        return text if len(data) <= INLINE else {"blob": self._file(data).name, "size": len(data)}
+        if len(data) <= INLINE:
+            return text
+        return _blob(self._file(data).name, len(data), digest_bytes(without_places(data)))
 
     def join(self, texts: Iterable[Text]) -> Text:
         texts = list(texts)
@@ -93,9 +95,14 @@ class Blobs:
     def _store(self, chunks: Iterable[bytes]) -> Text:
         self.folder.mkdir(exist_ok=True)
         draft, content = self.folder / f"{os.urandom(6).hex()}.tmp", hashlib.sha256()
+        alike = content  # the same hash, until a place turns up
         try:
             with draft.open("wb") as file:
                 for chunk in chunks:
+                    if (plain := without_places(chunk)) != chunk and alike is content:
+                        alike = content.copy()
+                    if alike is not content:
+                        alike.update(plain)
                     content.update(chunk)
                     file.write(chunk)
                 file.flush()
@@ -106,4 +113,8 @@ class Blobs:
             draft.replace(self.folder / name)
         finally:
             draft.unlink(missing_ok=True)
-        return {"blob": name, "size": size}
+        return _blob(name, size, alike.hexdigest()[:LENGTH])
+
+
+def _blob(name: str, size: int, likeness: str) -> Blob:
+    return Blob(blob=name, size=size) if likeness == name else Blob(blob=name, size=size, likeness=likeness)

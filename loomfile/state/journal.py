@@ -34,6 +34,9 @@ class RunState:
         self.spent: dict[str, tuple[float, Usage]] = {}  # by each stage's processes
         self.seconds = 0.0  # with an engine at work
         self.updated = 0.0
+        self.setbacks = 0  # how often it has failed or been cancelled
+        self.disturbances = 0  # how often it went on although the checkout had changed
+        self.recent: set[str] = set()  # works made since its command was first given
         self._children: dict[str, list[str]] = {}
         for event in events:
             self.apply(event)
@@ -51,6 +54,11 @@ class RunState:
     def result(self) -> Files | None:
         return Files.from_json(self.ending["result"]) if "result" in self.ending else None
 
+    @property
+    def again(self) -> str:
+        """The command that goes on from here."""
+        return str(self.ending.get("again") or self.sitting["again"])
+
     def names(self, parent: str = "") -> list[str]:
         """Every instance, each followed by those inside it."""
         return [name for child in self._children.get(parent, ()) for name in (child, *self.names(child))]
@@ -66,6 +74,8 @@ class RunState:
             case "run":
                 self.opening = event
             case "up":
+                self.recent = self.recent if event.get("resumes") else set()
+                self.disturbances += event.get("disturbed", False)
                 self.sitting, self.ending, self.status = event, {}, Status.RUNNING
             case "stages":
                 self._declare(event["parent"], event["names"])
@@ -76,12 +86,14 @@ class RunState:
                 self.jobs[event["work"]["id"]] = event["work"]
                 self.open_jobs.add(event["work"]["id"])
                 self.used.add(event["work"]["id"])
+                self.recent.add(event["work"]["id"])
             case "done":
                 self._spend(event)
             case "ask":
                 self.asks[event["ask"]] = self.open_asks[event["stage"]] = event
                 self._move({**event, "status": Status.WAITING})
             case "answer":
+                self.recent.update([event["work"]] if "work" in event else ())
                 self.asks[event["ask"]] = {**self.asks[event["ask"]], "closed": True}
             case "card":
                 self.cards[event["channel"], event["ask"]] = event
@@ -114,6 +126,7 @@ class RunState:
 
     def _end(self, event: Record) -> None:
         self.ending, self.status = event, Status(event["status"])
+        self.setbacks += self.status in (Status.FAILED, Status.CANCELLED)
         if self.status is Status.CANCELLED:
             self.open_asks.clear()
             for name, stage in self.stages.items():

@@ -13,7 +13,7 @@ from loomfile.state.log import FORMAT, Record, check_format, write_whole
 
 HEADER = "# Written by loom. Commit it; `loom check` compares it with the checkout.\n"
 # These parts of a key differ between machines or commits, or could give a secret away.
-LOCAL_PARTS = frozenset({"head", "inherited", "ignored files", "after"})
+LOCAL_PARTS = frozenset({"head", "env_file", "inherited", "ignored files", "after"})
 
 
 def read_lock(path: Path) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
 from loomfile.model.secrets import Fingerprint, Mask, secrets_in
 from loomfile.state.line import Line
@@ -20,7 +21,16 @@ def _stored(file: str, changed: int) -> frozenset[Fingerprint]:
 
 def recall_secrets(line: Line) -> frozenset[Fingerprint]:
     """Those that its runs have had."""
-    file = f"{line.folder}/masks.json"
+    return _recall(line.folder)
+
+
+def recall_secrets_of_job(job: Path) -> None:
+    """For a process of loom's own that runs as a stage, and knows only its folder: LINE/runs/RUN/N."""
+    _recall(job.parent.parent.parent)
+
+
+def _recall(folder: Path) -> frozenset[Fingerprint]:
+    file = f"{folder}/masks.json"
     try:
         known = _stored(file, os.stat(file).st_mtime_ns)
     except (FileNotFoundError, NotADirectoryError):
@@ -29,8 +39,13 @@ def recall_secrets(line: Line) -> frozenset[Fingerprint]:
     return known
 
 
+def hide_secrets(values: Iterable[str]) -> set[Fingerprint]:
+    """In this process only."""
+    MASK.add(new := Mask(values).fingerprints)
+    return new
+
+
 def learn_secrets(line: Line, values: Iterable[str]) -> None:
-    if new := Mask(values).fingerprints:
-        MASK.add(new)
-        if not new <= (known := recall_secrets(line)):
-            write_whole(line.folder / "masks.json", json.dumps(sorted(known | new)).encode())
+    """In later commands too."""
+    if not (new := hide_secrets(values)) <= (known := recall_secrets(line)):
+        write_whole(line.folder / "masks.json", json.dumps(sorted(known | new)).encode())

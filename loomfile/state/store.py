@@ -10,8 +10,10 @@ A work never changes once written. What is learnt about it later is appended as 
 The verdict of a group whose rounds ran out is kept here too, since the next `loom up` grants more.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,14 @@ class Store:
     def in_slot(self, slot: str) -> Sequence[Work]:
         """Newest first."""
         return self._slots.get(slot, [])[::-1]
+
+    def slots_under(self, prefix: str) -> list[str]:
+        """As they were when first asked for."""
+        return self._sorted[bisect_left(self._sorted, prefix) : bisect_left(self._sorted, f"{prefix}\U0010ffff")]
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self._slots)
 
     def latest(self, slot: str) -> Work | None:
         return self._slots[slot][-1] if slot in self._slots else None

@@ -12,6 +12,9 @@ SHOWN_ASKS = 5
 
 
 def next_steps(line: Line, state: RunState, *, applying: bool) -> None:
+    left = [name for name in state.children("") if state.stages[name]["status"] == Status.PENDING]
+    if left and state.status is Status.SUCCEEDED:
+        say(f"Not current: {', '.join(left[:10])}{', ...' * (len(left) > 10)}. `{line.command('up')}` runs them.")
     if asks := list(state.open_asks.values()):
         from loomfile.views.asking import describe, how_to_answer
 
@@ -19,7 +22,7 @@ def next_steps(line: Line, state: RunState, *, applying: bool) -> None:
             say(f"\n{describe(line, ask)}\n{how_to_answer(line, ask)}")
         if more := asks[SHOWN_ASKS:]:
             say(f"\n{count(len(more), 'more approval')} waiting: see `{line.command('status')}`.")
-        say(f"Then go on with `{line.command(state.sitting['again'])}`.")
+        say(f"Then go on with `{line.command(state.again)}`.")
     elif state.status is not Status.SUCCEEDED:
         say(f"`{line.command('up')}` continues it; finished work is kept.")
     elif (

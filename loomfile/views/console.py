@@ -4,13 +4,15 @@ import codecs
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import click
 
 from loomfile.state.masks import MASK
 from loomfile.views.words import in_ci_log, inert
+
+LONGEST_LINE = 16 << 20
 
 
 def paint(text: str, color: str | None, *, bold: bool = False) -> str:
@@ -27,16 +29,28 @@ def tell(text: str = "") -> None:
 
 
 def say(text: str = "") -> None:
-    tell(inert(text))
+    tell(inert(MASK(text)))
 
 
 def emit(chunks: Iterable[bytes]) -> None:
     """Secrets aside, exact for a pipe or a file. A terminal or a CI runner would act on it, so gets it inert."""
     if sys.stdout.isatty() or (in_ci_log() and not _is_file(sys.stdout.fileno())):
-        chunks = (inert(text).encode() for text in codecs.iterdecode(chunks, "utf-8", "replace"))
+        chunks = (inert(text).encode() for text in _whole_lines(MASK.stream(chunks)))
     for chunk in MASK.stream(chunks):
         sys.stdout.buffer.write(chunk)
     sys.stdout.buffer.flush()
+
+
+def _whole_lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    """A runner's command may straddle two chunks. An endless line is broken rather than held."""
+    rest = ""
+    for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+        lines, newline, rest = (rest + text).rpartition("\n")
+        yield lines + newline
+        if len(rest) > LONGEST_LINE:
+            yield f"{rest}\n"
+            rest = ""
+    yield rest
 
 
 def _is_file(fd: int) -> bool:

@@ -9,7 +9,7 @@ from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-RUNNER_COMMANDS = re.compile(r"^(\s*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
+RUNNER_COMMANDS = re.compile(r"^((?:[^\S\n]|\ufeff)*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
 COLORS = {
     "succeeded": "green",
     "failed": "red",

@@ -109,6 +109,11 @@ class Workspace(ABC):
         """The pipeline's own files count through the definitions that they hold."""
         return path not in self.own and not is_looms_own(path) and (reads is None or path in self.globs(reads))
 
+    def own_files_named(self, files: Files, texts: Sequence[str]) -> dict[str, str | None]:
+        """A prompt file may be part of the project too; it is then read like any file by a stage that names it."""
+        named = [path for path in self.own if any(self.from_folder(path) in text for text in texts)]
+        return {path: self.repo.listing(files.tree).get(path) for path in named}
+
     def content_digest(self, tree: str, reads: tuple[str, ...] | None = None) -> str:
         if (tree, reads) not in self._digests:
             listing = self.repo.listing(tree).items() if reads != () else ()

@@ -33,6 +33,8 @@ OPTIONS = (
 )
 # A hook sets these for its own repository; they would send every worktree's git to the user's index.
 LOCATING = frozenset({"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR", "GIT_NAMESPACE"})
+# Whoever writes to these files sets the environment, outputs or summary of a GitHub Actions job.
+RUNNER_FILES = frozenset({"GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"})
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
@@ -42,7 +44,7 @@ class GitError(StageError):
 
 
 def inherited_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in LOCATING}
+    return {name: value for name, value in os.environ.items() if name not in LOCATING and name not in RUNNER_FILES}
 
 
 def nul_joined(paths: Iterable[str]) -> bytes:

@@ -57,8 +57,9 @@ def combine(repo: Repo, ours: Files, theirs: Files, tree: str, base: Files, say:
         if rival.generation == entry.generation and rival != entry:
             say(f"two stages made different artifacts at {path}; the later one in the file is kept")
         artifacts[path] = entry if entry.generation >= rival.generation else rival
+    folders = tuple(sorted({*ours.folders, *theirs.folders}))
     head, staged = _merge_git_state(repo, ours, theirs, base)
-    return Files(tree, commit, head, staged, artifacts, merge_histories(ours, theirs))
+    return Files(tree, commit, head, staged, artifacts, merge_histories(ours, theirs), folders)
 
 
 def merge_histories(*sides: Files) -> str:

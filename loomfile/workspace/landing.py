@@ -11,10 +11,16 @@ from loomfile.workspace.repo import SNAPSHOT_AUTHOR, Repo
 from loomfile.workspace.scan import snapshot_checkout
 
 
-def apply_to_checkout(repo: Repo, origin: Files, result: Files, retry: str) -> list[str]:
+def apply_to_checkout(repo: Repo, base: Files, origin: Files, result: Files, retry: str) -> list[str]:
     """As uncommitted changes, wholly or not at all. Returns the paths that changed."""
     now = snapshot_checkout(repo)
-    merge = repo.transplant(origin.tree, result.tree, now.tree)
+    # The checkout may have held an earlier result when the run began. Where the user has taken that back
+    # since, this one is applied afresh.
+    earlier = repo.differences(origin.tree, base.tree)
+    undone = {
+        path: entry.split() for path, entry in earlier.items() if path not in repo.differences(base.tree, now.tree)
+    }
+    merge = repo.transplant(repo.edit_tree(origin.tree, undone) if undone else origin.tree, result.tree, now.tree)
     if not merge.clean:
         raise LoomError(
             f"the run and your checkout both changed {', '.join(merge.conflicts)}; nothing was applied",

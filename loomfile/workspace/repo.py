@@ -129,7 +129,8 @@ class Repo:
             for path in sorted({*before.artifacts, *after.artifacts})
             if before.artifacts.get(path) != after.artifacts.get(path)
         }
-        content = digest(changed, made) if changed or made else ""
+        folders = sorted({*before.folders} ^ {*after.folders})
+        content = digest(changed, made, folders) if changed or made or folders else ""
         commit = self.commit(after.tree, label, before.commit) if changed else before.commit
         after = after._replace(commit=commit, history=extend(before.history, content))
         return Change(before, after, tuple(changed), tuple(made), content)
@@ -162,6 +163,11 @@ class Repo:
             lines = (f"{entry[0]} {entry[1]}\t{path}" for path, entry in entries.items())
             git("update-index", "-z", "--index-info", stdin=nul_joined(lines))
             return git("write-tree")
+
+    def drop_unreachable(self, indexes: Iterable[Path]) -> None:
+        """The delay spares what a command that has only just started is writing."""
+        indexed = [self.git.with_env(GIT_INDEX_FILE=str(index))("write-tree") for index in indexes]
+        self.git("prune", "--expire=1.minute.ago", *indexed)
 
     def write_artifacts(self, artifacts: Mapping[str, Artifact], folder: Path) -> None:
         with self.scratch_index() as git:

@@ -33,6 +33,17 @@ def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
     return list(changed), [entry[2:] for entry in entries if entry[0] == "?"]
 
 
+def empty_folders(git: Git, untracked: list[str]) -> tuple[str, ...]:
+    """Those at or below these untracked ones that are not ignored."""
+    if not untracked:
+        return ()
+    tops = set(untracked).intersection(git.fields("ls-files", "-z", "--others", "--directory", "--exclude-standard"))
+    walked = (entry for top in tops for entry in os.walk(git.cwd / top))
+    empty = [os.path.relpath(folder, git.cwd) for folder, folders, files in walked if not folders and not files]
+    ignored = set(ignored_paths(git)[0]) if empty else set()
+    return tuple(sorted(path for path in empty if ".git" not in path.split("/") and not is_among(f"{path}/", ignored)))
+
+
 def files_within(root: Path, paths: list[str]) -> Iterator[str]:
     """git lists a nested repository as one folder; its files are files like any other."""
     for path in paths:

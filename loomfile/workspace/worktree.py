@@ -20,6 +20,7 @@ from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.globs import Globs
 from loomfile.workspace.repo import SUBMODULE, Repo
 from loomfile.workspace.scan import (
+    empty_folders,
     files_within,
     ignored_paths,
     is_among,
@@ -96,6 +97,9 @@ class Worktree:
             self._save(setup=wanted.setup, made=[], set_up=None)
         if self._state.get("copy") != wanted.copy:
             self._save(copy=None, copied=[], stamps={})
+        for path in self._state.get("artifacts", ()):  # those in kept folders, which nothing else clears
+            if not is_gone(self.root, path):
+                remove(self.root / path)
         self._git("read-tree", "--reset", "-u", files.tree)
         for path in unrecorded(self._git, "--directory")[1]:
             self._clear(path)
@@ -103,7 +107,15 @@ class Worktree:
         self._copy_in()
         if files.artifacts:
             self.repo.write_artifacts(files.artifacts, self.root)
+        self._note_artifacts(files.artifacts)
+        for folder in files.folders:
+            with suppress(OSError):  # a file has taken its place
+                (self.root / folder).mkdir(parents=True, exist_ok=True)
         self._arrange_git(files)
+
+    def _note_artifacts(self, paths: Iterable[str]) -> None:
+        if (kept := sorted(filter(self._is_kept, paths))) != self._state.get("artifacts", []):
+            self._save(artifacts=kept)
 
     def _copy_in(self) -> None:
         wanted, spoilt = self.provisions, self._spoilt_copies()
@@ -196,11 +208,12 @@ class Worktree:
         submodules.refuse_edits(self.repo, before.tree, self.root)
         self._remove_nested(self.repo.folders(before.tree), say)
         after = self._without_strays(before, self._read_git(before), say)
-        if entered and after == before and not before.artifacts and artifacts is None:
-            changed, others = unrecorded(self._git, "--directory")
-            if not changed and all(map(self._is_kept, others)) and self._is_sound() and not self._spoilt_copies():
-                self.holds = entered
-                return Change.none(before)
+        changed, others = unrecorded(self._git, "--directory")
+        others = [path for path in others if not self._is_kept(path)]
+        if entered and after == before and not (changed or others or before.artifacts or before.folders or artifacts):
+            self.holds = entered if self._is_sound() and not self._spoilt_copies() else None
+            return Change.none(before)
+        after = after._replace(folders=empty_folders(self._git, [path for path in others if path.endswith("/")]))
 
         def is_artifact(path: str) -> bool:
             return path in before.artifacts or (artifacts is not None and path in artifacts)
@@ -213,10 +226,18 @@ class Worktree:
         after = after._replace(tree=record(self._git, *ordinary))
         if artifacts is not None or before.artifacts:
             ignored = untracked_matching(self._git, artifacts.as_excludes()) if artifacts else []
-            found = {*before.artifacts, *changed, *(path for path in ignored if not self._is_kept(path))}
+            found = {*before.artifacts, *changed, *(path for path in ignored if self._is_stages_own(path))}
             found = {path for path in found if is_artifact(path) and not (self.root / path).is_dir()}
             after = after._replace(artifacts=self.repo.read_artifacts(self._real, found, before.artifacts))
+            self._note_artifacts(after.artifacts)
         return self.repo.change(before, after, label)
+
+    def _is_stages_own(self, path: str) -> bool:
+        """In a folder that `setup` made, only if it was written after the claim that precedes each process."""
+        return not self._is_kept(path) or os.lstat(self.root / path).st_ctime_ns >= self._claimed_at()
+
+    def _claimed_at(self) -> int:
+        return os.lstat(self.slot / "claim").st_ctime_ns
 
     def _forced(self, before: Files, after: Files) -> list[str]:
         """A file that the stage put in git's index travels, ignored or not."""

@@ -82,6 +82,7 @@ class Worktrees(Workspace):
             after.staged if committed else self._lay_staged(before.staged, after.staged, files.staged),
             artifacts,
             extend(files.history, change.digest),
+            tuple(sorted({*files.folders} - {*before.folders} | {*after.folders})),
         )
         return change._replace(before=files, after=laid)
 

@@ -76,7 +76,15 @@ def test_other_failures_give_the_clis_words(cli, case, exit_code, words):
 
 def test_claude_has_not_succeeded_unless_the_model_spoke():
     init, _, result = lines("claude", "reply")
-    assert "without asking the model" in read("claude", [init, result]).error
+    idle = json.dumps(json.loads(result) | {"num_turns": 0}).encode()
+    assert "without asking the model" in read("claude", [init, idle]).error
+
+
+def test_claudes_result_alone_is_a_reply():
+    usage = {"input_tokens": 10, "output_tokens": 5}
+    result = {"type": "result", "subtype": "success", "result": "hello", "session_id": "s", "usage": usage}
+    reply = read("claude", [json.dumps(result).encode()])
+    assert (reply.failure, reply.text, reply.session, reply.usage.tokens) == (None, "hello", "s", 15)
 
 
 @both

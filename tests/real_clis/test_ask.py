@@ -6,21 +6,15 @@ import pytest
 
 from tests.e2e.project import Project, until
 
-LOSES_PATH = pytest.mark.xfail(reason="codex uses a login shell, and Debian's /etc/profile takes loom off its PATH")
 
-
-@pytest.mark.parametrize(
-    ("cli", "flags"),
-    [("claude", []), pytest.param("codex", [], marks=LOSES_PATH), ("codex", ["-c", "allow_login_shell=false"])],
-)
-def test_an_agent_asks_and_gets_the_answer(tmp_path, cli, flags, model_requests):
+@pytest.mark.parametrize("cli", ["claude", "codex"])
+def test_an_agent_asks_and_gets_the_answer(tmp_path, cli, model_requests):
     project = Project(tmp_path, os.environ["PATH"])
     project.env = dict(os.environ)
     project.pipeline(f"""
         stages:
           work:
             cli: {cli}
-            flags: {flags}
             prompt: '[[shell:loom ask "Which word?"]] [[say:Thanks.]]'
     """)
     engine = project.start("up")

@@ -18,6 +18,7 @@ from loomfile.agents.cloud.watch import Watch
 from loomfile.agents.stream import Fields, with_cache
 from loomfile.model.errors import LoomError, StageError
 from loomfile.model.status import Reason
+from loomfile.state.masks import recall_secrets_of_job
 
 _TAKEN_OVER = "No work is lost: the next `loom up` takes over the cloud run, if one was started."
 
@@ -33,6 +34,7 @@ def main(order_file: str, parent: int) -> NoReturn:
             os._exit(128 + signal.SIGTERM)  # the keeper died; loom is clearing up, and will take the run over
         raise Stopped
 
+    recall_secrets_of_job(Path(order_file).parent)
     driver = Driver(Order(**json.loads(Path(order_file).read_bytes())))
     try:
         signal.signal(signal.SIGTERM, stop)

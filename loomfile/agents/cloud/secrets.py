@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from loomfile.model.errors import StageError
 from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Reason
+from loomfile.state.masks import MASK
 
 # No rule for random-looking text: prompts are full of commit ids and digests.
 _SHAPES = {
@@ -26,6 +27,8 @@ _SHAPES = {
 
 def refuse_secrets(what: str, text: str, env: Mapping[str, str]) -> None:
     known = [f"the value of {name}" for value, name in secrets_in(env).items() if value in text]
+    if not known and MASK(text) != text:
+        known = ["one of the pipeline's secrets"]
     found = known or [f"what looks like {kind}" for kind, shape in _SHAPES.items() if re.search(shape, text)]
     if found:
         raise StageError(

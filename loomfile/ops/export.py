@@ -1,0 +1,131 @@
+"""`loom export`: one run, with the recorded work that it rests on, in one file."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from loomfile import __version__
+from loomfile.model.errors import LoomError, UsageError
+from loomfile.ops.leaks import leaks_in_objects, leaks_in_records, log_fields
+from loomfile.state import archive
+from loomfile.state.blobs import CHUNK, Blobs
+from loomfile.state.journal import RunState, find_run
+from loomfile.state.line import Line
+from loomfile.state.log import Record, read_log, rewrite_log
+from loomfile.state.masks import MASK
+from loomfile.state.parcel import Parcel, snapshots_in
+from loomfile.state.store import Store
+from loomfile.workspace import bundles
+from loomfile.workspace.repo import Repo
+
+SHOWN_LEAKS = 10
+
+
+def export(line: Line, run: str | None, path: Path) -> RunState:
+    find_run(line, run)
+    if not path.parent.is_dir():
+        raise UsageError(f"there is no folder {path.parent}")
+    with line.locked(), tempfile.TemporaryDirectory(prefix="export-", dir=line.folder) as scratch:
+        state, folder = find_run(line, run), Path(scratch)
+        if state.open_jobs:
+            raise UsageError(
+                f"run {state.id} has processes that no engine has seen to their end",
+                f"Take them over with `{line.command('up')}`, or stop them with `{line.command('down')}`.",
+            )
+        repo = Repo.holding(line.pipeline.parent, state.origin.tree)
+        parcel = Parcel(state.id, read_log(line.journal(state.id)), list(_results(line, state, repo)))
+        objects = bundles.objects_beyond(repo, parcel.snapshots(), state.origin.head)
+        _refuse([*leaks_in_records(line, parcel), *leaks_in_objects(repo, parcel, objects)], line)
+        _copy_texts(line, parcel, folder)
+        _copy_logs(line, parcel, folder)
+        _copy_answers(line, state, folder)
+        rewrite_log(folder / archive.JOURNAL, parcel.events)
+        rewrite_log(folder / archive.RESULTS, parcel.results)
+        (folder / archive.PACK).write_bytes(bundles.pack(repo, objects))
+        manifest = {"loom": __version__, "run": state.id, "pipeline": repo.prefix + line.pipeline.name}
+        archive.write_archive(folder, manifest, path)
+    return state
+
+
+def _results(line: Line, state: RunState, repo: Repo) -> Iterator[Record]:
+    """The part of the results log that this run made or used."""
+    store, head = Store(line.results), state.origin.head
+    envelopes = {event["id"] for event in read_log(line.journal(state.id)) if event["event"] == "result"}
+    chosen = {
+        reply.id
+        for work in store.works.values()
+        if work.run == state.id or work.id in state.used or any(one.split()[-1] in envelopes for one in work.revises)
+        for reply in store.conversation(work)
+    }
+    heads = {files.head for record in (state.sitting, *state.stages.values()) for files in snapshots_in(record)}
+    travels = cache(lambda commit: commit in heads or not (commit and head) or bundles.descends(repo, commit, head))
+    for record in read_log(line.results):
+        if "exhausted" in record:
+            yield record
+        elif "mark" in record:
+            if works := [work for work in record["works"] if work in chosen]:
+                value = record["value"]
+                moved = record["mark"] == "left" and not travels(value.get("head"))
+                yield {**record, "works": works, "value": {**value, "head": head} if moved else value}
+        elif record["work"]["id"] in chosen:
+            # Work from before the last commit names a HEAD that a shallow clone lacks. That HEAD matters
+            # only to work that commits, which cannot be reused on another one anyway.
+            change = record["work"]["change"]
+            sides = [change[side] for side in ("before", "after") if side in change]
+            if travels(sides[0].get("head")):
+                yield record
+            elif sides[0]["head"] == sides[-1].get("head"):
+                for side in sides:
+                    side["head"] = head
+                yield record
+
+
+def _refuse(leaks: list[str], line: Line) -> None:
+    if places := list(dict.fromkeys(leaks)):
+        more = [f"and {len(places) - SHOWN_LEAKS} more"] if places[SHOWN_LEAKS:] else []
+        raise LoomError(
+            "\n  ".join(["nothing was exported, because a secret is in:", *places[:SHOWN_LEAKS], *more]),
+            f"Results travel exact, so they cannot be masked. Keep it out, and run `{line.command('up --restart')}`.",
+        )
+
+
+def _copy_texts(line: Line, parcel: Parcel, folder: Path) -> None:
+    copies = Blobs(folder / "blobs")
+    copies.folder.mkdir()
+    for record in parcel.records():
+        for name in log_fields(record):
+            if isinstance(record[name], str):
+                record[name] = MASK(record[name])
+            else:
+                _copy_masked(line.blobs.path(record[name]), draft := folder / "draft")
+                record[name] = copies.take(draft)
+                draft.unlink()
+    for text in parcel.texts():
+        if not isinstance(text, str) and not copies.path(text).exists():
+            shutil.copyfile(line.blobs.path(text), copies.path(text))
+
+
+def _copy_logs(line: Line, parcel: Parcel, folder: Path) -> None:
+    run = parcel.state.id
+    own = {f"{run}/{job.name}" for job in (line.runs / run).iterdir() if job.name.isdigit()}  # setup's too
+    for work in own | parcel.work_ids() | parcel.state.used:
+        job = line.job(work)
+        for log in (*job.glob("*"), *job.glob("service-*/*")):
+            if re.fullmatch(archive.LOG, name := str(log.relative_to(job))) and log.is_file():
+                _copy_masked(log, folder / "logs" / work / name)
+
+
+def _copy_answers(line: Line, state: RunState, folder: Path) -> None:
+    (folder / "answers").mkdir()
+    for ask in state.asks:
+        if (answer := line.answer(state.id, ask)).exists():
+            shutil.copyfile(answer, folder / "answers" / ask)
+
+
+def _copy_masked(source: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as exact, copy.open("wb") as masked:
+        masked.writelines(MASK.stream(iter(lambda: exact.read(CHUNK), b"")))

@@ -1,0 +1,56 @@
+"""Where a run holds a secret that masking cannot take out, because later stages need that data exact."""
+
+from collections.abc import Iterator, Mapping
+
+from loomfile.state.answers import read_answer
+from loomfile.state.line import Line
+from loomfile.state.log import Record
+from loomfile.state.masks import MASK
+from loomfile.state.parcel import Parcel
+from loomfile.workspace import bundles
+from loomfile.workspace.repo import Repo
+
+DATA_FIELDS = {
+    "outputs": "outputs",
+    "structured": "outputs",
+    "schema": "outputs",
+    "item": "item",
+    "model": "model",
+    "question": "question",
+    "choices": "choices",
+}
+
+
+def log_fields(record: Record) -> list[str]:
+    """Those that are there for people to read, and are masked like any log."""
+    names = ("stderr", "error", "hint", "why", "message", *(["text"] if record.get("kind") == "verify" else []))
+    return [name for name in names if name in record]
+
+
+def leaks_in_records(line: Line, parcel: Parcel) -> Iterator[str]:
+    for record in parcel.records():
+        yield from (f"the var {name}" for name, value in record.get("vars", {}).items() if MASK(value) != value)
+        for name in ("text", "handoff"):
+            if name in record and name not in log_fields(record) and MASK.finds(line.blobs.chunks(record[name])):
+                yield f"the {name} of {record['stage']}"
+        for name, words in DATA_FIELDS.items():
+            if name in record and MASK.within(record[name]) != record[name]:
+                yield f"the {words} of {record['stage']}"
+    for ask, record in parcel.state.asks.items():
+        if (answer := read_answer(line, parcel.state.id, ask)) and MASK(answer.message) != answer.message:
+            yield f"the answer to {record['stage']}"
+
+
+def leaks_in_objects(repo: Repo, parcel: Parcel, objects: Mapping[str, str]) -> Iterator[str]:
+    for name, content in bundles.contents(repo, objects) if MASK.fingerprints else ():
+        if MASK.spans(content):
+            yield _whose(repo, parcel, name, objects[name])
+
+
+def _whose(repo: Repo, parcel: Parcel, name: str, path: str) -> str:
+    if repo.listing(parcel.state.origin.tree).get(path, "").endswith(name):
+        return f"{path}, which was in the checkout, uncommitted, when the run began"
+    for work in parcel.works:
+        if path in (*work["change"].get("paths", ()), *work["change"].get("artifacts", ())):
+            return f"{path}, as {work['stage']} changed it"
+    return f"{path or 'a commit message or a file name'} in a snapshot (`git show {name}`)"

@@ -1,0 +1,87 @@
+"""One run's records as they travel between clones, and what they point at: texts, snapshots, logs and answers."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from loomfile.model.files import Change, Files
+from loomfile.model.text import Text
+from loomfile.model.work import Work
+from loomfile.state.archive import DIGEST, RUN, WORK, Unfit
+from loomfile.state.journal import RunState
+from loomfile.state.log import Record
+
+GIT_ID = r"[0-9a-f]{40}|[0-9a-f]{64}"
+PATH = r"(?!/)(?!(.*/)?\.\.(/|\Z))[^\0]+"
+# A worktree, a folder to try a change in, and a conversation that a CLI keeps on its own disk.
+LOCAL_FIELDS = ("place", "folder", "conversation")
+
+
+class Parcel:
+    def __init__(self, run: str, events: list[Record], results: list[Record]) -> None:
+        self.events = events  # of its journal
+        self.results = results  # of the results log
+        self.state = RunState(run, events)
+        self.works: list[Record] = [record["work"] for record in results if "work" in record]
+        for record in self.records():
+            for name in LOCAL_FIELDS:
+                record.pop(name, None)
+
+    def records(self) -> Iterator[Record]:
+        """Events and works, which name their common fields alike."""
+        yield from (event["work"] if event["event"] == "job" else event for event in self.events)
+        yield from self.works
+
+    def work_ids(self) -> set[str]:
+        return {*self.state.jobs, *(work["id"] for work in self.works)}
+
+    def texts(self) -> Iterator[Text]:
+        for record in self.records():
+            for holder in (record, *record.get("handoffs", ())):
+                yield from (holder[name] for name in ("text", "handoff", "stderr") if name in holder)
+
+    def snapshots(self) -> list[Files]:
+        """Those that reading the run, or going on with it, can ask for."""
+        state = self.state
+        records = (state.sitting, state.ending, *state.stages.values(), *self.works, *self._left())
+        return [files for record in records for files in snapshots_in(record)]
+
+    def _left(self) -> list[Record]:
+        return [{"files": record["value"]} for record in self.results if record.get("mark") == "left"]
+
+    def check(self) -> None:
+        """Ids become paths and arguments of git, so each must have its shape."""
+        _require(RUN, self.state.id)
+        _require(WORK, *self.work_ids(), *self.state.used)
+        _require(DIGEST, *self.state.asks, *(text["blob"] for text in self.texts() if not isinstance(text, str)))
+        _require(GIT_ID, *(ask["base"] for ask in self.state.asks.values() if "base" in ask))
+        for work in map(Work.from_json, (*self.state.jobs.values(), *self.works)):
+            _require(WORK, *filter(None, (work.logs, work.parent)))
+        for record in (*self.records(), *self._left()):
+            _require(PATH, *record.get("change", {}).get("paths", ()))
+            for files in snapshots_in(record):
+                _require(GIT_ID, files.tree, files.commit, *filter(None, (files.head, files.staged)))
+                for path, artifact in files.artifacts.items():
+                    _require(PATH, path)
+                    _require(GIT_ID, artifact.blob)
+                    _require(r"[0-7]{6}", artifact.mode)
+        for record in self.results:
+            if "work" not in record and not isinstance(record.get("exhausted"), str):
+                _require(WORK, *record["works"])
+                _require(r"\w+", record["mark"] if "value" in record else None)
+        if self.state.open_jobs or not self.state.sitting:
+            raise Unfit("holds a run that was under way")
+
+
+def snapshots_in(record: Record) -> Iterator[Files]:
+    if "change" in record:
+        yield from Change.from_json(record["change"])[:2]
+    for name in ("base", "origin", "result", "files"):
+        if isinstance(record.get(name), dict):
+            yield Files.from_json(record[name])
+
+
+def _require(shape: str, *values: Any) -> None:
+    for value in values:
+        if not (isinstance(value, str) and re.fullmatch(shape, value, re.DOTALL)):
+            raise Unfit(f"names {value!r}, which is no id or path within a run")

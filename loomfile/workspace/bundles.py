@@ -1,0 +1,75 @@
+"""Carrying snapshots to another clone, as a git pack of what they add to one commit.
+
+A `git bundle` would not do: snapshots have no ancestor in common with that commit, so it would hold every file.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from loomfile.model.files import Files
+from loomfile.workspace.repo import Repo
+
+BATCH_BYTES = 32 << 20
+
+
+def has_commit(repo: Repo, commit: str) -> bool:
+    return repo.git.optional("cat-file", "-e", f"{commit}^{{commit}}") is not None
+
+
+def descends(repo: Repo, commit: str, ancestor: str) -> bool:
+    return repo.git.optional("merge-base", "--is-ancestor", ancestor, commit) is not None
+
+
+def _roots(snapshots: list[Files], head: str | None) -> bytes:
+    named = {name for files in snapshots for name in (files.tree, files.commit, files.head, files.staged) if name}
+    named |= {one.blob for files in snapshots for one in files.artifacts.values()}
+    return _lines([*sorted(named), *([f"^{head}", f"^{head}^{{tree}}"] if head else [])])
+
+
+def objects_beyond(repo: Repo, snapshots: list[Files], head: str | None) -> dict[str, str]:
+    """Id to path, of all that a clone of `head` lacks, however shallow it is. A commit has no path."""
+    listed = repo.git("rev-list", "--objects", "--stdin", stdin=_roots(snapshots, head))
+    paths = {one.blob: path for files in snapshots for path, one in files.artifacts.items()}
+    entries = (line.partition(" ") for line in listed.split("\n") if line)
+    return {name: path or paths.get(name, "") for name, _, path in entries}
+
+
+def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    sizes = repo.git("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=_lines(objects))
+    batches: list[dict[str, int]] = []
+    room = 0
+    for name, size in map(str.split, sizes.splitlines()):
+        if (room := room - int(size) - 1) < 0:
+            batches.append({})
+            room = BATCH_BYTES - int(size)
+        batches[-1][name] = int(size)
+    for batch in batches:
+        data, at = repo.git.output("cat-file", "--batch", stdin=_lines(batch)), 0
+        for name, length in batch.items():
+            at = data.index(b"\n", at) + 1
+            yield name, data[at : at + length]
+            at += length + 1
+
+
+def pack(repo: Repo, objects: Iterable[str]) -> bytes:
+    return repo.git.output("pack-objects", "--stdout", "--quiet", stdin=_lines(objects))
+
+
+def unpack(repo: Repo, data: bytes) -> None:
+    """git checks each object as it does a push's, so no tree holds `..` or `.git`."""
+    repo.git("index-pack", "--stdin", "--fsck-objects", stdin=data)
+
+
+def is_whole(repo: Repo, snapshots: list[Files], head: str | None) -> bool:
+    return not repo.git.attempt("rev-list", "--objects", "--quiet", "--stdin", stdin=_roots(snapshots, head)).returncode
+
+
+def on_trial(repo: Repo, folder: Path) -> Repo:
+    """The same repository, but new objects go to `folder`, and are gone with it."""
+    (folder / "info").mkdir(parents=True)
+    (folder / "info" / "alternates").write_bytes(bytes(repo.common_dir / "objects") + b"\n")
+    return Repo(repo.git.with_env(GIT_OBJECT_DIRECTORY=str(folder)), repo.folder, repo.git_dir, repo.common_dir)
+
+
+def _lines(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()
