@@ -61,6 +61,7 @@ class Parcel:
             _require(PATH, *record.get("change", {}).get("paths", ()))
             for files in snapshots_in(record):
                 _require(GIT_ID, files.tree, files.commit, *filter(None, (files.head, files.staged)))
+                _require(PATH, *files.folders)
                 for path, artifact in files.artifacts.items():
                     _require(PATH, path)
                     _require(GIT_ID, artifact.blob)
