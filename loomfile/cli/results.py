@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.cli.common import at_terminal, command, json_option
+from loomfile.cli.common import at_terminal, command, json_option, run_option
 from loomfile.cli.watching import read, reading_options
 from loomfile.model.errors import UsageError
 
@@ -94,6 +94,7 @@ def check(target: Target, as_json: bool) -> int:
     show_default=True,
     help="How many of the newest runs to keep.",
 )
+@run_option
 @click.option("--all", "everything", is_flag=True, help="Keep no run and no recorded result.")
 @click.option("-y", "--yes", is_flag=True, help="Drop unapplied work without asking.")
 @json_option

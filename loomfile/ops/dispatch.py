@@ -3,21 +3,23 @@
 import json
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from loomfile.model.errors import FileError, UsageError
+from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.model.status import Status
 from loomfile.ops.target import Target, user_config_file
 from loomfile.spec.syntax import has_markup
 from loomfile.spec.user_config import read_user_config
 from loomfile.state.envelope import dump_yaml
-from loomfile.state.journal import find_run
+from loomfile.state.journal import find_run, last_run
 from loomfile.state.line import DISPATCHED, Line
 from loomfile.workspace.folders import remove
 from loomfile.workspace.repo import Repo
 
+KEPT_TASKS = 50
 STAGE, RELAY = "task", "earlier"
 HANDOFF, PATCH = "earlier.md", "earlier.patch"
 
@@ -49,6 +51,7 @@ def prepare(task: Task, *, relay: str | None = None, replay: str | None = None) 
     top = next((folder for folder in (cwd, *cwd.parents) if (folder / ".git").exists()), cwd)
     line = Line(top / DISPATCHED, os.urandom(4).hex())
     line.create()
+    _drop_old_tasks(line)
     files = {"task.json": json.dumps(asdict(task)).encode(), **carried}
     files[line.written_pipeline.name] = dump_yaml(_pipeline(task, line, str(cwd.relative_to(top)), carried)).encode()
     for name, content in files.items():
@@ -67,6 +70,21 @@ def prepare(task: Task, *, relay: str | None = None, replay: str | None = None) 
 def discard(line: Line) -> None:
     if line.current() is None:
         remove(line.folder)
+
+
+def _drop_old_tasks(new: Line) -> None:
+    folders = list(new.home.glob(f"{DISPATCHED}@*"))
+    if len(folders) <= KEPT_TASKS * 1.2:
+        return
+    from loomfile.ops.clean import clean
+
+    lines = [Line(new.pipeline, folder.name.partition("@")[2]) for folder in folders]
+    for line in sorted((line for line in lines if line.current()), key=lambda line: line.current() or "")[:-KEPT_TASKS]:
+        with suppress(LoomError, OSError):  # it is live, or another dispatch is dropping it
+            if (last := last_run(line)) and last.status in (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED):
+                clean(line, keep=0, may_lose=lambda runs: False)
+                if not line.run_ids():
+                    remove(line.folder)
 
 
 def _completed(task: Task) -> Task:

@@ -89,6 +89,7 @@ def test_codex_settings_are_toml():
         "developer_instructions": system,
         "model_reasoning_effort": "low",
         "approval_policy": "never",
+        "allow_login_shell": False,
     }
 
 

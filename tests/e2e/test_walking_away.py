@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -219,3 +220,15 @@ def test_a_question_is_asked_at_the_terminal(project):
     terminal.expect(pexpect.EOF)
     assert terminal.wait() == 0
     assert project.show("work")["text"] == "got Ada L"
+
+
+def test_old_dispatched_tasks_are_dropped_unless_they_hold_unapplied_work(away):
+    away.loom("dispatch", "[[sh:touch work]]", "--wait")
+    away.loom("dispatch", "look", "--wait")
+    idle = next(line for line in away.root.glob(".loom/*@*") if "look" in (line / "task.json").read_text())
+    for number in range(60):
+        shutil.copytree(idle, idle.with_name(f"loom-dispatch@copy{number}"), symlinks=True, ignore=lambda *_: ["bell"])
+    away.loom("dispatch", "look again", "--wait")
+    tasks = [json.loads(path.read_text())["prompt"] for path in away.root.glob(".loom/*@*/task.json")]
+    assert len(tasks) == 52
+    assert "[[sh:touch work]]" in tasks
