@@ -35,15 +35,14 @@ def repository(folder: Path, files):
 
 
 def write_peers(folder: Path, size, *, chained):
-    """As loom does, make runs each step with `bash -e -o pipefail`, which also keeps it from skipping the shell."""
     folder.mkdir(parents=True)
     names = [f"s{number}" for number in range(size)]
     before = dict(zip(names[1:], names, strict=False)) if chained else {}
     finals = names[-1:] if chained else names
     rules = "".join(f"{name}: {before.get(name, '')}\n\t@echo x\n" for name in names)
-    header = f"SHELL := bash\n.SHELLFLAGS := -e -o pipefail -c\n.PHONY: all {' '.join(names)}\n"
+    header = f".PHONY: all {' '.join(names)}\n"
     (folder / "Makefile").write_text(f"{header}all: {' '.join(finals)}\n{rules}")
-    tasks = {name: {"deps": [before[name]] if name in before else [], "cmds": ["bash -c 'echo x'"]} for name in names}
+    tasks = {name: {"deps": [before[name]] if name in before else [], "cmds": ["echo x"]} for name in names}
     (folder / "Taskfile.yml").write_text(json.dumps({"version": "3", "tasks": tasks | {"default": {"deps": finals}}}))
     steps = {
         name: {"cmd": f"echo x > {name}.out", "outs": [f"{name}.out"]}

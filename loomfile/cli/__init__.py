@@ -1,5 +1,6 @@
 """The `loom` command. Each command imports what it needs only when it runs."""
 
+import gc
 import os
 import sys
 
@@ -65,6 +66,8 @@ complete_stage_names(loom.commands.values())
 
 def main() -> None:
     """The one place where an error becomes a message and an exit code."""
+    # Most of what a command allocates lives as long as it does, so frequent collections find nothing.
+    gc.set_threshold(100_000, 10, 10)
     try:
         code = loom.main(prog_name="loom", standalone_mode=False) or 0
         sys.stdout.flush()
@@ -75,6 +78,7 @@ def main() -> None:
         code = 130
     except Exception as error:
         code = _explain(error)
+    gc.freeze()  # spares the collection at exit
     sys.exit(code)
 
 

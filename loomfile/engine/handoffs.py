@@ -117,8 +117,9 @@ def section(stage: str, status: Status, body: str) -> str:
 
 def inputs_folder(run: Run, needs: Sequence[Result]) -> Path:
     """Stages with the same needs share one."""
-    folder = run.line.runs / run.id / "inputs" / digest([(need.stage, need.id, need.works) for need in needs])
-    if folder not in run.input_folders:
+    name = digest([(need.stage, need.id, need.works) for need in needs])
+    if name not in run.input_folders:
+        folder = run.line.runs / run.id / "inputs" / name
         folder.mkdir(parents=True, exist_ok=True)
         for need in needs:
             for result in (need, *(need.each or ())):
@@ -127,5 +128,5 @@ def inputs_folder(run: Run, needs: Sequence[Result]) -> Path:
                 with draft.open("wb") as file:
                     file.writelines(envelope(result.to_json(), run.line.blobs, run.workspace.repo.prefix))
                 draft.replace(folder / f"{short_name(result)}.md")
-        run.input_folders.add(folder)
-    return folder
+        run.input_folders[name] = folder
+    return run.input_folders[name]

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import TypeVar
 
 import trio
 
-from loomfile.engine.follow import Follower
+from loomfile.engine.follow import LOOK_SECONDS, Follower
 from loomfile.engine.turns import Turns
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
@@ -129,10 +130,11 @@ class Jobs:
             await self.keeper.stop(folder)
 
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(watch)
-                end = await self.keeper.wait(folder)
-                nursery.cancel_scope.cancel()
+            if (end := await self._end_at_once(folder)) is None:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(watch)
+                    end = await self.keeper.wait(folder)
+                    nursery.cancel_scope.cancel()
         except BaseException as error:
             if not self.leaving and not _has_fault(error):
                 # It may have finished just now, and then its work is kept like any other.
@@ -140,6 +142,12 @@ class Jobs:
                     await self._record(follower, await self.keeper.stop(folder), place)
             raise
         return await self._record(follower, end, place)
+
+    async def _end_at_once(self, folder: Path) -> End | None:
+        """A short script costs less than a task to watch it."""
+        with trio.move_on_after(LOOK_SECONDS / 2):
+            return await self.keeper.wait(folder)
+        return None
 
     async def _record(self, follower: Follower, end: End, place: Place) -> Work:
         work = follower.finish(end)

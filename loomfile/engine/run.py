@@ -25,7 +25,7 @@ from loomfile.spec.pipeline import Graph, Pipeline
 from loomfile.spec.settings import Limits, WorkspaceSettings
 from loomfile.state.answers import Answer
 from loomfile.state.log import Record
-from loomfile.state.masks import learn_secrets
+from loomfile.state.masks import hide_secrets, learn_secrets
 
 if TYPE_CHECKING:
     from loomfile.engine.rehearsal import Rehearsal
@@ -113,7 +113,7 @@ class Run:
         self.id = self.journal.state.id
         self.in_place = self.workspace.mode == "in-place"
         self.top = Scope(pipeline.graph, Inputs(base), {"vars": variables}, file_env)
-        self.secret_names = {name for node in pipeline.nodes.values() for name in node.source.file.secrets}
+        self.secret_names = pipeline.secret_names
         self._secrets: set[str] = set()
         self.mask_secrets({**env, **file_env})
         # Text that is no part of any key. Not a short secret, such as a PIN, which also turns up by chance.
@@ -130,14 +130,16 @@ class Run:
         self.locks: dict[str, trio.Lock] = defaultdict(trio.Lock)
         self.queues: dict[str, trio.Semaphore] = {}
         self.versions: dict[str, str | None] = {}
-        self.input_folders: set[Path] = set()
+        self.input_folders: dict[str, Path] = {}
         self.ports: set[int] = set()
         self._said: set[tuple[str, str | None]] = set()
 
     def mask_secrets(self, env: Mapping[str, str]) -> None:
-        if not self.dry and (new := secrets_in(env, self.secret_names).keys() - self._secrets):
+        if new := secrets_in(env, self.secret_names).keys() - self._secrets:
             self._secrets.update(new)
-            learn_secrets(self.line, new)
+            hide_secrets(new)
+            if not self.dry:
+                learn_secrets(self.line, new)
 
     def say_once(self, message: str, stage: str | None = None) -> None:
         if (message, stage) not in self._said:

@@ -98,6 +98,9 @@ async def serving(
     run: Run, stage: str, services: Mapping[str, Service], job: Job, place: Place, time_left: float
 ) -> AsyncIterator[Job]:
     """Yields the job with their ports. The keeper stops them when it ends, engine or no engine."""
+    if not services:
+        yield job
+        return
     ports = {name: _free_port(run) for name in services}
     env = {**job.env, **{f"{name.upper().replace('-', '_')}_PORT": str(port) for name, port in ports.items()}}
     started: list[Path] = []

@@ -166,8 +166,9 @@ async def perform(
 
 
 def _working_folder(visit: Visit, place: Place) -> Path:
-    run, top = visit.run, place.root / visit.run.workspace.repo.prefix
+    run, top = visit.run, place.root
     if run.workspace.repo.prefix:
+        top /= run.workspace.repo.prefix
         top.mkdir(parents=True, exist_ok=True)  # git keeps no empty folder
     if not visit.cwd:
         return top

@@ -59,7 +59,9 @@ class Work(NamedTuple):
         return self.id.partition("/")[0]
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: value for name, value in self._asdict().items() if value != _DEFAULTS.get(name, ...)}
+        data: dict[str, Any] = {
+            name: value for name, value, usual in zip(self._fields, self, _DEFAULTS, strict=True) if value != usual
+        }
         data["change"] = self.change.to_json()
         for name in ("usage", "totals"):
             if name in data:
@@ -77,4 +79,4 @@ class Work(NamedTuple):
         return cls(**fields)
 
 
-_DEFAULTS = Work._field_defaults
+_DEFAULTS = [Work._field_defaults.get(name, ...) for name in Work._fields]

@@ -5,6 +5,7 @@ from loomfile.engine.rehearsal import Rehearsal
 from loomfile.engine.run import People, Run
 from loomfile.engine.turns import Turns
 from loomfile.model.errors import TemplateError, UsageError
+from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Status
 from loomfile.ops.opening import Options, choose_variables, decide
 from loomfile.process.runner import Keeper
@@ -16,6 +17,7 @@ from loomfile.spec.variables import load_env_files
 from loomfile.state.journal import Journal, last_run
 from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.masks import hide_secrets
 from loomfile.state.store import Store
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.git import inherited_environment
@@ -32,6 +34,7 @@ class Preparation:
         self.selection = Selection(pipeline, options.stages, fresh=options.fresh, downstream=options.downstream)
         self.env_files = load_env_files(pipeline)
         self.env = inherited_environment() | self.env_files
+        hide_secrets(secrets_in(self.env, pipeline.secret_names))
         self.keeper = Keeper(self.env)
         if not dry:
             self.keeper.warm()

@@ -239,6 +239,10 @@ class _Keeper:
             job.end("timeout")
         if not job.cause:
             return
+        # Together with the job, or two that ignore SIGTERM would have their grace one after the other.
+        companions = [self._jobs[marker] for marker in job.companions if marker in self._jobs]
+        for companion in companions:
+            companion.end("stopped")
         if job.seconds is None:
             if not (self._left_nothing(job) or self._sweep(job)):
                 return
@@ -246,9 +250,6 @@ class _Keeper:
             for relay in job.relays:
                 relay.drain()
             self._mind_output(job)
-        companions = [self._jobs[marker] for marker in job.companions if marker in self._jobs]
-        for companion in companions:
-            companion.end("stopped")
         if not companions and (job.abandoned or not any(relay.unwritten for relay in job.relays)):
             self._finish(job)
 

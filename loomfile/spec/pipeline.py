@@ -78,3 +78,7 @@ class Pipeline:
     own_files: frozenset[Path]  # absolute: YAML, override, prompt and included files
     digest: str  # of the definition, less an override file's personal choices of CLI and model
     config: Mapping[str, Any]  # what `loom config` prints
+
+    @cached_property
+    def secret_names(self) -> set[str]:
+        return {name for source in {node.source for node in self.nodes.values()} for name in source.file.secrets}

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from loomfile.model.errors import UsageError
@@ -32,6 +33,7 @@ class Line:
         self.applied = self.folder / "applied.jsonl"
         self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
         self.bell = self.folder / "bell"  # a FIFO that a live engine listens to
+        self.job = lru_cache(maxsize=64)(self.runs.joinpath)  # a work's folder, by its id
         self.blobs = Blobs(self.folder / "blobs")
 
     @property
@@ -92,9 +94,6 @@ class Line:
 
     def journal(self, run: str) -> Path:
         return self.runs / run / "journal.jsonl"
-
-    def job(self, work: str) -> Path:
-        return self.runs / work
 
     def answer(self, run: str, ask: str) -> Path:
         return self.runs / run / f"answer-{ask}.json"

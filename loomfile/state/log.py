@@ -16,6 +16,7 @@ from loomfile.model.errors import LoomError, UsageError
 
 FORMAT = 1
 Record = dict[str, Any]
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def check_format(path: Path, found: object) -> None:
@@ -68,7 +69,7 @@ def rewrite_log(path: Path, records: Iterable[Record]) -> None:
 
 
 def _line(record: Record) -> bytes:
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(record).encode() + b"\n"
 
 
 class Log:

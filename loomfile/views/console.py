@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 
 import click
 
@@ -15,8 +16,13 @@ from loomfile.views.words import in_ci_log, inert
 LONGEST_LINE = 16 << 20
 
 
+@cache
+def _in_color() -> bool:
+    return sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+
+
 def paint(text: str, color: str | None, *, bold: bool = False) -> str:
-    if not sys.stderr.isatty() or os.environ.get("NO_COLOR"):
+    if not _in_color():
         return text
     return click.style(text, fg=color, bold=bold or None)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from loomfile.model.text import ESCAPES
@@ -20,12 +21,14 @@ COLORS = {
 }
 
 
+@cache
 def in_ci_log() -> bool:
     return "GITHUB_ACTIONS" in os.environ or "TF_BUILD" in os.environ
 
 
 def inert(text: str) -> str:
-    text = CONTROLS.sub("\ufffd", ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+    if not text.isprintable():
+        text = CONTROLS.sub("\ufffd", ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
     return RUNNER_COMMANDS.sub("\\1\\2\u200b", text) if in_ci_log() else text
 
 

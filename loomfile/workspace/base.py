@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from loomfile.model.digest import digest
+from loomfile.model.digest import digest, digest_bytes, encode
 from loomfile.model.files import Change, Files, from_folder
 from loomfile.workspace.globs import Globs, globs
 from loomfile.workspace.pins import Pins
@@ -116,8 +116,12 @@ class Workspace(ABC):
 
     def content_digest(self, tree: str, reads: tuple[str, ...] | None = None) -> str:
         if (tree, reads) not in self._digests:
-            listing = self.repo.listing(tree).items() if reads != () else ()
-            self._digests[tree, reads] = digest([entry for entry in listing if self.counts(entry[0], reads)])
+            listing = self.repo.listing(tree) if reads != () else {}
+            if reads is None:  # as `counts` has it, without a call for each file
+                paths = sorted([p for p in listing if p not in self.own and not ("loom" in p and is_looms_own(p))])
+            else:
+                paths = sorted(path for path in listing if self.counts(path, reads))
+            self._digests[tree, reads] = digest_bytes(encode("\0".join([*paths, *map(listing.__getitem__, paths)])))
         return self._digests[tree, reads]
 
     def read_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
@@ -129,12 +133,12 @@ class Workspace(ABC):
         return [path for path in self.repo.differences(old, new) if self.counts(path, reads)]
 
     def reads_nothing(self, files: Files, reads: tuple[str, ...]) -> bool:
-        return self.read_digest(files, reads) == digest([]) and not self.ignored_digest(reads)
+        return self.read_digest(files, reads) == digest_bytes(b"") and not self.ignored_digest(reads)
 
     def dependency_digest(self, tree: str) -> str:
         listing = self.repo.listing(tree).items()
         locks = [entry for entry in listing if DEPENDENCY_LOCKS.fullmatch(posixpath.basename(entry[0]))]
-        return digest([entry for entry in locks if not is_looms_own(entry[0])])
+        return digest(sorted(entry for entry in locks if not is_looms_own(entry[0])))
 
 
 def digest_files(root: Path, paths: Sequence[str]) -> str:

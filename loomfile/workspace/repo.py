@@ -41,6 +41,7 @@ class Repo:
         self.git_dir = git_dir  # None outside git, where the objects are kept under .loom/
         self.common_dir = common_dir
         self._author = git.with_env(**SNAPSHOT_AUTHOR)
+        self._listed: tuple[str, dict[str, str]] | None = None
         self.listing = lru_cache(maxsize=4)(self._listing)
         self.folders = lru_cache(maxsize=4)(self._folders)
         self.differences = lru_cache(maxsize=64)(self._differences)
@@ -101,9 +102,19 @@ class Repo:
         return self._author("commit-tree", "--no-gpg-sign", *options, tree, stdin=os.fsencode(label))
 
     def _listing(self, tree: str) -> dict[str, str]:
-        """Path to "MODE TYPE ID"."""
-        entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rz", "--full-tree", tree))
-        return {path: entry for entry, _, path in entries}
+        """Path to "MODE TYPE ID", in no order. One tree is mostly like the last, so that is patched."""
+        if last := self._listed:
+            listing = dict(last[1])
+            for path, entry in self.differences(last[0], tree).items():
+                mode, blob, status = entry.split()
+                listing[path] = f"{mode} {'commit' if mode == SUBMODULE else 'blob'} {blob}"
+                if status == "D":
+                    del listing[path]
+        else:
+            entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rz", "--full-tree", tree))
+            listing = {path: entry for entry, _, path in entries}
+        self._listed = (tree, listing)
+        return listing
 
     def _folders(self, tree: str) -> list[str]:
         """Submodules aside."""
@@ -160,8 +171,7 @@ class Repo:
         with self.scratch_index() as git:
             if tree:
                 git("read-tree", tree)
-            lines = (f"{entry[0]} {entry[1]}\t{path}" for path, entry in entries.items())
-            git("update-index", "-z", "--index-info", stdin=nul_joined(lines))
+            set_entries(git, entries)
             return git("write-tree")
 
     def drop_unreachable(self, indexes: Iterable[Path]) -> None:
@@ -184,6 +194,11 @@ class Repo:
             old = known.get(path, Artifact("", "", 0))
             found[path] = old if old[:2] == (mode, blob) else Artifact(mode, blob, old.generation + 1)
         return found
+
+
+def set_entries(git: Git, entries: Mapping[str, Sequence[object]]) -> None:
+    if lines := [f"{entry[0]} {entry[1]}\t{path}" for path, entry in entries.items()]:
+        git("update-index", "-z", "--index-info", stdin=nul_joined(lines))
 
 
 def extend(history: str, change: str) -> str:

@@ -33,12 +33,25 @@ def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
     return list(changed), [entry[2:] for entry in entries if entry[0] == "?"]
 
 
+def not_ignored(git: Git, untracked: list[str]) -> list[str]:
+    """The files at or below these."""
+    return _untracked_among(git, ("ls-files", "-z", "--others", "--exclude-standard"), untracked)
+
+
+def _untracked_among(git: Git, listing: tuple[str, ...], untracked: list[str]) -> list[str]:
+    """A few paths need no index, which in a large repository is slow to read."""
+    if len(untracked) > 100:
+        among = set(untracked)
+        return [path for path in git.fields(*listing) if is_among(path, among)]
+    no_index = git.with_env(GIT_INDEX_FILE=f"{git.env['GIT_INDEX_FILE']}.none")
+    return no_index.fields(*listing, "--", *untracked) if untracked else []
+
+
 def empty_folders(git: Git, untracked: list[str]) -> tuple[str, ...]:
     """Those at or below these untracked ones that are not ignored."""
-    if not untracked:
-        return ()
-    tops = set(untracked).intersection(git.fields("ls-files", "-z", "--others", "--directory", "--exclude-standard"))
-    walked = (entry for top in tops for entry in os.walk(git.cwd / top))
+    options = ("ls-files", "-z", "--others", "--directory", "--exclude-standard")
+    tops = _untracked_among(git, options, untracked)
+    walked = (entry for top in tops if top.endswith("/") for entry in os.walk(git.cwd / top))
     empty = [os.path.relpath(folder, git.cwd) for folder, folders, files in walked if not folders and not files]
     ignored = set(ignored_paths(git)[0]) if empty else set()
     return tuple(sorted(path for path in empty if ".git" not in path.split("/") and not is_among(f"{path}/", ignored)))

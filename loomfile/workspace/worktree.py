@@ -18,7 +18,7 @@ from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.globs import Globs
-from loomfile.workspace.repo import SUBMODULE, Repo
+from loomfile.workspace.repo import SUBMODULE, Repo, set_entries
 from loomfile.workspace.scan import (
     empty_folders,
     files_within,
@@ -26,6 +26,7 @@ from loomfile.workspace.scan import (
     is_among,
     is_gone,
     is_looms_own,
+    not_ignored,
     record,
     unrecorded,
     untracked_matching,
@@ -45,6 +46,13 @@ class Provisions(NamedTuple):
     setup: str = ""
 
 
+class Leftovers(NamedTuple):
+    """What the last stage left there, which spares the next a look at every file."""
+
+    tree: str
+    litter: list[str]  # ignored paths
+
+
 class Worktree:
     def __init__(self, repo: Repo, slot: Path, lock: int | None) -> None:
         self.repo = repo
@@ -54,7 +62,9 @@ class Worktree:
         self.busy = False
         self.provisions = Provisions()
         self.holds: Files | None = None  # what is there, if that is known to the last file
+        self._left: Leftovers | None = None
         self._index_stat: object = None
+        self._indexed: tuple[object, dict[str, list[str]]] = (None, {})  # what the real index was made from
         self._adopt(_read_state(slot))
 
     @staticmethod
@@ -87,12 +97,16 @@ class Worktree:
         return files
 
     def _arrange(self, files: Files) -> None:
+        left, self._left = self._left, None
         if not self._is_sound():
+            left = None
             self._create(files)
         for name in set(os.listdir(self._git_dir)) - GIT_DIR_ESSENTIALS:
             remove(self._git_dir / name)
         (self.slot / "index.lock").unlink(missing_ok=True)
         wanted = self.provisions
+        if (self._state.get("setup"), self._state.get("copy")) != (wanted.setup, wanted.copy):
+            left = None
         if self._state.get("setup") != wanted.setup:
             self._save(setup=wanted.setup, made=[], set_up=None)
         if self._state.get("copy") != wanted.copy:
@@ -100,8 +114,10 @@ class Worktree:
         for path in self._state.get("artifacts", ()):  # those in kept folders, which nothing else clears
             if not is_gone(self.root, path):
                 remove(self.root / path)
-        self._git("read-tree", "--reset", "-u", files.tree)
-        for path in unrecorded(self._git, "--directory")[1]:
+        if left is None or left.tree != files.tree:
+            self._git("read-tree", "--reset", "-u", files.tree)
+            left = Leftovers(files.tree, self._git.fields("ls-files", "-z", "--others", "--directory"))
+        for path in left.litter:
             self._clear(path)
         submodules.populate(self.repo, files.tree, self.root)
         self._copy_in()
@@ -149,19 +165,26 @@ class Worktree:
             self._real("symbolic-ref", "HEAD", UNBORN)
         elif not self._is_detached_at(files.head):
             self._real("update-ref", "--no-deref", "HEAD", files.head)
-        # The copy carries each file's stat, which spares the stage's first `git status` reading them all.
-        shutil.copy2(self.slot / "index", self._git_dir / "index")
-        staged = files.staged or files.head
-        differences = self.repo.differences(self.provisions.base_tree, files.tree)
-        if made := {path: entry.split() for path, entry in differences.items() if entry.endswith("A")}:
-            # So that `git diff HEAD` shows the files that earlier stages made. Not `add -N`: that makes
-            # `git stash` fail, and the `git stash pop` after it would take an entry of the user's.
-            staged = self.repo.edit_tree(staged, made)
-        if staged != files.tree:
-            self._real("read-tree", *(("--reset", staged) if staged else ("--empty",)))
-        if staged != self._state.get("staged"):
-            self._save(staged=staged)
-        self._index_stat = self._stat_index()
+        if self._state.get("base_tree") != self.provisions.base_tree:
+            self._save(base_tree=self.provisions.base_tree)
+        staged, made = self._to_stage(files)
+        was_staged, was_made = self._indexed
+        if (was_staged, self._index_stat) != (staged, self._stat_index()) or was_made.keys() - made.keys():
+            # The copy carries each file's stat, which spares the stage's first `git status` reading them all.
+            shutil.copy2(self.slot / "index", self._git_dir / "index")
+            was_made = {}
+            if staged != files.tree:
+                self._real("read-tree", *(("--reset", staged) if staged else ("--empty",)))
+        set_entries(self._real, {path: entry for path, entry in made.items() if was_made.get(path) != entry})
+        self._indexed, self._index_stat = (staged, made), self._stat_index()
+
+    def _to_stage(self, files: Files) -> tuple[str | None, dict[str, list[str]]]:
+        """A tree, and the files that earlier stages made, so that `git diff HEAD` shows those too.
+
+        Not `add -N`: that makes `git stash` fail, and the `git stash pop` after it would take an entry of the user's.
+        """
+        differences = self.repo.differences(self._state["base_tree"], files.tree).items()
+        return files.staged or files.head, {path: entry.split() for path, entry in differences if entry.endswith("A")}
 
     def _is_sound(self) -> bool:
         try:
@@ -186,6 +209,8 @@ class Worktree:
             remove(path)
         if registered:
             self.repo.git.optional("worktree", "remove", "-f", "-f", str(self.root))
+        self._left, self._indexed = None, (None, {})
+        self._index_stat = None
         self._adopt({})
 
     def _is_kept(self, path: str) -> bool:
@@ -201,7 +226,7 @@ class Worktree:
             self._clear(path + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else ""))
 
     def capture(self, before: Files, label: str, artifacts: Globs | None, say: Say) -> Change:
-        entered, self.holds = self.holds, None
+        entered, self.holds, self._left = self.holds, None, None
         (self.slot / "index.lock").unlink(missing_ok=True)
         if not self.root.is_dir():
             raise GitError("it deleted its own worktree, so its changes are gone")
@@ -218,12 +243,14 @@ class Worktree:
         def is_artifact(path: str) -> bool:
             return path in before.artifacts or (artifacts is not None and path in artifacts)
 
-        changed, others = unrecorded(self._git, "--exclude-standard")
-        others = [path for path in others if not self._is_kept(path)]
-        added = [*files_within(self.root, others), *self._forced(before, after)]
-        self._remove_nested([path[:-1] for path in others if path.endswith("/")], say)
+        unignored = [path for path in not_ignored(self._git, others) if not self._is_kept(path)]
+        added = [*files_within(self.root, unignored), *self._forced(before, after)]
+        self._remove_nested([path[:-1] for path in unignored if path.endswith("/")], say)
         ordinary = [[p for p in paths if not is_artifact(p) and not is_looms_own(p)] for paths in (changed, added)]
         after = after._replace(tree=record(self._git, *ordinary))
+        litter = set(others).difference(ordinary[1])
+        if ordinary[0] == changed and not any(is_among(path, litter) for path in ordinary[1]):
+            self._left = Leftovers(after.tree, sorted(litter))
         if artifacts is not None or before.artifacts:
             ignored = untracked_matching(self._git, artifacts.as_excludes()) if artifacts else []
             found = {*before.artifacts, *changed, *(path for path in ignored if self._is_stages_own(path))}
@@ -274,13 +301,15 @@ class Worktree:
 
     def _read_git(self, files: Files) -> Files:
         """With what the stage committed or staged."""
+        arranged = files
         if not (files.head and self._is_detached_at(files.head)):
             files = files._replace(head=self._real.optional("rev-parse", "--quiet", "--verify", "HEAD"))
             if files.head:  # a branch that is checked out here cannot be checked out by the user
                 self._real("update-ref", "--no-deref", "HEAD", files.head)
         if self._stat_index() != self._index_stat:
             (self._git_dir / "index.lock").unlink(missing_ok=True)
-            if (staged := self._real.optional("write-tree")) != self._state.get("staged"):
+            tree, made = self._to_stage(arranged)
+            if (staged := self._real.optional("write-tree")) != (self.repo.edit_tree(tree, made) if made else tree):
                 files = files._replace(staged=staged)
         return files
 
@@ -296,7 +325,7 @@ class Worktree:
         return ()
 
     def disturb(self) -> None:
-        self.holds = None
+        self.holds = self._left = None
 
     def needs_setup(self, wanted: str) -> bool:
         made = self._state.get("made", ())

@@ -3,7 +3,6 @@
 import json
 from itertools import pairwise
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -94,7 +93,6 @@ def test_a_secret_that_is_written_in_two_goes_is_masked_while_following(project)
     assert "Zq81" not in engine.log.read_text()
 
 
-@pytest.mark.xfail(reason="only a run that has opened learns the secrets of env_file", strict=False)
 def test_an_error_before_the_run_opens_is_masked(project):
     project.write(".env", "FILE_TOKEN=file-Ff55e\n")
     project.pipeline("""{env_file: .env, limits: {claude: "{{ env.FILE_TOKEN }}"}, stages: {a: {run: "true"}}}""")
