@@ -39,4 +39,9 @@ step "Approve (the demo answers for you)" 0 loom approve sign-off
 step "Build until the tests pass, test, and review" 0 loom up --rehearse rehearsal.yaml
 step "The result, which has not touched the checkout" 0 loom diff
 
-printf '\nTo run the same pipeline on your own claude and codex:\n  cd %q && loom up\n' "$here"
+cat <<'END'
+
+To run the same pipeline on your own claude and codex:
+  pipx install "git+file://$PWD"
+  cp -r examples/demo /tmp/loom-demo && cd /tmp/loom-demo && git init -q && loom up
+END

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from loomfile.cli.common import at_terminal, command, json_option
-from loomfile.model.errors import UsageError
+from loomfile.model.errors import MissingExtra
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -24,10 +24,7 @@ def mcp(target: Target, allow_approve: bool) -> None:
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "mcp":
             raise
-        raise UsageError(
-            "`loom mcp` needs version 2 of the MCP SDK, which is an extra",
-            "Install loom again with it: `pip install 'loomfile[mcp]'`, or `pip install '.[mcp]'` in a clone.",
-        ) from None
+        raise MissingExtra("mcp") from None
     serve(target, allow_approve=allow_approve)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.cli.common import at_terminal, command, json_option, run_option
+from loomfile.cli.common import at_terminal, command, json_option, run_argument, run_option
 from loomfile.cli.watching import read, reading_options
 from loomfile.model.errors import UsageError
 
@@ -42,6 +42,7 @@ def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
 
 
 @command("apply")
+@run_argument
 @click.option("--branch", metavar="NAME", help="Commit the changes to this new branch, and leave the checkout alone.")
 @click.option(
     "--unfinished",

@@ -37,8 +37,9 @@ def dispatch(prompt: str | None, wait: bool, dry_run: bool, as_json: bool, **giv
 
     def work(opened: Opened | None) -> int:
         from loomfile.ops.dispatch import Task, discard, prepare, preview
+        from loomfile.views.console import say
 
-        target = prepare(Task(prompt, **fields), **sources)
+        target = prepare(Task(prompt, **fields), say, **sources)
         try:
             if dry_run:
                 return _show_preview(preview(target), as_json)

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.cli.common import command, json_option, options, plain_option, rehearsal_option, run_argument, run_option
+from loomfile.cli.common import (
+    at_terminal,
+    command,
+    json_option,
+    options,
+    plain_option,
+    rehearsal_option,
+    run_argument,
+    run_option,
+)
 from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -58,14 +69,21 @@ def attach(target: Target, plain: bool) -> int:
     from loomfile.ops.attach import follow
     from loomfile.ops.inspect import EXIT_CODES
     from loomfile.views import closing
+    from loomfile.views.asking import TerminalAsker
+    from loomfile.views.console import say
     from loomfile.views.watching import watcher
 
     line, state = read(target)
     progress = watcher(plain=plain)
+    asks = at_terminal() and "LOOM_STAGE" not in os.environ
     try:
-        state = follow(line, target.run and state.id, progress)
-    finally:
-        progress.close()
+        with contextlib.closing(progress):
+            state = follow(
+                line, target.run and state.id, progress, TerminalAsker(line, progress).offer_open_asks if asks else None
+            )
+    except KeyboardInterrupt:
+        say(f"Detached; the run goes on. `loom down {state.id}` stops it.")
+        raise
     progress.summary(line, state)
     closing.next_steps(line, state, applying=False)
     if not (code := EXIT_CODES.get(state.status, 0)):
@@ -100,20 +118,21 @@ def logs(target: Target, stage: str | None, follow: bool, raw: bool, as_json: bo
 
 
 @command("show")
-@click.argument("stage")
+@click.argument("stage", required=False)
 @click.option(
     "--artifacts",
     type=click.Path(file_okay=False, path_type=Path),
     help="Write its artifacts into this folder.",
 )
 @reading_options
-def show(target: Target, stage: str, artifacts: Path | None, as_json: bool) -> None:
+def show(target: Target, stage: str | None, artifacts: Path | None, as_json: bool) -> None:
     """Print a stage's envelope, or the question that it asks."""
     from loomfile.ops import inspect
     from loomfile.views.console import emit, emit_json, emit_text
 
     line, state = read(target)
-    record = state.stages[inspect.find_stage(state, stage)]
+    stage = inspect.find_stage(state, stage) if stage else inspect.last_stage(state)
+    record = state.stages[stage]
     if artifacts:
         from loomfile.ops.results import fetch_artifacts
 

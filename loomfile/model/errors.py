@@ -26,6 +26,15 @@ class UsageError(LoomError):
     exit_code = 2
 
 
+class MissingExtra(UsageError):
+    def __init__(self, extra: str) -> None:
+        super().__init__(
+            f"`loom {extra}` needs the `{extra}` extra",
+            f'Install loom again with it, as `pipx install --force "loomfile[{extra}] @ git+URL"`, '
+            f"or `pip install '.[{extra}]'` in a clone.",
+        )
+
+
 @dataclass(frozen=True)
 class Mistake:
     """One thing wrong in a file. Lines and columns count from 1."""

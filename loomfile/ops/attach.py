@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
@@ -16,7 +16,7 @@ from loomfile.state.masks import recall_secrets
 LOOK_SECONDS = 0.1
 
 
-def follow(line: Line, run: str | None, listener: Listener) -> RunState:
+def follow(line: Line, run: str | None, listener: Listener, ask: Callable[[RunState], None] | None = None) -> RunState:
     """With no run named, that of an engine that is just starting is followed rather than the one before it."""
     from loomfile.engine.follow import Follower
 
@@ -35,6 +35,8 @@ def follow(line: Line, run: str | None, listener: Listener) -> RunState:
             listener(event)
         for follower in followers.values():
             follower.look(last=False)
+        if ask and not events and state.status is Status.RUNNING:
+            ask(state)
     return state
 
 

@@ -16,6 +16,8 @@ from loomfile.spec.user_config import read_user_config
 from loomfile.state.envelope import dump_yaml
 from loomfile.state.journal import find_run, last_run
 from loomfile.state.line import DISPATCHED, Line
+from loomfile.state.masks import MASK
+from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.repo import Repo
 
@@ -39,11 +41,11 @@ class Task:
     timeout: str | None = None
 
 
-def prepare(task: Task, *, relay: str | None = None, replay: str | None = None) -> Target:
+def prepare(task: Task, say: Say, *, relay: str | None = None, replay: str | None = None) -> Target:
     """Writes the pipeline and checks it. `discard` undoes this."""
     carried: dict[str, bytes] = {}
     if replay:
-        task, carried = _replayed(task, replay)
+        task, carried = _replayed(task, replay, say)
     if relay:
         carried = _relayed(relay)
     task = _completed(task)
@@ -98,7 +100,7 @@ def _completed(task: Task) -> Task:
     return replace(task, cli=cli, model=task.model or config.models.get(cli), cwd=str(cwd))
 
 
-def _replayed(given: Task, run: str) -> tuple[Task, dict[str, bytes]]:
+def _replayed(given: Task, run: str, say: Say) -> tuple[Task, dict[str, bytes]]:
     line = Target(run=run).line_to_read()
     if not line.dispatched:
         raise UsageError(
@@ -106,8 +108,12 @@ def _replayed(given: Task, run: str) -> tuple[Task, dict[str, bytes]]:
         )
     earlier = json.loads((line.folder / "task.json").read_bytes())
     if given.cli and given.cli != earlier["cli"]:
+        if earlier["model"] or earlier["flags"]:
+            say(f"loom: the model and flags given for {earlier['cli']} are left out")
         earlier |= {"model": None, "flags": []}  # they mean nothing to another CLI
     task = Task(**(earlier | {name: value for name, value in asdict(given).items() if value}))
+    if not given.cwd and task.cwd != os.getcwd():
+        say(f"loom: it works in {task.cwd}, as before")
     return task, {name: path.read_bytes() for name in (HANDOFF, PATCH) if (path := line.folder / name).exists()}
 
 
@@ -148,7 +154,7 @@ def _pipeline(task: Task, line: Line, cwd: str, carried: dict[str, bytes]) -> di
         # The checkout may hold those changes already.
         apply = f"git apply --reverse --check {patch} 2>/dev/null || git apply --whitespace=nowarn {patch}\n"
         stages = {RELAY: {"run": _literal(f"{apply if PATCH in carried else ''}cat {handoff}", "shell")}, **stages}
-    title = "".join(filter(str.isprintable, " ".join((task.prompt or "").split())))[:60]
+    title = "".join(filter(str.isprintable, " ".join(MASK(task.prompt or "").split())))[:60]
     setup = {"workspace": {"setup": [_literal(command, "shell") for command in task.setup]}} if task.setup else {}
     return {"name": title, **setup, "stages": stages}
 

@@ -1,5 +1,6 @@
 """`loom export`: one run, with the recorded work that it rests on, in one file."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -28,6 +29,18 @@ def export(line: Line, run: str | None, path: Path) -> RunState:
     find_run(line, run)
     if not path.parent.is_dir():
         raise UsageError(f"there is no folder {path.parent}")
+    if os.path.lexists(path) and not archive.may_replace(path):
+        raise UsageError(f"{path} exists, and is not an export of loom's", "Name a new file.")
+    if line.dispatched:
+        raise UsageError(
+            "a dispatched task has no pipeline file, so no clone could import it",
+            f"`{line.command('report')}` describes it, and `{line.command('diff')}` gives its changes.",
+        )
+    if line.is_live():
+        raise UsageError(
+            "the run's engine is still at work",
+            f"If it only waits, run `{line.command('down')}`, then `{line.command('up')}` without -d or --wait.",
+        )
     with line.locked(), tempfile.TemporaryDirectory(prefix="export-", dir=line.folder) as scratch:
         state, folder = find_run(line, run), Path(scratch)
         if state.open_jobs:

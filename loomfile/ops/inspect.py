@@ -27,6 +27,14 @@ def find_stage(state: RunState, name: str) -> str:
     raise unknown_stage(name, state.names())
 
 
+def last_stage(state: RunState) -> str:
+    """The one that nothing waits for."""
+    waited = {name for stage in state.children("") for name in state.waits.get(stage, ())}
+    if len(last := [name for name in state.children("") if name not in waited]) != 1:
+        raise UsageError("name a stage", f"Stages: {', '.join(state.names()[:20])}")
+    return last[0]
+
+
 def engine_of(line: Line, state: RunState) -> str | None:
     if state.status is not Status.RUNNING:
         return None

@@ -78,7 +78,13 @@ def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options
         else:
             if values == old or options.fresh:
                 return Variables(earlier | given, values, values == old)
-    return Variables(given, bind_vars(source, given, env), False)
+    try:
+        return Variables(given, bind_vars(source, given, env), False)
+    except UsageError as error:
+        if last and not given and (earlier := last.sitting["vars"]):
+            flags = shlex.join(word for name, value in earlier.items() for word in ("--var", f"{name}={value}"))
+            error.hint += f"\nThe last run had: {flags}" if len(flags) < 2000 else ""
+        raise
 
 
 def decide(line: Line, workspace: Workspace, last: RunState | None, variables: Variables, options: Options) -> Opening:

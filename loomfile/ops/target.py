@@ -57,13 +57,15 @@ class Target:
             return next((entry for entry in found if entry.line.folder == self.line_to_read().folder), None)
         if len(found) != 1:
             problem = f"several runs match `{run}`" if found else f"there is no run `{run}`"
-            raise UsageError(problem, "`loom ps --all` lists them.")
+            folders = sorted({str(entry.line.pipeline.parent) for entry in found})
+            where = f" They are in {', '.join(folders)}; from one of those, its own is meant." if folders[1:] else ""
+            raise UsageError(problem, f"`loom ps --all` lists them.{where}")
         return found[0]
 
     @cached_property
     def path(self) -> Path:
         if not self.files:
-            path = find_pipeline(Path.cwd())
+            path = _nearest_pipeline()
         elif not (path := Path(os.path.abspath(self.files[0]))).is_file():
             raise UsageError(f"{self.files[0]} is {'a folder' if path.is_dir() else 'not there'}", "-f takes a file.")
         return path.parent.resolve() / path.name
@@ -92,6 +94,16 @@ class Target:
 
         first = self.line().written_pipeline if self.line().dispatched else self.path
         return load([first, *map(Path, self.files[1:])], _objections, BUILTIN, user_config_file())
+
+
+def _nearest_pipeline() -> Path:
+    try:
+        return find_pipeline(Path.cwd())
+    except UsageError as error:
+        lines = (line for line, _ in entries() if line.dispatched and Path.cwd().is_relative_to(line.pipeline.parent))
+        if newest := max((line.current() or "" for line in lines), default=""):
+            error.hint = f"For the task last dispatched here, add `--run {newest}`; `loom ps --all` lists the others."
+        raise
 
 
 def _objections(name: str, definition: CliDef | None) -> Objections | None:

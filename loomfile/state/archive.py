@@ -28,6 +28,14 @@ class Unfit(Exception):
     """Why an archive cannot be taken, in words that follow its name."""
 
 
+def may_replace(path: Path) -> bool:
+    """An empty file, or an earlier export."""
+    if not zipfile.is_zipfile(path):
+        return path.is_file() and not path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return {MANIFEST, JOURNAL} <= set(archive.namelist())
+
+
 def write_archive(folder: Path, manifest: Record, path: Path) -> None:
     """`path` is replaced whole, or not at all."""
     names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())

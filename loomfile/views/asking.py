@@ -6,7 +6,8 @@ import sys
 import termios
 
 from loomfile.model.digest import decode
-from loomfile.state.answers import Answer, this_user
+from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
+from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
 from loomfile.views.console import paint, say, tell
@@ -36,17 +37,45 @@ def describe(line: Line, ask: Record) -> str:
 
 
 def how_to_answer(line: Line, ask: Record) -> str:
+    """A line for each answer, safe to paste."""
     name = shlex.quote(ask["stage"])
-    choice = f" --choice {'|'.join(ask['choices'])}" if ask["choices"] else ""
-    choice = choice or (" -m 'your answer'" if "inside" in ask else "")
-    reject = f"reject {name}" + (" -m 'what to change'" if "revise" in ask else "")
-    return f"  {line.command(f'approve {name}{choice}')}\n  {line.command(reject)}"
+    plain_yes = f"approve {name}" + (" -m 'your answer'" if "inside" in ask else "")
+    yeses = [f"approve {name} --choice {shlex.quote(choice)}" for choice in ask["choices"]] or [plain_yes]
+    no = f"reject {name}" + (" -m 'what to change'" if "revise" in ask else "")
+    return "\n".join(f"  {line.command(words)}" for words in (*yeses, no))
 
 
 class TerminalAsker:
     def __init__(self, line: Line, progress: Progress) -> None:
         self._line = line
         self._progress = progress
+        self._offered: set[str] = set()
+
+    def offer_open_asks(self, state: RunState) -> None:
+        """For a terminal that only watches the engine. Each is put once, until someone answers it."""
+        import trio
+
+        async def race(ask: Record) -> None:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(until_moot, ask, nursery.cancel_scope)
+                answer = await self(ask)
+                if answer and not leave_answer(self._line, state.id, ask["ask"], answer):
+                    say("Someone else answered first.")
+                nursery.cancel_scope.cancel()
+
+        async def until_moot(ask: Record, asking: trio.CancelScope) -> None:
+            while self._line.is_live() and not read_answer(self._line, state.id, ask["ask"]):
+                await trio.sleep(0.2)
+            asking.cancel()
+
+        for ask in list(state.open_asks.values()):
+            if ask["ask"] not in self._offered and not read_answer(self._line, state.id, ask["ask"]):
+                self._offered.add(ask["ask"])
+                try:
+                    trio.run(race, ask)
+                except* KeyboardInterrupt:
+                    raise KeyboardInterrupt from None
+                return  # what the others show may have changed meanwhile
 
     async def __call__(self, ask: Record) -> Answer | None:
         """None leaves it waiting. Only an explicit yes, or a choice, is a yes."""

@@ -180,6 +180,7 @@ def _plain(text: str, style: str = "") -> Text:
 
 def _short(usage: Usage) -> str:
     tokens = f"{usage.tokens / 1e6:.1f}M" if usage.tokens >= 1e6 else f"{usage.tokens / 1000:.1f}k"
+    tokens = tokens if usage.tokens >= 1000 else str(usage.tokens)
     return " ".join([tokens] * bool(usage.tokens) + ([f"${usage.usd:.2f}"] if usage.usd else []))
 
 

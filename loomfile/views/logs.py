@@ -19,6 +19,7 @@ class JobLog:
         self._folder = line.job(work)
         self._read: dict[Path, int] = {}
         self._reader = None
+        self._said = ""
         if job.get("adapter") and not raw:
             from loomfile.agents.registry import reader_for
 
@@ -47,16 +48,18 @@ class JobLog:
                 yield chunk
 
     def _transcript(self, ended: bool) -> Iterator[bytes]:
-        """An agent's event stream, as the lines that `loom up` shows, and then its whole reply."""
+        """An agent's event stream, as the lines that `loom up` shows, and then its reply if they cut it."""
         assert self._reader
         partial = bytearray()
         for chunk in self._chunks(self._folder / "stdout", ended):
             *events, rest = chunk.split(b"\n")
             for event in events:
-                yield from (f"{said}\n".encode(errors="replace") for said in self._reader.feed(bytes(partial + event)))
+                for said in self._reader.feed(bytes(partial + event)):
+                    self._said = said
+                    yield f"{said}\n".encode(errors="replace")
                 partial.clear()
             partial += rest
-        if ended and (text := self._reader.finish(0, "").text):
+        if ended and (text := self._reader.finish(0, "").text) and text.strip() != self._said:
             yield f"\n{text}\n".encode(errors="replace")
 
 

@@ -146,6 +146,8 @@ def _failures(line: Line, state: RunState) -> None:
                     say("\n".join(f"  | {row}" for row in inert(end).split("\n")))
         if stage.get("hint"):
             say(indented(stage["hint"]))
+        if line.dispatched:
+            say(f"  To send it again with other options: loom dispatch --replay {state.id}")
         if stage.get("works") and "by" not in stage:
             say(f"  Its whole output: {line.command(f'logs {shlex.quote(name)}')}")
         if stage["change"].get("paths"):

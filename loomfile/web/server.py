@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.errors import LoomError, MissingExtra, UsageError
 from loomfile.ops.decide import refuse_inside_stage
 from loomfile.ops.target import Target
 from loomfile.views.excerpts import safe
@@ -106,10 +106,7 @@ def serve(target: Target, port: int, announce: Callable[[str], None]) -> None:
     try:
         from waitress.server import TcpWSGIServer
     except ImportError as error:
-        raise UsageError(
-            "`loom ui` needs the `ui` extra",
-            "Install it with `pip install 'loomfile[ui]'`. `loom report --html FILE` works without it.",
-        ) from error
+        raise MissingExtra("ui") from error
     app = App(Runs(target))
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a request that waits its turn is no news
     try:

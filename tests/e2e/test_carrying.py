@@ -188,7 +188,7 @@ def test_a_run_under_way_is_not_exported(project):
     project.pipeline("""stages: {slow: {run: 'touch "$OUT/began"; sleep 600'}}""")
     engine = project.start("up")
     project.wait_for("began")
-    assert "already running" in project.loom("export", project.home / "a", code=2).stderr
+    assert "still at work" in project.loom("export", project.home / "a", code=2).stderr
     engine.kill()
     until(lambda: engine.poll() is not None)
     assert "loom down" in project.loom("export", project.home / "a", code=2).stderr

@@ -96,3 +96,28 @@ def test_plain_lines_can_be_had_at_a_terminal(project):
     terminal = Terminal(project, "up", "--plain")
     assert terminal.finish() == 0
     terminal.row("talk | two")
+
+
+def test_attach_asks_in_place_and_gives_way_to_an_answer_from_elsewhere(project):
+    project.pipeline("""
+        stages:
+          first: {approve: One?, choices: [a b, c]}
+          second: {needs: first, approve: Two?}
+          last: {needs: second, run: "echo {{ stages.first.outputs.choice }}"}
+    """)
+    assert "  loom approve first --choice 'a b'\n  loom approve first --choice c\n" in project.loom("up", code=3).stderr
+    engine = project.start("up", "--wait")
+    until(lambda: "waiting for a person" in engine.log.read_text())
+    leaving = Terminal(project, "attach")
+    leaving.row("a b / c")
+    leaving.process.sendintr()
+    assert leaving.finish() == 130
+    leaving.row("Detached; the run goes on")
+
+    terminal = Terminal(project, "attach")
+    terminal.row("a b / c")
+    project.loom("approve", "--choice", "a b")
+    terminal.row("[y]es")
+    terminal.process.sendline("y")
+    assert (terminal.finish(), engine.wait()) == (0, 0)
+    assert project.json("show")["text"] == "a b"

@@ -232,3 +232,15 @@ def test_old_dispatched_tasks_are_dropped_unless_they_hold_unapplied_work(away):
     tasks = [json.loads(path.read_text())["prompt"] for path in away.root.glob(".loom/*@*/task.json")]
     assert len(tasks) == 52
     assert "[[sh:touch work]]" in tasks
+
+
+def test_a_dispatched_task_is_found_by_its_id_and_keeps_its_secret(away):
+    env = {"MY_TOKEN": "tok_abcdefghijklmnopqrstuvwxyz"}
+    away.loom("dispatch", f"[[say:hi]] {'x' * 30} {env['MY_TOKEN']}", "--wait", env=env)
+    (run,) = listed(away, "--all")
+    assert "tok_abc" not in away.loom("ps", "--all").stdout
+    assert f"--run {run}" in away.loom("status", code=2).stderr
+    assert away.json("show", run)["text"] == "hi"
+    assert "is not an export" in away.loom("export", "README.md", "--run", run, code=2).stderr
+    assert "no pipeline file" in away.loom("export", "new.loom", "--run", run, code=2).stderr
+    assert away.read("README.md") == "hello\n"
