@@ -40,6 +40,7 @@ _QUOTE_STAR = 'YAML reads a leading `*` as an alias. Put a glob in quotes: "*.py
 # What the line looks like, and the likely cure; the first match wins.
 _SYNTAX_HINTS = (
     (r"^ *\t", "YAML is indented with spaces. Replace the tabs."),
+    (r"^```", "Remove the Markdown fence around the YAML."),
     (f"[:,\\[-] *[{SMART_QUOTES}]", SMART_QUOTES_HINT),
     (r"(^ *-|:|[\[,]) *\{[{%]|: [\[{][^\"']*\{\{", _QUOTE_TEMPLATE),
     (r"[:,\[-] *\*", _QUOTE_STAR),
@@ -100,6 +101,10 @@ def _syntax_problem(file: File, error: yaml.MarkedYAMLError) -> Problem:
         return Problem(_TOO_DEEP, at=places[0])
     if "quoted scalar" in (error.context or "") and "escape" not in (error.problem or ""):
         return Problem("this quote is never closed", "Add the closing quote.", places[-1])
+    if any(re.search(r"(^|[:-]) *\xa0", line) for line in file.lines[max(places[-1].line - 1, 0) : places[0].line + 1]):
+        return Problem(
+            message, "Replace the no-break space on this line or the one before with a plain one.", places[0]
+        )
     if "simple key" in (error.context or ""):
         return Problem(message, "Write `key: value`, or indent the line to continue a value.", places[-1])
     in_brackets = "flow" in (error.context or "")

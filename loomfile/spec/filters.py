@@ -3,19 +3,23 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, StrictUndefined, Undefined, pass_context, pass_environment
 from jinja2.defaults import DEFAULT_NAMESPACE
 from jinja2.filters import FILTERS as DEFAULT_FILTERS
 from jinja2.filters import do_indent, make_attrgetter
 from jinja2.runtime import Context
-from jinja2.sandbox import safe_range
 from jinja2.tests import TESTS as DEFAULT_TESTS
 
 from loomfile.spec import limits
+from loomfile.spec.growth import FILTER_SIZES, bounded
 from loomfile.spec.places import Problem
 from loomfile.spec.values import as_text, describe, plain, within_limit
+
+if TYPE_CHECKING:
+    from loomfile.spec.shell import Weaver
 
 RENDERING = "<rendering>"  # not a name that a template can spell
 
@@ -25,9 +29,17 @@ class Rendering:
     """One rendering's state; Jinja's context holds it under RENDERING."""
 
     context: Mapping[str, Any]
-    write: Callable[[str], str] = str
-    expand: Callable[[str], str] = str  # in a script, a macro's or a block's text holds placeholders for its values
+    weaver: "Weaver | None" = None  # in a script
     steps: int = 0
+    size: int = 0  # of the values written so far
+
+    def count(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > limits.TEMPLATE_STEPS:
+            raise Problem(
+                f"the template's loops turn more than {limits.TEMPLATE_STEPS:,} times",
+                f"A macro's call or an include counts as {limits.CALL_STEPS} turns.",
+            )
 
 
 class CodeList(list[str]):
@@ -71,12 +83,33 @@ def unknown(explain: Callable[[], Problem]) -> Unknown:
 
 @pass_context
 def _counted(context: Context, values: Iterable[Any] | None) -> list[Any]:
-    elements = [] if values is None else list(values)
-    rendering: Rendering = context[RENDERING]
-    rendering.steps += len(elements)
-    if rendering.steps > limits.TEMPLATE_STEPS:
-        raise Problem(f"the template's loops turn more than {limits.TEMPLATE_STEPS:,} times")
+    elements = [] if values is None else list(islice(values, limits.TEMPLATE_STEPS + 1))
+    context[RENDERING].count(len(elements))
     return elements
+
+
+@pass_context
+def _included(context: Context, name: str) -> str:
+    context[RENDERING].count(limits.CALL_STEPS)
+    return name
+
+
+@pass_context  # which also keeps Jinja from writing constant expressions without asking
+def written(context: Context, value: Any) -> str:
+    rendering: Rendering = context[RENDERING]
+    if isinstance(value, CodeList):
+        raise Problem("`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first.")
+    text = as_text(value)
+    rendering.size += len(text)
+    within_limit(rendering.size)
+    return rendering.weaver.mark(text) if rendering.weaver else text
+
+
+def _range(*bounds: int) -> range:
+    numbers = range(*bounds)
+    if numbers[limits.ITEMS :]:
+        raise Problem(f"`range` gives more than the limit of {limits.ITEMS:,} numbers")
+    return numbers
 
 
 def _to_yaml(value: Any) -> str:
@@ -94,7 +127,7 @@ def _file(context: Context, value: Any) -> str:
         write = rendering.context["__file__"]
     except KeyError:
         raise Problem("the `file` filter works only in a stage") from None
-    return str(write(rendering.expand(as_text(value))))
+    return str(write(as_text(value)))
 
 
 @pass_environment
@@ -139,11 +172,14 @@ def _lines(value: Any) -> list[str]:
     return [line.removesuffix("\r") for line in as_text(value).split("\n") if line.strip()]
 
 
-def _shell(value: Any) -> Any:
+@pass_context
+def _shell(context: Context, value: Any, *, _given: bool = False) -> Any:
     from loomfile.spec.shell import Code
 
-    data = plain(value)
-    return CodeList(Code(as_text(each)) for each in data) if isinstance(data, list) else Code(as_text(data))
+    data, weaver = plain(value), context[RENDERING].weaver
+    if isinstance(data, list):
+        return CodeList(Code(as_text(each)) for each in data)
+    return weaver.code(as_text(data), _given) if weaver else Code(as_text(data))
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
@@ -167,6 +203,8 @@ def _null_as(empty: Any, name: str) -> Callable[..., Any]:
 # Nothing random: a prompt that differs each time could never be reused.
 FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() if name != "random"} | {
     "_counted": _counted,
+    "_included": _included,
+    "_written": written,
     "count": _length,
     "d": _default,
     "default": _default,
@@ -185,10 +223,11 @@ FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() 
     "to_yaml": _to_yaml,
     "tojson": _to_json,
 }
+FILTERS |= {name: bounded(size, FILTERS[name]) for name, size in FILTER_SIZES.items()}
 TESTS: dict[str, Any] = {**DEFAULT_TESTS, "none": _is_none, "null": _is_none}
 GLOBALS: dict[str, Any] = {
     "dict": dict,
     "namespace": DEFAULT_NAMESPACE["namespace"],
     "null": NULL,
-    "range": safe_range,
+    "range": _range,
 }

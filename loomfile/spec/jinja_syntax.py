@@ -17,6 +17,7 @@ Token = tuple[int, str, str]
 _NOT_A_COMMENT = re.compile(r"(?<=\$\{)#|(?<=\{)#(?![-\s])")
 _HIDDEN_HASH = "\udc23"  # a lone surrogate, which no file can hold
 _IMPLICIT = frozenset({"loop", "caller", "varargs", "kwargs", *GLOBALS})
+_GIVEN = frozenset({"vars", "env", "stages", "previous", "item", "round", "diff"})
 _RAW = "If the braces are meant as text, put them between {% raw %} and {% endraw %}."
 _SYNTAX_HINTS = (
     (r"\{\{-?\s*(\w+ +)?[.$]", f"This looks like a Go template. {_RAW}"),
@@ -133,6 +134,17 @@ class _Reader:
             node.nodes = [joined]
         elif isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_counted")
+        elif isinstance(node, nodes.Include):
+            node.template = _filtered(node.template, "_included")
+        elif isinstance(node, nodes.FilterBlock):  # Jinja would write its result unasked, so in a script as code
+            node.filter = _filtered(node.filter, "_written")
+        elif isinstance(node, nodes.Filter) and node.name == "shell" and self.is_given(node):
+            node.kwargs.append(nodes.Keyword("_given", nodes.Const(True)))  # type: ignore[arg-type]
+
+    def is_given(self, node: nodes.Filter) -> bool:
+        """Whether the filter's input is made only of constants and of loom's own names."""
+        in_block = any(each.node is None for each in (node, *node.find_all(nodes.Filter)))
+        return not in_block and {name.name for name in node.find_all(nodes.Name)} <= _GIVEN - self.locals
 
     def path(self, node: nodes.Node) -> None:
         steps: list[Step] = []

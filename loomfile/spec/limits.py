@@ -12,4 +12,5 @@ STAGES = 50_000
 ITEMS = 100_000
 TEMPLATE_OUTPUT = 64 * MIB  # characters
 TEMPLATE_STEPS = 2_000_000  # turns of {% for %}
+CALL_STEPS = 50  # the turns that a macro's call or an include counts for
 MISTAKES = 100

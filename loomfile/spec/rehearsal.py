@@ -130,6 +130,8 @@ def _inside(group: Node) -> list[str]:
 def _replies(name: Text, value: Any, node: Node | None, report: Report) -> Replies:
     if value == "real":
         return "real"
+    if isinstance(value, str) and value.lower() == "real":
+        report.add(name.place, f"`{value}` is not `real`", f"Write `real`, or `{{text: {value}}}` for a reply.")
     if value is None or value == []:
         report.add(name.place, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply.")
         return Scripted()

@@ -1,12 +1,14 @@
 """Rendering with Jinja, for the templates that hold more than plain paths."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextvars import ContextVar
 from pathlib import Path
+from types import BuiltinMethodType
 from typing import Any
 
-from jinja2 import BaseLoader, Environment, Template, Undefined, nodes, pass_context
+from jinja2 import BaseLoader, Environment, Template, Undefined, nodes
 from jinja2.environment import TemplateExpression
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import missing
 
@@ -16,12 +18,14 @@ from loomfile.spec.filters import (
     NULL,
     RENDERING,
     TESTS,
-    CodeList,
     Rendering,
     Unknown,
     unknown,
+    written,
 )
+from loomfile.spec.growth import FILTER_SIZES, METHOD_SIZES, check
 from loomfile.spec.jinja_syntax import lone_expression, parse_with_jinja
+from loomfile.spec.limits import CALL_STEPS, VALUE_SIZE
 from loomfile.spec.places import Problem
 from loomfile.spec.shell import Weaver
 from loomfile.spec.syntax import field, missing_field, parse, unknown_name
@@ -29,6 +33,7 @@ from loomfile.spec.values import as_text, plain, within_limit
 
 _MAP_METHODS = frozenset({"get", "items", "keys", "values"})
 _LARGEST_NUMBER = 100_000  # bits
+_WEAVER: ContextVar[Weaver | None] = ContextVar("weaver", default=None)  # Jinja gives `concat` no context
 
 
 class _LazyContext(Context):
@@ -63,12 +68,19 @@ class _Environ(Mapping[str, str]):
         return len(self._variables)
 
 
-@pass_context  # which also keeps Jinja from writing constant expressions without asking
-def _finalize(context: Context, value: Any) -> str:
-    rendering: Rendering = context[RENDERING]
-    if isinstance(value, CodeList):
-        raise Problem("`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first.")
-    return rendering.write(as_text(value))
+def _joined(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        size += len(piece)
+        within_limit(size)
+        kept.append(Weaver.marked(piece))
+    return "".join(kept)
+
+
+def _captured(pieces: Iterable[str]) -> str:
+    """The text of a macro or a block."""
+    weaver = _WEAVER.get()
+    return weaver.block(_joined(pieces)) if weaver else _joined(pieces)
 
 
 class _Includes(BaseLoader):
@@ -86,22 +98,21 @@ def _compile(environment: Environment, tree: nodes.Template, origin: Path) -> Te
 
 class Sandbox(ImmutableSandboxedEnvironment):
     context_class = _LazyContext
-    intercepted_binops = frozenset({"+", "*", "**"})
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(_captured)
 
     def __init__(self, locate: Callable[[str, Path], Path], read: Callable[[Path], str]) -> None:
-        super().__init__(undefined=Unknown, finalize=_finalize, optimized=False, loader=_Includes(read))
+        super().__init__(undefined=Unknown, finalize=written, optimized=False, loader=_Includes(read))
         self.filters, self.tests, self.globals = FILTERS, TESTS, GLOBALS
         self._locate = locate
         self._compiled: dict[tuple[str, Path, bool], Template] = {}
 
     def text(self, template: str, origin: Path, context: Mapping[str, Any], weaver: Weaver | None) -> str:
-        rendering = Rendering(context, weaver.mark, weaver.expand) if weaver else Rendering(context)
-        pieces, size = [], 0
-        for piece in self._template(template, origin, False).generate({RENDERING: rendering}):
-            pieces.append(piece)
-            size += len(piece)
-            within_limit(size)
-        return "".join(pieces)
+        token = _WEAVER.set(weaver)
+        try:
+            return _joined(self._template(template, origin, False).generate({RENDERING: Rendering(context, weaver)}))
+        finally:
+            _WEAVER.reset(token)
 
     def value(self, template: str, origin: Path, context: Mapping[str, Any]) -> Any:
         expression = TemplateExpression(self._template(template, origin, True), undefined_to_none=False)
@@ -139,15 +150,23 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.getattr(obj, argument)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, Macro):
+            context[RENDERING].count(CALL_STEPS)
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
+        if isinstance(method, BuiltinMethodType) and method.__name__ in METHOD_SIZES:
+            own = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
+            check(METHOD_SIZES[method.__name__], method.__self__, *args, **own)
         return NULL if function is NULL else super().call(context, function, *args, **kwargs)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         return unknown(lambda: Problem(f"a template may not use `{attribute}`"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+" and isinstance(left, str | list) and isinstance(right, str | list):
-            within_limit(len(left) + len(right))
-        elif operator != "+" and isinstance(left, int) and isinstance(right, int):
+        if operator == "+" and isinstance(left, str | list | tuple) and isinstance(right, str | list | tuple):
+            within_limit((len(left) + len(right)) * (1 if isinstance(left, str) else VALUE_SIZE))
+        elif operator == "%" and isinstance(left, str):
+            check(FILTER_SIZES["format"], left, *(right if isinstance(right, tuple) else [right]))
+        elif operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _LARGEST_NUMBER:
                 raise Problem("the template calculates too large a number")

@@ -37,6 +37,16 @@ class Code(str):
     __slots__ = ()
 
 
+class Block(str):
+    """What a macro or a block wrote in a script. It reads as any text, and remembers where its values are."""
+
+    _marked: str  # the underscore hides it from templates
+
+
+class _BlockAsCode(Block, Code):
+    """The block's own text is code; the values in it are still values."""
+
+
 class Script(NamedTuple):
     code: str  # refers to an unexported shell variable for each of `values`
     values: tuple[str, ...]
@@ -73,20 +83,43 @@ class Weaver:
 
     def __init__(self) -> None:
         self._values: list[str] = []
-        # Unguessable, so that no value can pose as a placeholder; digits survive filters such as `upper`.
-        self._secret = ""
+        self._secret = ""  # unguessable, so that no value can pose as a placeholder
+        self._has_blocks = False
 
     def mark(self, text: str) -> str:
         if isinstance(text, Code):
-            return text
-        self._values.append(self.expand(text))
+            return self.marked(text)
+        self._values.append(str(text))
         self._secret = self._secret or f"{int.from_bytes(os.urandom(12)):029}"
         return f"{HOLE}{self._secret}{len(self._values) - 1}{HOLE}"
 
-    def expand(self, text: str) -> str:
-        """`text`, which a macro or a `set` block may have made, with the values for its placeholders."""
-        pieces, values = self._split(text)
-        return "".join(piece + value for piece, value in zip(pieces, [*values, ""], strict=True))
+    @staticmethod
+    def marked(text: str) -> str:
+        """With placeholders again, for a block that goes into the script as it stands."""
+        return text._marked if isinstance(text, Block) else text
+
+    def block(self, marked: str) -> str:
+        """Placeholders never reach an expression: it gets the text that they stand for."""
+        pieces, values = self._split(marked)
+        if not values:
+            return marked
+        self._has_blocks = True
+        block = Block("".join(piece + value for piece, value in zip(pieces, [*values, ""], strict=True)))
+        block._marked = marked
+        return block
+
+    def code(self, text: str, given: bool) -> Code:
+        """`given` says that the text cannot have been made from a block, whose values would turn into code."""
+        if isinstance(text, Block):
+            code = _BlockAsCode(text)
+            code._marked = text._marked
+            return code
+        if self._has_blocks and not given:
+            raise TemplateError(
+                "`shell` was given text that may be made from a macro or a block, and cannot tell its values from code",
+                "Give `shell` the macro or the block as it is, or a name such as `vars.x`.",
+            )
+        return Code(text)
 
     def finish(self, rendered: str) -> Script:
         pieces, values = self._split(rendered)
@@ -103,21 +136,10 @@ class Weaver:
         first, *rest = text.split(HOLE + self._secret)
         pieces, values = [first], []
         for part in rest:
-            index, closed, piece = part.partition(HOLE)
-            if not (closed and index.isdecimal() and int(index) < len(self._values)):
-                raise _mangled()
+            index, _, piece = part.partition(HOLE)
             values.append(self._values[int(index)])
             pieces.append(piece)
-        if any(self._secret in piece for piece in pieces):
-            raise _mangled()
         return pieces, values
-
-
-def _mangled() -> TemplateError:
-    return TemplateError(
-        "in a script, a filter cannot rewrite the text of a macro or block that holds values",
-        "Apply the filter to the values themselves, or build the text with `~`.",
-    )
 
 
 def _weave(text: str, values: list[str]) -> Script:

@@ -21,6 +21,8 @@ FILES = [
     ("varz: {}" + ONE, "varz", "Did you mean `vars`?"),
     ("cli: claude" + ONE, "cli", "under `defaults`"),
     ("stages:\n\ta: {run: x}", "\ta", "tabs"),
+    ("```yaml" + ONE, "```", "Markdown fence"),
+    ("stages:\n  a:\n    run:\xa0x\n    cwd: y", "", "no-break space"),
     ("stages:\n  a:\n    run: echo a: b", ": b", "needs quotes"),
     ("stages:\n  a:\n    run: {{ env.X }}", "{{ env", "needs quotes"),
     ("stages:\n  a:\n    run: {{ env.X }} --all", "{{ env", "Put the whole value in quotes"),

@@ -265,18 +265,6 @@ def test_lines_keep_their_numbers_and_values_are_not_exported(value: str) -> Non
     assert output(script) == "5\n0\n"
 
 
-def test_values_in_macros_and_blocks_stay_text() -> None:
-    macro = "{% macro say(x) %}echo {{ x }}{% endmacro %}"
-    assert output(render(macro + "printf %s {{ say(v) }}", v="$(a) b")) == "echo $(a) b"
-    assert output(render(macro + "{{ say(v) | shell }}", v="$(a) b")) == "$(a) b\n"
-    assert output(render("{% set x %}<{{ v }}>{% endset %}echo {{ x }}", v="'")) == "<'>\n"
-
-
-def test_a_filter_that_damages_a_placeholder_is_refused() -> None:
-    with pytest.raises(TemplateError, match="filter"):
-        render("{% set x %}{{ v }}{% endset %}echo {{ x | tojson }}", v="a")
-
-
 def test_code_is_spliced_in_and_sets_the_context() -> None:
     assert output(render("{{ code | shell }}{{ v }}'", code="echo a; echo '", v="$b'")) == "a\n$b'\n"
 

@@ -21,6 +21,22 @@ CONTEXT: dict[str, Any] = {
     "previous": None,
     "__file__": lambda text: f"/files/{len(text)}",
 }
+HUGE = [
+    "'a' | center(10**8)",
+    "'a' | indent(10**8)",
+    "'%99999999s' | format('a')",
+    "'%*s' % (10**8, 'a')",
+    "'{:>99999999}'.format('a')",
+    "'{:>{}}'.format('a', 10**8)",
+    "'a'.ljust(10**8)",
+    "'a'.zfill(10**8)",
+    "('a' * 10**4) | replace('a', 'b' * 10**4)",
+    "('a' * 10**4).join('b' * 10**4)",
+    "[1] | batch(10**8, 0)",
+    "[1] | slice(10**8)",
+    "[1] | tojson(indent=10**8)",
+    "1.5 | round(10**8, 'ceil')",
+]
 templates = Templates()
 
 
@@ -65,6 +81,10 @@ def test_plain_paths_mean_the_same_with_and_without_jinja(expression: str, expec
         ("{{ 'a\\r\\n\\nb\\n' | lines }} {{ vars.items | file }}", '["a", "b"] /files/15'),
         ("{{ stages.values() | select | map(attribute='ok', default=0) }}", "[0, true, false]"),
         ("${#a[@]} {#anchor} {# note #}{{ (1) }} ${#}", "${#a[@]} {#anchor} 1 ${#}"),
+        (
+            "{{ '%03d' % 7 }} {{ 7 % 4 }} {{ '{:>2}'.format(1) }} {{ 'a' | replace('a', 'b') | center(3) }}",
+            "007 3  1  b ",
+        ),
         ("{% raw %}{{.Id}} a.b-c{% endraw %} {{ 'a.b-c' }}", "{{.Id}} a.b-c a.b-c"),
     ],
 )
@@ -106,6 +126,15 @@ def test_values_conditions_and_items() -> None:
         ("{{ __file__('x') }}", "not known here"),
         ("{{ vars.items.append(1) }}", "may not use `append`"),
         ("{{ 'a' * 10**10 }}", "limit of 64 MiB"),
+        *((f"{{% set unused = {each} %}}", "limit of 64 MiB") for each in HUGE),
+        ("{% set x %}{% for n in range(99) %}{{ 'a' * 10**6 }}{% endfor %}{% endset %}", "limit of 64 MiB"),
+        ("{{ range(10**30) }}", "limit of 100,000"),
+        ("{{ '{0.__class__}'.format(1) }}", "may not use `__class__`"),
+        ("{{ '' | attr('__class__') }}", "may not use `__class__`"),
+        ("{{ [''] | map(attribute='__class__') }}", "may not use `__class__`"),
+        ("{{ (range).__globals__ | trim }}", "may not use `__globals__`"),
+        ("{{ dict.mro() }}", "may not use `mro`"),
+        ("{{ ([1] | select).gi_frame }}", "may not use `gi_frame`"),
         ("{{ 9 ** (9 ** 9) }}", "too large a number"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "loops turn"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
@@ -133,6 +162,14 @@ class Lazy(Mapping[str, Any]):
         return len(self.given)
 
 
+def test_includes_that_multiply_are_counted(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("loomfile.spec.limits.TEMPLATE_STEPS", 1000)
+    for n in range(5):
+        (tmp_path / str(n)).write_text(f"{{% include '{n + 1}' %}}" * 4 * (n < 4))
+    with pytest.raises(TemplateError, match="loops turn"):
+        Templates(tmp_path / "loom.yaml").text("{% include '0' %}", {})
+
+
 def test_only_the_names_used_are_fetched(tmp_path: Path) -> None:
     (tmp_path / "part.md").write_text("{{ stages.a.text }}{{ n }}")
     stage = Lazy(text="t", diff="slow")
@@ -150,6 +187,13 @@ def test_only_the_names_used_are_fetched(tmp_path: Path) -> None:
         "printf %s {{ 'a\\'; $(b) \"c' }}",
         "{% set x %}{{ vars.evil }}{% endset %}printf %s '{{ x }}'",
         "{{ 'printf %s' | shell }} {{ vars.evil }}",
+        "{% macro say(x) %}printf %s {{ x }}{% endmacro %}{{ say(vars.evil) | shell }}",
+        "{% macro say() %}printf %s {{ caller() }}{% endmacro %}{% call say() %}{{ vars.evil }}{% endcall %}",
+        "{% for x in [vars.evil] recursive %}printf %s {{ x }}{% endfor %}",
+        "{% filter shell %}printf %s {{ vars.evil }}{% endfilter %}",
+        "printf %s {% filter trim %} {{ vars.evil }} {% endfilter %}",
+        "printf %s {% filter replace('x', vars.evil) %}x{% endfilter %}",
+        "{% set x %} {{ vars.evil }} {% endset %}{{ vars.nope | default('printf') | shell }} %s {{ x | trim }}",
     ],
 )
 def test_a_value_in_a_script_stays_text(tmp_path: Path, template: str) -> None:
@@ -170,6 +214,36 @@ def test_in_a_script_file_gets_the_values_of_a_block(template: str) -> None:
     written: list[str] = []
     templates.script(template, {"vars": {"x": "it's"}, "__file__": lambda text: written.append(text) or "/file"})
     assert written == ["a it's"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "{{ x | length }}",
+        "{{ m() | upper }}",
+        "{{ x | tojson }}",
+        "{{ x == '<' ~ vars.evil }}",
+        "{{ '$(b)' in m() }}",
+        "{{ x is lower }}",
+        "{{ x[1:4] }}",
+        "{{ x.split(';') }}",
+        "{{ [x, m()] | unique | list }}",
+        "{{ x | shell | length }}",
+        "{% filter length %}{{ m() }}{% endfilter %}",
+        "{% set n | length %}{{ x }}{% endset %}{{ n }}",
+    ],
+)
+def test_a_block_reads_the_same_in_a_script_as_anywhere(use: str) -> None:
+    template = "{% set x %}<{{ vars.evil }}{% endset %}{% macro m() %}{{ x }}{% endmacro %}" + use
+    assert templates.script(template, CONTEXT).values == (templates.text(template, CONTEXT),)
+
+
+@pytest.mark.parametrize(
+    "use", ["{{ x | trim | shell }}", "{{ (x ~ ';') | shell }}", "{% filter trim | shell %}{{ x }}{% endfilter %}"]
+)
+def test_the_values_of_a_rewritten_block_never_become_code(use: str) -> None:
+    with pytest.raises(TemplateError, match="cannot tell its values from code"):
+        templates.script("{% set x %}echo {{ vars.evil }} {% endset %}" + use, CONTEXT)
 
 
 @pytest.mark.parametrize("value", [[{"z": "no", "a": "3.10", "é": "two\nlines 😀"}], "010", "text", None, {}])

@@ -1,0 +1,148 @@
+"""Input that is odd but honest gives the right result, or a message that names the cause."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e.project import LOOM, PATIENCE
+from tests.e2e.test_repositories import sh
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="macOS allows neither such names nor a cap on memory")
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+def test_lfs_files_are_whole_in_stages_and_the_checkout_and_pointers_on_a_branch(project):
+    sh(project, "git lfs install; git lfs track '*.big'; echo one > a.big; git add -A; git commit -qm big")
+    project.write("mine.big", "mine\n")
+    project.pipeline("""
+        stages:
+          edit: {run: echo two >> a.big}
+          add: {run: printf 'new\\n' > b.big}
+          see: {needs: [edit, add], run: cat a.big b.big mine.big}
+    """)
+    assert project.loom("up").stdout == "one\ntwo\nnew\nmine\n"
+    project.loom("apply", "--branch", "result")
+    assert project.git("show", "result:b.big").startswith("version https://git-lfs")
+    project.loom("apply")
+    assert (project.read("a.big"), project.read("b.big")) == ("one\ntwo\n", "new\n")
+    project.loom("check")
+
+
+@linux
+def test_names_that_are_not_utf8_pass_through_every_command(project):
+    old, new = os.fsdecode(b"caf\xe9 old"), os.fsdecode(b"d\xff/n\xe9w")
+    project.write(old, "old\n")
+    project.commit()
+    project.pipeline(r"""
+        stages:
+          make: {run: 'echo more | tee -a caf* > /dev/null; mkdir $''d\xff''; echo new > $''d\xff/n\xe9w'''}
+          use: {needs: make, run: "cat {% for path in stages.make.files %} {{ path }}{% endfor %}"}
+    """)
+    assert project.loom("up").stdout == "old\nmore\nnew\n"
+    assert project.show("make")["files"] == [old, new]
+    assert f"+++ b/{new}" in project.loom("diff").stdout
+    for command in (["status"], ["show", "make"], ["report"]):
+        assert "make" in project.loom(*command).stdout
+    assert project.json("apply")["files"] == [old, new]
+    assert project.read(new) == "new\n"
+    assert "caf" in project.read("loom.lock")
+
+
+@linux
+@pytest.mark.xfail(reason="libyaml refuses the escape that the lock file holds for such a name", strict=False)
+def test_a_lock_that_holds_such_a_name_can_be_checked(project):
+    project.pipeline(r"""stages: {make: {run: 'touch $''caf\xe9'''}}""")
+    project.loom("up", "--apply")
+    project.loom("check")
+
+
+@pytest.mark.parametrize("fault", ["broken", "No space left on device"])
+def test_an_apply_that_fails_half_way_is_undone(project, fault):
+    sh(project, "mkdir was-folder; echo x | tee was-folder/x was-file gone z; chmod 700 z; ln -s z link")
+    sh(project, "echo 'z filter=x' > .gitattributes; git add -A; git commit -qm more; echo mine >> README.md")
+    project.pipeline("""
+        stages:
+          edit:
+            run: |
+              rm -r gone was-*; mkdir -p new/deep was-file; ln -sfn gone link
+              echo more | tee -a README.md new/deep/file was-folder was-file/x z
+    """)
+    project.loom("up")
+    listing = "find . -name .git -prune -o -name .loom -prune -o -exec ls -dF {} + | sort; git diff; ls .git"
+    before = sh(project, listing)
+    sh(project, f"git config filter.x.clean cat; git config filter.x.smudge 'echo {fault} >&2; false'")
+    project.git("config", "filter.x.required", "true")
+
+    assert fault in project.loom("apply", code=1).stderr
+    assert sh(project, listing) == before
+
+    project.git("config", "filter.x.smudge", "cat")
+    project.loom("apply")
+    assert project.read("README.md") == "hello\nmine\nmore\n"
+    assert not list(project.root.glob(".git/loom-apply-*"))
+
+
+def capped(project, *arguments):
+    command = ["bash", "-c", 'ulimit -v 1000000 -t 20; exec "$@"', "bash", LOOM, *arguments]
+    done = subprocess.run(command, cwd=project.root, env=project.env, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode in (1, 2) and "Traceback" not in done.stderr, done.stderr
+    return done.stderr
+
+
+ALIASES = "x-0: &a0 x\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(12))
+FILES = {
+    "limit of 8 MiB": "stages: {a: {cli: claude, prompt_file: /dev/zero}}",
+    "nested more than 100": "a: " + "[" * 100_000,
+    "aliases expanded": ALIASES,
+    "nested more than 20": "stages: {a: {uses: 0.yaml}}",
+}
+
+
+@linux
+@pytest.mark.parametrize("words", FILES)
+def test_a_file_past_a_limit_is_refused_in_little_memory(folder, words):
+    for n in range(30):
+        folder.write(f"{n}.yaml", f"stages: {{a: {{uses: {n + 1}.yaml}}}}")
+    folder.write("loom.yaml", FILES[words])
+    assert words in capped(folder, "validate")
+
+
+@linux
+def test_a_template_past_a_limit_is_refused_in_little_memory(folder):
+    folder.pipeline("""
+        stages:
+          items: {for_each: "[1] * 200000", run: "true"}
+          repeat: {run: "echo {{ 'x' * 10**9 }}"}
+          pad: {run: "echo {{ 'x' | center(10**10) }}"}
+          power: {run: "echo {{ 9 ** (9 ** 9) }}"}
+          range: {run: "echo {{ range(10**10) | list }}"}
+          loops: {run: "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"}
+          values: {run: "echo {% for n in range(99999) %}{{ 'x' * 10**6 }}{% endfor %}"}
+    """)
+    said = capped(folder, "up")
+    assert set(folder.statuses().values()) == {"failed"}
+    assert "MemoryError" not in said
+    for words in ("200,000 items", "limit of 64 MiB", "too large a number", "100,000 numbers", "loops turn"):
+        assert words in said
+
+
+def test_the_redirector_of_hatch_and_pdm_leads_to_the_worktree(project):
+    editables = pytest.importorskip("editables")
+    project.write("src/pkg/__init__.py", "WHERE = 'checkout'\n")
+    venv = project.home / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    site = next(venv.glob("lib/*/site-packages"))
+    shutil.copytree(os.path.dirname(editables.__file__), site / "editables")
+    install = editables.EditableProject("pkg", project.root)
+    install.map("pkg", "src/pkg")
+    for name, text in install.files():
+        (site / name).write_text(text)
+    project.pipeline(f"""
+        stages:
+          edit: {{run: "echo 'WHERE = 42' > src/pkg/__init__.py"}}
+          test: {{needs: edit, run: "{venv}/bin/python -Bc 'import pkg; print(pkg.WHERE)'"}}
+    """)
+    assert project.loom("up").stdout == "42\n"
