@@ -14,14 +14,16 @@ from pathlib import Path
 
 from loomfile.model.digest import digest
 from loomfile.model.files import Files
+from loomfile.state.registry import user_folder
 from loomfile.workspace.folders import remove
+from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.worktree import Provisions, Worktree
+from loomfile.workspace.slot import read_state
+from loomfile.workspace.worktree import Worktree
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("XDG_CACHE_HOME", "")
-    return ((Path(chosen) if os.path.isabs(chosen) else Path.home() / ".cache") / "loom" / "worktrees").resolve()
+    return (user_folder("XDG_CACHE_HOME", ".cache") / "worktrees").resolve()
 
 
 class Pool:
@@ -46,7 +48,7 @@ class Pool:
         mine = sorted(self._mine, key=lambda slot: self._mine[slot].holds != files)
         for slots in (preferred, mine):
             yield from filter(None, map(self._acquire, slots))
-        others = sorted(self._slots(), key=lambda slot: Worktree.setup_in(slot) != provisions.setup)
+        others = sorted(self._slots(), key=lambda slot: read_state(slot).get("setup") != provisions.setup)
         yield from filter(None, map(self._acquire, others))
         yield from filter(None, (self._acquire(self.folder / str(number)) for number in count(1)))
 
@@ -62,7 +64,7 @@ class Pool:
         return Worktree(self.repo, Path(root).parent, None)
 
     def kept(self) -> list[str]:
-        return [path for worktree in self._mine.values() for path in worktree.kept]
+        return [path for worktree in self._mine.values() for path in worktree.slot.kept]
 
     def release_claims(self, within: Path, keep: Collection[Path]) -> None:
         for slot in self._slots():
@@ -73,7 +75,7 @@ class Pool:
         removed = 0
         for slot in self._slots():
             if (worktree := self._acquire(slot)) and worktree.root.exists():
-                worktree.remove()
+                worktree.slot.remove()
                 removed += 1
         return removed
 

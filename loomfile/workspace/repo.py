@@ -1,7 +1,6 @@
 """The object store behind both kinds of workspace: snapshots, their differences, and their merges."""
 
 import os
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Artifact, Change, Files
 from loomfile.workspace.git import Git, GitError, nul_joined
+from loomfile.workspace.version import OLDEST_GIT, git_version
 
 # With a fixed author and date, the same files and ancestry give the same snapshot in every run.
 SNAPSHOT_AUTHOR = {
@@ -81,9 +81,9 @@ class Repo:
         )
 
     def require_merge_tree(self) -> None:
-        version = self.git("version")
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 38):
-            raise UsageError(f"worktrees need git 2.38 or later, and this is {version}", "Upgrade git.")
+        if (version := git_version()) < OLDEST_GIT:
+            found = ".".join(map(str, version))
+            raise UsageError(f"worktrees need git 2.38 or later, and this is git version {found}", "Upgrade git.")
 
     @cached_property
     def worktree_options(self) -> tuple[str, ...]:

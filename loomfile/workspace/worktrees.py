@@ -8,9 +8,10 @@ from loomfile.model.files import Change, Files
 from loomfile.workspace import submodules
 from loomfile.workspace.base import Workspace, digest_files
 from loomfile.workspace.pool import Pool
+from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo, extend
 from loomfile.workspace.scan import ignored_paths, is_among, is_looms_own, snapshot_checkout, untracked_matching
-from loomfile.workspace.worktree import Provisions, Worktree
+from loomfile.workspace.worktree import Worktree
 
 # Tools make these again for themselves, so a stage that lacks one has not failed for it.
 CACHES = ("__pycache__/", "_cache/", ".cache/", ".idea/", ".vscode/", ".hypothesis/", ".egg-info/")
