@@ -20,6 +20,7 @@ from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status
 from loomfile.model.usage import Usage
 from loomfile.reuse.selection import Mode
+from loomfile.spec.limits import ITEMS
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars
 
@@ -158,9 +159,18 @@ def _inner_scope(visit: Visit) -> Scope:
     return scope._replace(names=names, env={**outer.env, **env, **own.env}, outer=None)
 
 
+def _count(visit: Visit, items: int) -> None:
+    run, path = visit.run, visit.node.path
+    total = run.item_totals[path] + items - run.list_sizes[visit.name]  # a later round replaces the earlier one's
+    if total > ITEMS:
+        raise TemplateError(f"`for_each` has {total:,} items over all the items around it; the limit is {ITEMS:,}")
+    run.item_totals[path], run.list_sizes[visit.name] = total, items
+
+
 async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     run, flow = visit.run, visit.flow
     items = visit.node.source.templates.items(visit.node.stage.for_each, visit.context)
+    _count(visit, len(items))
     visit.inputs = visit.inputs._replace(
         needs=tuple(
             handoffs.less_the_list(run.line.blobs, need, items)

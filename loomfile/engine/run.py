@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -132,6 +132,8 @@ class Run:
         self.versions: dict[str, str | None] = {}
         self.input_folders: dict[str, Path] = {}
         self.ports: set[int] = set()
+        self.list_sizes = Counter[str]()  # of each fan-out
+        self.item_totals = Counter[str]()  # of each `for_each` in the file, which fans out once per item around it
         self._said: set[tuple[str, str | None]] = set()
 
     def mask_secrets(self, env: Mapping[str, str]) -> None:

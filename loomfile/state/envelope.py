@@ -25,11 +25,15 @@ def front_matter(result: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     }
 
 
+class _Dumper(yaml.CSafeDumper):
+    """YAML cannot hold a file name that is not UTF-8, so its odd bytes are spelled out."""
+
+
+_Dumper.add_representer(str, lambda dumper, text: dumper.represent_str(text.encode(errors="backslashreplace").decode()))
+
+
 def dump_yaml(data: object) -> str:
-    try:
-        return yaml.dump(data, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True, width=10_000)
-    except UnicodeEncodeError:  # libyaml cannot escape a name that is not UTF-8
-        return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=10_000)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
 
 
 def envelope(result: Mapping[str, Any], blobs: Blobs, prefix: str) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import editables
 import pytest
 
 from tests.e2e.project import LOOM, PATIENCE
@@ -52,7 +53,6 @@ def test_names_that_are_not_utf8_pass_through_every_command(project):
 
 
 @linux
-@pytest.mark.xfail(reason="libyaml refuses the escape that the lock file holds for such a name", strict=False)
 def test_a_lock_that_holds_such_a_name_can_be_checked(project):
     project.pipeline(r"""stages: {make: {run: 'touch $''caf\xe9'''}}""")
     project.loom("up", "--apply")
@@ -129,8 +129,19 @@ def test_a_template_past_a_limit_is_refused_in_little_memory(folder):
         assert words in said
 
 
+def test_fan_outs_within_a_fan_out_share_one_limit(folder):
+    folder.pipeline("""
+        stages:
+          outer:
+            for_each: [2, 99999]
+            parallel: 1
+            stages:
+              inner: {for_each: "range(item) | list", run: "true"}
+    """)
+    assert "100,001 items over all the items around it" in folder.loom("up", code=1).stderr
+
+
 def test_the_redirector_of_hatch_and_pdm_leads_to_the_worktree(project):
-    editables = pytest.importorskip("editables")
     project.write("src/pkg/__init__.py", "WHERE = 'checkout'\n")
     venv = project.home / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
