@@ -42,7 +42,7 @@ test-browser: $(BIN)/pytest
 	$(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/pip install --quiet --disable-pip-version-check dvc go-task-bin
 
-bench: .venv/peers/bin/dvc
+bench: $(BIN)/pytest .venv/peers/bin/dvc
 	PATH="$$PATH:$(CURDIR)/.venv/peers/bin" $(BIN)/python bench/run.py $(PARTS)
 
 soak: $(BIN)/pytest

@@ -15,7 +15,9 @@ import time
 from pathlib import Path
 
 import psutil
+import trio
 from projects import chain, fan_out, repository, write_loom, write_peers
+from servers import mcp_times, page_times
 from tabulate import tabulate
 
 LOOM = str(Path(sys.executable).with_name("loom"))
@@ -197,6 +199,10 @@ class Bench:
             stages = chain(size, source=False) | {"edit": {"needs": f"s{size - 1}", "run": "echo x > made"}}
             folder = repository(write_loom(self.top / f"other-{size}", stages), size * 2)
             loom(folder, "up", times=1)
+            for work, seconds in trio.run(mcp_times, LOOM, folder, dict(os.environ)).items():
+                self.row(f"MCP {work}, {size:,} stages", seconds)
+            for work, seconds in page_times(LOOM, folder).items():
+                self.row(f"Page: {work}, {size:,} stages", seconds)
             exported, page = str(self.top / f"run-{size}.loom"), str(self.top / "report.html")
             commands = [("plan",), ("status",), ("show", "edit"), ("logs",), ("diff",), ("history",), ("graph",)]
             commands += [("report",), ("report", "--html", page), ("export", exported), ("apply",), ("check",)]
