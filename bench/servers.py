@@ -7,6 +7,8 @@ import urllib.request
 
 from mcp import Client, StdioServerParameters
 
+from loomfile.web.overview import stage_id
+
 TIMES = 5
 
 
@@ -28,7 +30,9 @@ def page_times(loom, folder):
     """First requests, which no cache has seen."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     began = time.perf_counter()
-    with subprocess.Popen([loom, "ui", "--json"], cwd=folder, stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(
+        [loom, "ui", "--json"], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as server:
         try:
             address = json.loads(server.stdout.readline())["url"]
             taken = {"start-up": time.perf_counter() - began}
@@ -42,7 +46,7 @@ def page_times(loom, folder):
 
             run = get("the list of runs", "runs")["here"]
             get("a run", f"run?run={run}")
-            get("a stage", f"stage?run={run}&stage=edit")
+            get("a stage", f"stage?run={run}&stage={stage_id('edit')}")
         finally:
             server.terminate()
     return taken
