@@ -8,6 +8,7 @@ this way it costs a stray quote. Arithmetic does evaluate text, and so takes onl
 import os
 import re
 import shlex
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -142,12 +143,18 @@ class Weaver:
         return pieces, values
 
 
-def _weave(text: str, values: list[str]) -> Script:
+@lru_cache(maxsize=32)  # the items of a fan-out share their script
+def _read(text: str) -> CommandReader:
     reader = CommandReader(text)
     try:
         reader.commands()
     except RecursionError:
         raise TemplateError("the script nests quotes or brackets too deeply") from None
+    return reader
+
+
+def _weave(text: str, values: list[str]) -> Script:
+    reader = _read(text)
     indexes: dict[str, int] = {}
     references, written = [], []
     for slot, value in zip(sorted(reader.slots, key=lambda slot: slot.at), values, strict=True):

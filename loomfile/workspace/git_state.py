@@ -8,9 +8,7 @@ from loomfile.model.files import Files
 from loomfile.workspace.base import Say
 from loomfile.workspace.git import nul_joined
 from loomfile.workspace.repo import SUBMODULE, set_entries
-from loomfile.workspace.scan import (
-    is_gone,
-)
+from loomfile.workspace.scan import is_gone
 from loomfile.workspace.slot import Slot
 
 UNBORN = "refs/worktree/unborn"

@@ -15,6 +15,7 @@ from loomfile.workspace.repo import Repo
 LOOMS_OWN = re.compile(r"(^|/)(\.loom/|([^/]*\.)?loom\.lock$)")
 MAX_UNTRACKED_FILES = 100_000
 MAX_UNTRACKED_BYTES = 2 << 30
+LARGE_INDEX_BYTES = 200_000  # from some 2,500 files on, two walks side by side repay the second process
 
 
 def is_looms_own(path: str) -> bool:
@@ -28,7 +29,16 @@ def is_among(path: str, paths: Collection[str]) -> bool:
 
 def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
     """Files that differ from the index, and paths that are not in it."""
-    entries = git.fields("ls-files", "-z", "-t", "--modified", "--others", *options)
+    listing = ("ls-files", "-z", "-t", *options)
+    index = Path(git.env["GIT_INDEX_FILE"])
+    if index.exists() and index.stat().st_size > LARGE_INDEX_BYTES:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as beside:
+            others = beside.submit(git.fields, *listing, "--others")
+            entries = git.fields(*listing, "--modified") + others.result()
+    else:
+        entries = git.fields(*listing, "--modified", "--others")
     changed = dict.fromkeys(entry[2:] for entry in entries if entry[0] != "?")
     return list(changed), [entry[2:] for entry in entries if entry[0] == "?"]
 

@@ -11,9 +11,7 @@ from loomfile.model.files import Files
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import Git
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.scan import (
-    is_among,
-)
+from loomfile.workspace.scan import is_among
 
 # The rest of a worktree's git folder is what some stage left: a lock, half a merge, a sparse pattern.
 GIT_DIR_ESSENTIALS = frozenset({"HEAD", "commondir", "gitdir", "index", "reftable", "refs", "logs", "modules"})

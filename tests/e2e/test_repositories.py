@@ -202,3 +202,12 @@ def test_a_git_that_is_too_old_is_named(project):
     project.write("../bin/git", old).chmod(0o755)
     project.pipeline(EDIT)
     assert "git 2.38 or later" in project.loom("up", code=2).stderr
+
+
+def test_every_kind_of_change_is_seen_in_a_large_repository(project):
+    sh(project, "mkdir many; cd many; touch $(seq -f 'a-file-with-quite-a-long-name-%g' 3000) ../gone")
+    project.commit()
+    project.write("untracked", "mine\n")
+    project.pipeline("stages: {edit: {run: 'rm gone; echo more >> README.md; mkdir new; cp untracked new/file'}}")
+    project.loom("up")
+    assert project.show("edit")["files"] == ["README.md", "gone", "new/file"]
