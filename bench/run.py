@@ -15,9 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
-import trio
 from projects import chain, fan_out, repository, write_loom, write_peers
-from servers import mcp_times, page_times
 from tabulate import tabulate
 
 LOOM = str(Path(sys.executable).with_name("loom"))
@@ -195,6 +193,10 @@ class Bench:
         config.unlink()
 
     def other_commands(self):
+        # Not sooner: a child's peak memory starts from its parent's, and these would raise that above loom's.
+        import trio
+        from servers import mcp_times, page_times
+
         for size in (10, 1000):
             stages = chain(size, source=False) | {"edit": {"needs": f"s{size - 1}", "run": "echo x > made"}}
             folder = repository(write_loom(self.top / f"other-{size}", stages), size * 2)
