@@ -15,7 +15,7 @@ from loomfile.workspace.repo import Repo
 LOOMS_OWN = re.compile(r"(^|/)(\.loom/|([^/]*\.)?loom\.lock$)")
 MAX_UNTRACKED_FILES = 100_000
 MAX_UNTRACKED_BYTES = 2 << 30
-LARGE_INDEX_BYTES = 200_000  # from some 2,500 files on, two walks side by side repay the second process
+LARGE_INDEX_BYTES = 200_000  # some 2,500 files; a small repository is spared the second git process
 
 
 def is_looms_own(path: str) -> bool:
