@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ACTIONLINT ?= actionlint
 
-.PHONY: test lint lint-workflows demo test-agents test-browser bench soak schema
+.PHONY: test lint lint-workflows demo test-agents test-browser test-cluster bench soak schema
 
 $(BIN)/loom: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "loom needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -31,6 +31,10 @@ demo: $(BIN)/loom
 # Installs pinned copies of the real agent CLIs, and runs them against a scripted model. Linux only.
 test-agents: $(BIN)/pytest
 	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/real_clis
+
+# A Ray head and two workers, in the same loopback-only network as the real CLIs. Linux only.
+test-cluster: $(BIN)/pytest
+	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/cluster
 
 # Needs Chromium or Chrome on PATH, or its path in $CHROMIUM.
 test-browser: $(BIN)/pytest

@@ -1,7 +1,6 @@
 """Google's Gemini CLI, as of 0.72.0."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import ClassVar
@@ -47,7 +46,9 @@ class Gemini(Builtin):
     }
 
     def launch(self, call: Call) -> Launch:
-        own_policies = Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini", "policies")
+        own_policies = Path(
+            call.homes.get("GEMINI_CLI_HOME") or call.homes.get("HOME") or Path.home(), ".gemini/policies"
+        )
         argv = [
             self.executable,
             *call.flags,

@@ -2,19 +2,21 @@
 
 import os
 import uuid
+from functools import partial
 from typing import Any, NamedTuple
 
 from loomfile.agents.adapter import Call
-from loomfile.engine import handoffs, prompts
+from loomfile.engine import handoffs, placing, prompts
 from loomfile.engine.clis import Cli
 from loomfile.engine.handoffs import AUTOMATIC_LIMIT
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import Command, Spot, perform
+from loomfile.engine.works import Spot, perform
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.status import Reason
 from loomfile.model.work import Work
 from loomfile.reuse.recall import Wanted
+from loomfile.sites.base import Command, Site
 from loomfile.spec.settings import Choice
 from loomfile.state.mailbox import Mailbox
 
@@ -37,6 +39,7 @@ class Caller:
         self.choices = own.choices_of_cli
         self.clis = [Cli(run.pipeline, visit.node.source, choice.cli, visit.context) for choice in self.choices]
         self.index = 0
+        self._version: str | None = None
         for cli, choice in zip(self.clis, self.choices, strict=True):
             for key, objection in cli.adapter.objections(self.asked_of(choice)):
                 raise TemplateError(f"`{key}` with {cli.name}: {objection}")
@@ -67,18 +70,14 @@ class Caller:
         visit.require_go_ahead(request.why)
         if run.dry or self.scripted:
             return await self._call(wanted, request, resume=False)
-        env = {**run.env, **visit.env}
-        while not self.cli.locate(env):
-            if not self.fall_back(self.cli.missing()):
-                raise self.cli.missing()
-        self._mind_budget()
-        place = await visit.place(earlier.place if earlier else "", self.cli.name)
-        if self.cli.name not in run.versions:
-            run.versions[self.cli.name] = await self.cli.version(env)
+        site = await self._site_with_cli(earlier)
+        if (which := (self.cli.name, *site.where)) not in run.versions:
+            run.versions[which] = await self.cli.version(partial(site.ask, env=placing.variables(run, site, visit.env)))
+        self._version = run.versions[which]
         resume = bool(earlier and earlier.conversation and earlier.cli == self.cli.name)
-        if earlier and resume and str(place.root) != earlier.place:
+        if earlier and resume and (site.where, str(site.root)) != (tuple(earlier.site), earlier.place):
             # Some CLIs would go on working in the folder where the conversation began.
-            visit.say("its worktree is in use, so a new conversation takes over from its last reply")
+            visit.say("its worktree is in use or out of reach, so a new conversation takes over from its last reply")
             resume = False
         work = await self._call(wanted, request, resume=resume)
         if work.conversation_lost:
@@ -86,6 +85,25 @@ class Caller:
             run.store.mark("retired", [work])
             work = await self._call(wanted, request, resume=False)
         return work
+
+    async def _site_with_cli(self, earlier: Work | None) -> Site:
+        """What a node has is known only once the stage is there."""
+        visit, run = self.visit, self.visit.run
+        while True:
+            executable, host = self.cli.adapter.executable, ""
+            if visit.demands or self.cli.locate({**run.env, **visit.env}):
+                self._mind_budget()
+                site = await visit.site(earlier, self.cli.name)
+                is_in_repository = os.sep in executable and not os.path.isabs(executable)
+                if (
+                    not visit.demands
+                    or is_in_repository
+                    or await site.has(executable, placing.variables(run, site, visit.env))
+                ):
+                    return site
+                host = site.host
+            if not self.fall_back(self.cli.missing(host)):
+                raise self.cli.missing(host)
 
     def _mind_budget(self) -> None:
         run = self.visit.run
@@ -135,8 +153,6 @@ class Caller:
             handoffs.inputs_folder(run, visit.inputs.needs)  # some CLIs refuse a folder that is not there yet
             # An agent may ask only if it has been told how, and only then is its sandbox opened for that.
             mailbox = Mailbox.of(spot.folder).folder if "loom ask" in f"{own.prompt} {own.system}" else None
-            if mailbox:
-                mailbox.mkdir()
             if mailbox and own.permissions == "read-only" and self.cli.reads_like:
                 run.say_once(
                     "a read-only agent cannot run `loom ask`: add `permissions: edit`; `writes` still holds", visit.name
@@ -150,14 +166,15 @@ class Caller:
                 commands=(*(script.shown.strip() for script in own.verify), *["loom ask *"] * bool(mailbox)),
                 mailbox=mailbox,
                 readable=(run.line.blobs.folder, run.line.runs / run.id / "inputs"),
-                root=spot.root,
+                root=spot.site.root,
+                homes={**spot.site.homes, **visit.env},
                 artifacts=tuple(run.workspace.globs(own.artifacts).patterns),
                 ticket=ticket,
                 repeated=bool(repeated),
                 own_files=tuple(sorted(run.workspace.own)),
                 **self.asked_of(choice),
             )
-            return self._launch(call, spot)
+            return self._launch(spot.site.here(call))
 
         work = await perform(
             visit,
@@ -169,7 +186,7 @@ class Caller:
             adapter=None if self.scripted else self.cli.reads_like,
             model=choice.model,
             fallback=str(choice) if self.index else None,
-            version=run.versions.get(self.cli.name),
+            version=self._version,
             ticket=ticket,
             schema=schema,
             parent=earlier.id if earlier else None,
@@ -181,14 +198,12 @@ class Caller:
             self._note_blind_budget(work)
         return work
 
-    def _launch(self, call: Call, spot: Spot) -> Command:
+    def _launch(self, call: Call) -> Command:
         launch = self.cli.adapter.launch(call)
         files = {name: encode(text) for name, text in {**launch.files, "prompt.md": call.prompt}.items()}
         stdin = "prompt.md" if launch.stdin == call.prompt else "stdin"
-        program = launch.argv[0]
-        if os.sep in program and not (spot.cwd / program).exists():  # ignored by git, or beside another cwd
-            program = self.cli.locate({**self.visit.run.env, **self.visit.env}) or program
-        return Command((program, *launch.argv[1:]), {stdin: encode(launch.stdin)} | files, stdin, launch.env)
+        files = {stdin: encode(launch.stdin)} | files
+        return Command(launch.argv, files, stdin, launch.env, is_cli=True, has_mailbox=call.mailbox is not None)
 
     def _prompt(self, request: Request, resume: bool) -> str:
         visit = self.visit

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from loomfile.engine import support
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import Command, Spot, perform, recall, want
+from loomfile.engine.works import Spot, lacking, perform, recall, want
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change
 from loomfile.model.status import Reason
 from loomfile.model.work import Work
+from loomfile.sites.base import Command, bash
 
 EVIDENCE_BYTES = 12_000
 CANNOT_START = (126, 127)
@@ -87,12 +87,12 @@ async def verify(visit: Visit, reply: Work) -> None:
     def command(spot: Spot) -> Command:
         files: dict[str, bytes] = {}
         lines = []
-        for number, script in enumerate(scripts, 1):
+        for number, script in enumerate(spot.site.here(scripts), 1):
             name = f"verify-{number}.sh"
             files |= script.files(spot.folder, name)
             heading = f"$ {script.shown.strip()[:1000]}"
-            lines += [f"printf '%s\\n' {shlex.quote(heading)}", shlex.join(support.bash(spot.folder / name))]
-        return Command(support.bash(spot.folder / "verify.sh"), files | {"verify.sh": encode("\n".join(lines))})
+            lines += [f"printf '%s\\n' {shlex.quote(heading)}", shlex.join(bash(spot.folder / name))]
+        return Command(bash(spot.folder / "verify.sh"), files | {"verify.sh": encode("\n".join(lines))})
 
     work, why = await recall(visit, wanted)
     if work is None:
@@ -106,12 +106,12 @@ async def verify(visit: Visit, reply: Work) -> None:
         raise StageError(work.reason, f"`verify` did not finish: {work.error}\n{said}")
     if work.exit_code in CANNOT_START:
         run.store.mark("retired", [work])  # installing what it lacks changes no key
-        hint = f"Mend the command; the agent's work is kept and will be checked again. {support.lacking(run)}"
+        hint = f"Mend the command; the agent's work is kept and will be checked again. {lacking(visit)}"
         raise StageError(Reason.VERIFY, f"`verify` could not start (exit code {work.exit_code}):\n{said}", hint.strip())
     raise Miss(
         Reason.VERIFY,
         f"`verify` failed with exit code {work.exit_code}:\n{said}",
         f"A check of your work failed with exit code {work.exit_code}. Its output:\n\n"
         + blobs.cut(work.text, EVIDENCE_BYTES),
-        support.lacking(run),
+        lacking(visit),
     )

@@ -2,24 +2,21 @@
 
 import os
 import re
-import shutil
-import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import trio
 
 from loomfile.agents.adapter import Adapter, Call
 from loomfile.agents.custom import Custom
 from loomfile.agents.registry import BUILTIN, Renamed, builtin
 from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.status import Reason
+from loomfile.sites.machine import locate
 from loomfile.spec.pipeline import Pipeline, Source
 from loomfile.spec.settings import cli_command
 
-ANSWER_SECONDS = 20
+Ask = Callable[[Sequence[str]], Awaitable[tuple[int, str] | None]]
+
 PLACEHOLDERS = {name: f"<{name}>" for name in ("prompt", "prompt_file", "model", "permissions")}
 
 
@@ -53,37 +50,26 @@ class Cli:
                 self.adapter = Renamed(self.adapter, self.command)
 
     def locate(self, env: Mapping[str, str]) -> str | None:
-        """A relative path is looked for from the pipeline's folder."""
-        executable = self.adapter.executable
-        return shutil.which(
-            str(self._folder / executable) if os.sep in executable else executable, path=env.get("PATH")
-        )
+        return locate(self.adapter.executable, self._folder, env)
 
-    def missing(self) -> StageError:
+    def missing(self, host: str = "") -> StageError:
         install = "" if self.command else f" ({self.adapter.install})"
         return StageError(
             Reason.MISSING,
-            f"`{self.adapter.executable}` is not installed, or not on PATH",
+            f"`{self.adapter.executable}` is not installed, or not on PATH{host and f', on the node {host}'}",
             f"Install it{install}, or choose another `cli` (for yourself alone, in loom.override.yaml).",
         )
 
-    async def version(self, env: Mapping[str, str]) -> str | None:
+    async def version(self, ask: Ask) -> str | None:
         """Only a built-in CLI is asked: the user's own might take `--version` for a prompt."""
         if self.command or os.path.isabs(self.adapter.executable):
             return None
-        answer = await self._ask(["--version"], env)
+        answer = await ask([self.adapter.executable, "--version"])
         found = answer and re.search(r"\d+\.\d+[\w.+-]*\w|\d+\.\d+", answer[1])
         return found.group() if found else None
 
-    async def logged_in(self, env: Mapping[str, str]) -> bool | None:
+    async def logged_in(self, ask: Ask) -> bool | None:
         """None where the CLI has no free way to tell."""
         probe = self.adapter.login_probe
-        answer = await self._ask(probe, env) if probe else None
+        answer = await ask([self.adapter.executable, *self.command[1:], *probe]) if probe else None
         return self.adapter.logged_in(*answer) if answer else None
-
-    async def _ask(self, arguments: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
-        argv = [self.locate(env) or self.adapter.executable, *self.command[1:], *arguments]
-        with trio.move_on_after(ANSWER_SECONDS), suppress(OSError):
-            done = await trio.run_process(argv, capture_stdout=True, stderr=subprocess.STDOUT, check=False, env=env)
-            return done.returncode, done.stdout.decode(errors="replace")
-        return None

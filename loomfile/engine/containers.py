@@ -137,6 +137,7 @@ def _inner_scope(visit: Visit) -> Scope:
         slot=visit.slot,
         outer=(outer, visit.node.name),
         cwd=visit.cwd,
+        runs_on=visit.runs_on,
         cache=outer.cache if own.cache is None else own.cache,
         tolerated=visit.tolerated,
         always=visit.always,

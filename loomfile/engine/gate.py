@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import trio
 
-from loomfile.engine import handoffs, support
+from loomfile.engine import handoffs
 from loomfile.engine.people import await_answer, close_ask
 from loomfile.engine.run import Forecast
 from loomfile.engine.visit import Unsettled, Visit
+from loomfile.engine.works import arrange
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change
@@ -17,6 +18,7 @@ from loomfile.model.status import Reason, Status
 from loomfile.model.work import Work
 from loomfile.reuse import keys
 from loomfile.reuse.selection import Mode, path_of
+from loomfile.sites.local import LocalSite
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
 
 
@@ -135,16 +137,17 @@ async def _folder_to_try(visit: Visit, ask_id: str) -> str:
     if run.in_place or (files.tree == run.journal.state.origin.tree and not files.artifacts):
         return str(run.workspace.repo.folder)
     try:
-        place = await visit.place()
+        site = await visit.site()
+        assert isinstance(site, LocalSite)
         try:
-            await support.arrange(run, visit.name, place, files)
+            await arrange(run, site, files)
         except StageError as error:
             visit.say(f"the folder to try it in is not fully set up: {error.message}")
         holder = run.line.ask_marker(run.id, ask_id)
         holder.touch()
-        place.claim(holder)
-        place.disturb()
-        return str(place.root / run.workspace.repo.prefix)
+        site.place.claim(holder)
+        site.place.disturb()
+        return str(site.root / run.workspace.repo.prefix)
     finally:
         visit.seat.leave()
 

@@ -4,12 +4,10 @@ The order on disk is intent, spawn, snapshot, record, done. Whatever step a cras
 engine finds the intent without its `done` and goes through the rest.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import count
-from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
@@ -19,15 +17,25 @@ from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 from loomfile.model.work import Work
-from loomfile.process.jobs import End, Job
+from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
 from loomfile.reuse.keys import differences
+from loomfile.sites.base import Site
+from loomfile.sites.local import LocalSite
+from loomfile.sites.machine import Machine
 from loomfile.state.journal import Journal
 from loomfile.state.line import Line
 from loomfile.state.store import Store
-from loomfile.workspace.base import Place, Workspace
+from loomfile.workspace.base import Workspace
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from loomfile.cluster.cluster import Cluster
+
+
+class Adopted(NamedTuple):
+    intent: Work
+    site: Site
+    recorded: trio.Event
 
 
 class Jobs:
@@ -40,7 +48,10 @@ class Jobs:
         self.workspace = workspace
         self.keeper = keeper
         self.turns = turns
-        self.adopted: dict[str, tuple[Work, trio.Event]] = {}  # by slot, while they are being followed
+        self.machine = Machine(line, workspace, keeper, journal.notice)
+        self.adopted: dict[str, Adopted] = {}  # by slot, while they are being followed
+        self.clusters: dict[str, Cluster] = {}  # by address
+        self.giving_up = False  # on processes in a cluster that cannot be reached
         self.leaving = False  # loom itself has failed: running stages go on, for the next engine to take over
         self._numbers = count(1)
         self._writers: set[str] = set()  # in place, who changed a file is known only while one stage may
@@ -65,113 +76,120 @@ class Jobs:
                 continue
             return work
 
-    async def offload(self, function: Callable[[], T]) -> T:
-        """Worktrees take a while to arrange; in place there is one folder, and looks at it must not overlap."""
-        return function() if self.workspace.mode == "in-place" else await trio.to_thread.run_sync(function)
+    def cluster(self, address: str) -> "Cluster":
+        from loomfile.cluster.cluster import Cluster
 
-    async def execute(self, intent: Work, job: Job, place: Place) -> Work:
+        if address not in self.clusters:
+            self.clusters[address] = Cluster(address, self.machine)
+        return self.clusters[address]
+
+    async def leave_clusters(self) -> None:
+        with trio.CancelScope(shield=True):
+            for cluster in self.clusters.values():
+                await cluster.link.close(in_use=bool(self.journal.state.open_jobs))
+
+    async def execute(self, intent: Work, site: Site, timeout: float | None) -> Work:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.workspace.pins.add([intent.change.before, intent.change.after])
-        place.claim(job.folder)
         self.journal.record("job", work=intent.to_json(), sync=intent.kind == "agent")
         with trio.CancelScope(shield=True):
-            await self.keeper.start(job)
-        return await self._conclude(intent, place)
+            await site.start(timeout)
+        return await self._conclude(intent, site)
 
     def adopt_open_jobs(self, nursery: trio.Nursery) -> None:
         state = self.journal.state
         for intent in [Work.from_json(state.jobs[work]) for work in sorted(state.open_jobs)]:
-            self.adopted[intent.slot] = (intent, trio.Event())
-            self.turns.seize(alone=self.workspace.mode == "in-place" and intent.may_edit and intent.kind != "shell")
-            nursery.start_soon(self._take_over, intent)
+            site: Site
+            if intent.site:
+                from loomfile.cluster.site import RemoteSite
 
-    async def _take_over(self, intent: Work) -> None:
-        place = self.workspace.resume(intent.place)
+                site = RemoteSite.resume(self.cluster(intent.site[0]), intent, giving_up=self.giving_up)
+            else:
+                site = LocalSite(self.machine, intent.stage, self.workspace.resume(intent.place))
+            self.adopted[intent.slot] = Adopted(intent, site, trio.Event())
+            self.turns.seize(alone=self.workspace.mode == "in-place" and intent.may_edit and intent.kind != "shell")
+            nursery.start_soon(self._take_over, intent, site)
+
+    async def _take_over(self, intent: Work, site: Site) -> None:
         try:
             with self.guarded():
                 if recorded := self.store.works.get(intent.id):
-                    self._done(recorded, place)
+                    await self._done(recorded, site)
                 else:
-                    await self._conclude(intent, place)
+                    await self._conclude(intent, site)
         finally:
+            site.release()
             self.turns.give_back()
-        self.adopted.pop(intent.slot)[1].set()
+        self.adopted.pop(intent.slot).recorded.set()
 
     async def settle(self, slot: str, *, stop: bool) -> None:
         """Wait until a process that was taken over is recorded."""
         if slot in self.adopted:
-            intent, recorded = self.adopted[slot]
+            intent, site, recorded = self.adopted[slot]
             try:
                 if not stop:
                     await recorded.wait()
             finally:
                 if not recorded.is_set() and not self.leaving:
                     with trio.CancelScope(shield=True):
-                        await self.keeper.stop(self.line.job(intent.id))
+                        await site.stop(intent.id)
             await recorded.wait()
 
-    async def _conclude(self, intent: Work, place: Place) -> Work:
+    async def _conclude(self, intent: Work, site: Site) -> Work:
         if intent.may_edit:
             self._writers.add(intent.id)
             self._beside_writers = dict.fromkeys(self._beside_writers, True)
         else:
             self._beside_writers[intent.id] = bool(self._writers)
         try:
-            return await self._follow(intent, place)
+            return await self._follow(intent, site)
         finally:
             self._writers.discard(intent.id)
             self._beside_writers.pop(intent.id, None)
 
-    async def _follow(self, intent: Work, place: Place) -> Work:
-        folder, follower = self.line.job(intent.id), Follower(intent, self.line, self.journal.tell)
+    async def _follow(self, intent: Work, site: Site) -> Work:
+        follower = Follower(intent, self.line, self.journal.tell)
 
         async def watch() -> None:
             await follower.until_nothing_is_to_come()
-            await self.keeper.stop(folder)
+            await site.stop(intent.id)
 
         try:
-            if (end := await self._end_at_once(folder)) is None:
+            if (end := await _end_at_once(intent, site)) is None:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(watch)
-                    end = await self.keeper.wait(folder)
+                    end = await site.wait(intent.id)
                     nursery.cancel_scope.cancel()
         except BaseException as error:
             if not self.leaving and not _has_fault(error):
                 # It may have finished just now, and then its work is kept like any other.
                 with trio.CancelScope(shield=True):
-                    await self._record(follower, await self.keeper.stop(folder), place)
+                    await self._record(follower, await site.stop(intent.id), site)
             raise
-        return await self._record(follower, end, place)
+        return await self._record(follower, end, site)
 
-    async def _end_at_once(self, folder: Path) -> End | None:
-        """A short script costs less than a task to watch it."""
-        with trio.move_on_after(LOOK_SECONDS / 2):
-            return await self.keeper.wait(folder)
-        return None
-
-    async def _record(self, follower: Follower, end: End, place: Place) -> Work:
+    async def _record(self, follower: Follower, end: End, site: Site) -> Work:
         work = follower.finish(end)
         for call in follower.denied:
             self.journal.notice(f"{work.cli} was denied: {call}", work.stage)
         with trio.CancelScope(shield=True):
-            work = await self._capture(work, place)
+            work = await self._capture(work, site)
         if follower.edits_denied and work.may_edit and not work.reason and not work.change.digest:
             hint = "Allow them with `permissions: full`, or in the CLI's own settings."
             work = work._replace(reason=Reason.DENIED, error="every edit that it tried was denied", hint=hint)
         if end.cause != "unstarted":
             self.workspace.pins.add([work.change.after])
             self.store.add(work)
-        self._done(work, place)
+        await self._done(work, site)
         return work
 
-    async def _capture(self, work: Work, place: Place) -> Work:
+    async def _capture(self, work: Work, site: Site) -> Work:
         if work.kind == "verify":
-            place.disturb()
+            await site.disturb()
             return work
-        so_far, notices = work.change, list[str]()
-        artifacts = self.workspace.globs(work.artifacts) if work.artifacts else None
+        so_far = work.change
         try:
-            change = await self.offload(partial(place.capture, so_far.after, work.stage, artifacts, notices.append))
+            change, notices = await site.capture(so_far.after, work.artifacts)
             if change.paths and self.workspace.mode == "in-place" and self._beside_writers.get(work.id):
                 notices.append(
                     "files changed while it ran beside a stage that may write; they are put down to that one"
@@ -183,16 +201,25 @@ class Jobs:
                 change = self.workspace.repeat(last.change, change)
         except StageError as error:
             return work if work.reason else work._replace(reason=error.reason, error=error.message, hint=error.hint)
-        if artifacts and not change.after.artifacts and not work.reason:
+        if work.artifacts and not change.after.artifacts and not work.reason:
             notices.append("`artifacts` matches no file")
         for notice in notices:
             self.journal.notice(notice, work.stage)
         return work._replace(change=change)
 
-    def _done(self, work: Work, place: Place) -> None:
+    async def _done(self, work: Work, site: Site) -> None:
         usage = work.usage._asdict() if work.usage != Usage() else None
         self.journal.record("done", work=work.id, stage=work.stage, kind=work.kind, seconds=work.seconds, usage=usage)
-        place.claim(None)
+        with trio.CancelScope(shield=True):
+            await site.done(work.id)
+
+
+async def _end_at_once(intent: Work, site: Site) -> End | None:
+    """A short script on this machine costs less than a task to watch it."""
+    if not intent.site:
+        with trio.move_on_after(LOOK_SECONDS / 2):
+            return await site.wait(intent.id)
+    return None
 
 
 def _has_fault(error: BaseException) -> bool:

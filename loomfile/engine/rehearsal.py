@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from loomfile.engine import support
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import Command, Spot
+from loomfile.engine.works import Spot
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.reuse.selection import path_of
+from loomfile.sites.base import Command, bash
 from loomfile.spec.rehearsal import RESOLVER, Scripted
 from loomfile.state.answers import Answer
 from loomfile.state.journal import RunState
@@ -81,7 +81,7 @@ class Rehearsal:
             text = f"{text}\n{json.dumps(reply.outputs, ensure_ascii=False)}".lstrip("\n")
         files, lines = {"reply": encode(text)}, []
         for number, (name, content) in enumerate(reply.files.items()):
-            path = spot.root / visit.run.workspace.repo.prefix / name
+            path = spot.site.root / visit.run.workspace.repo.prefix / name
             if content is None:
                 lines.append(shlex.join(("rm", "-rf", str(path))))
                 continue
@@ -96,4 +96,4 @@ class Rehearsal:
             said = reply.fail if isinstance(reply.fail, str) else "it fails in this rehearsal"
             lines.append(f"printf '%s\\n' {shlex.quote(said)} >&2; exit 1")
         files["script.sh"] = encode("\n".join(lines))
-        return Command(support.bash(spot.folder / "script.sh"), files, real=False)
+        return Command(bash(spot.folder / "script.sh"), files, real=False)

@@ -22,6 +22,7 @@ from loomfile.reuse.keys import credentials_in
 from loomfile.reuse.recall import Memory
 from loomfile.reuse.selection import Selection
 from loomfile.spec.pipeline import Graph, Pipeline
+from loomfile.spec.runs_on import RunsOn
 from loomfile.spec.settings import Limits, WorkspaceSettings
 from loomfile.state.answers import Answer
 from loomfile.state.log import Record
@@ -129,9 +130,8 @@ class Run:
         self.stoppable: set[trio.CancelScope] = set()
         self.locks: dict[str, trio.Lock] = defaultdict(trio.Lock)
         self.queues: dict[str, trio.Semaphore] = {}
-        self.versions: dict[str, str | None] = {}
+        self.versions: dict[tuple[str, ...], str | None] = {}  # by CLI and node
         self.input_folders: dict[str, Path] = {}
-        self.ports: set[int] = set()
         self.list_sizes = Counter[str]()  # of each fan-out
         self.item_totals = Counter[str]()  # of each `for_each` in the file, which fans out once per item around it
         self._said: set[tuple[str, str | None]] = set()
@@ -196,6 +196,7 @@ class Scope(NamedTuple):
     outer: tuple[Scope, str] | None = None  # the graph around it, and the group's name there
     cwd: str | None = None
     cache: bool | None = None
+    runs_on: RunsOn = "local"
     tolerated: bool = False
     always: bool = False
     clocks: tuple[Clock, ...] = ()

@@ -1,9 +1,8 @@
-"""What a stage holds while it works: a place in its CLI's queue, a turn under `-j`, and a worktree.
+"""What a stage holds while it works: a place in its CLI's queue, a turn under `-j`, and a site.
 
 They are always taken in that order, so no two stages can each hold what the other waits for.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,39 +10,55 @@ import trio
 
 from loomfile.engine.run import Run
 from loomfile.model.files import Files
+from loomfile.model.work import Work
 from loomfile.process.slots import Slot
-from loomfile.workspace.base import Place
+from loomfile.sites.base import Site
+from loomfile.sites.local import LocalSite
+from loomfile.spec.runs_on import Demands
 from loomfile.workspace.pool import cache_folder
 
 QUEUE_LOOK_SECONDS = 0.1
 
 
 class Seat:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, stage: str) -> None:
+        self._run, self._stage = run, stage
         self._held = ExitStack()
         self._cli: str | None = None
-        self._place: Place | None = None
-        self.locks: tuple[int, ...] = ()  # for the keeper, so that they last as long as the process
+        self._site: Site | None = None
+        self._locks: tuple[int, ...] = ()
 
     async def take(
-        self, files: Files, *, alone: bool, cli: str | None, prefer: str, say: Callable[[str], None]
-    ) -> Place:
-        """The stage keeps them through all its rounds."""
-        run = self._run
+        self, files: Files, demands: Demands | None, *, alone: bool, cli: str | None, prefer: Work | None
+    ) -> Site:
+        """The stage keeps them through all its rounds. `prefer` is a work whose worktree would be best."""
+        run, site = self._run, self._site
+        where, root = (tuple(prefer.site), prefer.place) if prefer else ((), "")
         if cli and cli != self._cli:
-            prefer = prefer or (str(self._place.root) if self._place else "")
+            where, root = (site.where, str(site.root)) if site and not prefer else (where, root)
             self.leave()
-            await self._queue_for(cli, say)
-        if self._place is None:
+            await self._queue_for(cli)
+        elif site and site.gone:
+            self.leave()
+            return await self.take(files, demands, alone=alone, cli=cli, prefer=prefer)
+        if self._site is None:
             await run.jobs.turns.take(alone=run.in_place and alone)
             self._held.callback(run.jobs.turns.give_back)
-            self._place = await run.jobs.offload(partial(run.workspace.take, files, prefer))
-            self._held.callback(self._place.release)
-            self.locks += self._place.hold
-        return self._place
+            self._site = await self._find_site(files, demands, where, root)
+            self._held.callback(self._site.release)
+        return self._site
 
-    async def _queue_for(self, cli: str, say: Callable[[str], None]) -> None:
+    async def _find_site(self, files: Files, demands: Demands | None, where: tuple[str, ...], root: str) -> Site:
+        run, machine = self._run, self._run.jobs.machine
+        if demands:
+            from loomfile.cluster.site import RemoteSite
+
+            address = run.file_env.get("RAY_ADDRESS", run.env.get("RAY_ADDRESS", "")).strip() or "local"
+            return await RemoteSite.take(run.jobs.cluster(address), self._stage, demands, files, where, root)
+        place = await machine.offload(partial(run.workspace.take, files, root))
+        return LocalSite(machine, self._stage, place, self._locks)
+
+    async def _queue_for(self, cli: str) -> None:
         run, limit = self._run, self._run.limits.processes.get(cli)
         # Only as many as could run stand in the machine's queue; the rest of a fan-out waits here.
         room = run.queues.setdefault(cli, trio.Semaphore(min(limit or run.jobs.turns.most, run.jobs.turns.most)))
@@ -52,12 +67,12 @@ class Seat:
         slot = Slot(cache_folder().parent / "limits", cli)
         self._held.callback(slot.close)
         if not slot.try_to_start(limit):
-            say(f"queued: the limit is {limit} {cli} at once on this machine")
+            run.journal.notice(f"queued: the limit is {limit} {cli} at once on this machine", self._stage)
             with run.jobs.turns.busy():
                 while not slot.try_to_start(limit):
                     await trio.sleep(QUEUE_LOOK_SECONDS)
-        self._cli, self.locks = cli, (slot.fd,)
+        self._cli, self._locks = cli, (slot.fd,)
 
     def leave(self) -> None:
         self._held.close()
-        self._cli, self._place, self.locks = None, None, ()
+        self._cli, self._site, self._locks = None, None, ()

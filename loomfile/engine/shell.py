@@ -1,14 +1,15 @@
 """A shell stage: a bash script or an argv."""
 
-from loomfile.engine import checks, support
+from loomfile.engine import checks
 from loomfile.engine.retries import error_of, retry
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import Command, Spot, perform, recall, want
+from loomfile.engine.works import Spot, lacking, perform, recall, want
 from loomfile.model.errors import StageError
 from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status
 from loomfile.model.work import Work
 from loomfile.reuse.selection import Mode
+from loomfile.sites.base import Command, bash
 from loomfile.spec.shell import Script
 
 
@@ -23,8 +24,8 @@ async def run_shell(visit: Visit) -> Result:
         if run.rehearsal and scripted:
             return run.rehearsal.command(visit, spot)
         if isinstance(script, Script):
-            return Command(support.bash(spot.folder / "script.sh"), script.files(spot.folder, "script.sh"))
-        return Command(script)
+            return Command(bash(spot.folder / "script.sh"), spot.site.here(script).files(spot.folder, "script.sh"))
+        return Command(spot.site.here(script))
 
     work, why = await recall(visit, wanted)
     latest = run.store.latest(visit.slot)
@@ -58,7 +59,7 @@ def _checked(visit: Visit, work: Work) -> Result:
 
 def _failure(visit: Visit, error: StageError, work: Work) -> Result:
     if error.reason is Reason.EXIT:
-        error.hint = support.lacking(visit.run)
+        error.hint = lacking(visit)
     if error.reason is Reason.LOST:
         again = visit.run.line.command(f"run --stage '{visit.name}'")
         error.hint = f"It may have taken effect, so it runs again only when you say so: {again}"

@@ -61,6 +61,7 @@ async def attended(jobs: Jobs, wake: Callable[[], None] = lambda: None) -> Async
                             with jobs.guarded():
                                 yield work
                 finally:
+                    await jobs.leave_clusters()
                     jobs.keeper.close()
                     helpers.cancel_scope.cancel()
     finally:
@@ -69,6 +70,7 @@ async def attended(jobs: Jobs, wake: Callable[[], None] = lambda: None) -> Async
 
 async def stop_open_jobs(jobs: Jobs) -> None:
     """With no engine to do it. One that has finished is recorded like any other."""
+    jobs.giving_up = True
     async with attended(jobs) as work:
         work.cancel()
 
@@ -141,7 +143,7 @@ async def _outcome(run: Run, results: list[Result], finals: list[Result], contin
 
 async def _settle_strays(run: Run) -> None:
     """Processes from an earlier `loom up` that no stage has asked for."""
-    for slot, (intent, _) in list(run.jobs.adopted.items()):
+    for slot, (intent, _, _) in list(run.jobs.adopted.items()):
         wanted = run.selection.mode(intent.stage) in (Mode.OFF, Mode.PASSIVE)
         if slot in run.jobs.adopted:
             doing = "waiting for" if wanted else "nothing needs it now; stopping"

@@ -22,9 +22,11 @@ from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status
 from loomfile.reuse.selection import Mode
+from loomfile.sites.base import SiteLost
 from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import flow
 
+LOST_NODE_RETRIES = 2
 LEAVES: dict[str, Callable[[Visit], Awaitable[Result]]] = {
     "agent": run_agent,
     "shell": run_shell,
@@ -137,11 +139,26 @@ async def _leaf(visit: Visit) -> Result:
             run.stoppable.add(scope)
         try:
             if visit.always or not run.first_failure:
-                return await LEAVES[visit.node.kind](visit)
+                return await _despite_lost_nodes(visit)
         finally:
             run.stoppable.discard(scope)
             visit.seat.leave()
     return visit.result(Status.CANCELLED, error=f"{run.first_failure} failed, under --fail-fast")
+
+
+async def _despite_lost_nodes(visit: Visit) -> Result:
+    """All that it has finished is recorded, so beginning again repeats only what was lost."""
+    losses = 0
+    while True:
+        try:
+            return await LEAVES[visit.node.kind](visit)
+        except SiteLost as lost:
+            if (losses := losses + 1) > LOST_NODE_RETRIES:
+                hint = "See whether its nodes run out of memory, and ask for more with `runs_on: {ray: {memory: …}}`."
+                raise StageError(Reason.LOST, f"{lost}, after {LOST_NODE_RETRIES} retries", hint) from None
+            visit.say(f"{lost}; trying again (retry {losses} of {LOST_NODE_RETRIES})")
+            visit.seat.leave()
+            visit.clock = Clock(visit.settings.timeout)
 
 
 def _with_handoff(visit: Visit, result: Result) -> Result:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from loomfile.engine.names import Lazy, Stages, diff_text
+from loomfile.engine.placing import may_leave
 from loomfile.engine.run import Forecast, Inputs, Run, Scope
 from loomfile.engine.seat import Seat
 from loomfile.engine.turns import Clock
@@ -18,9 +19,10 @@ from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.model.work import Work
 from loomfile.reuse.selection import Mode
+from loomfile.sites.base import Site
 from loomfile.spec.pipeline import Node
+from loomfile.spec.runs_on import Demands, RunsOn
 from loomfile.spec.settings import Flow, Settings, settings
-from loomfile.workspace.base import Place
 
 
 class Revision(NamedTuple):
@@ -63,7 +65,7 @@ class Visit:
 
     @cached_property
     def seat(self) -> Seat:
-        return Seat(self.run)
+        return Seat(self.run, self.name)
 
     @cached_property
     def mode(self) -> Mode:
@@ -101,6 +103,17 @@ class Visit:
         return self.settings.cwd or self.scope.cwd
 
     @property
+    def runs_on(self) -> RunsOn:
+        return self.settings.runs_on or self.scope.runs_on
+
+    @cached_property
+    def demands(self) -> Demands | None:
+        """Set if its processes go to a cluster."""
+        if self.node.kind == "approval" or isinstance(self.runs_on, str):
+            return None
+        return self.runs_on if may_leave(self.run, self.node, self.settings) else None
+
+    @property
     def may_write(self) -> bool:
         return self.settings.writes != () and self.settings.permissions != "read-only"
 
@@ -124,9 +137,9 @@ class Visit:
         if self.inputs.borrowed and not self.always and not self.run.dry:
             raise Unsettled(why, self.inputs.borrowed)
 
-    async def place(self, prefer: str = "", cli: str | None = None) -> Place:
+    async def site(self, prefer: Work | None = None, cli: str | None = None) -> Site:
         alone = self.may_write and (self.node.kind != "shell" or self.settings.writes is not None)
-        return await self.seat.take(self.inputs.files, alone=alone, cli=cli, prefer=prefer, say=self.say)
+        return await self.seat.take(self.inputs.files, self.demands, alone=alone, cli=cli, prefer=prefer)
 
     def result(self, status: Status, work: Work | None = None, **fields: Any) -> Result:
         works = self.works.values()

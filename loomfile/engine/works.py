@@ -1,41 +1,31 @@
 """How a stage comes by its work: recall it if it stands, else perform it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import trio
 
-from loomfile.engine import handoffs, support
-from loomfile.engine.run import Forecast
+from loomfile.engine import handoffs, placing
+from loomfile.engine.run import Forecast, Run
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.errors import StageError
-from loomfile.model.files import Change
+from loomfile.model.files import Change, Files
 from loomfile.model.status import Reason
 from loomfile.model.work import Work, WorkKind
-from loomfile.process.jobs import Job
 from loomfile.reuse import keys
 from loomfile.reuse.recall import Wanted
 from loomfile.reuse.selection import Mode, path_of
-from loomfile.state.mailbox import VARIABLE as MAILBOX
+from loomfile.sites.base import Command, Order, Setup, Site, SiteLost
 from loomfile.state.mailbox import Mailbox
-from loomfile.workspace.base import Place
-
-
-class Command(NamedTuple):
-    argv: Sequence[str]
-    files: Mapping[str, bytes] = {}  # for the job's folder
-    stdin: str | None = None  # one of them
-    env: Mapping[str, str] = {}
-    real: bool = True  # a rehearsed reply needs no services
 
 
 class Spot(NamedTuple):
     """Where a command is about to run."""
 
-    root: Path
+    site: Site
     cwd: Path
     folder: Path
 
@@ -54,13 +44,16 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Seq
         uncached = "cache is off"
     elif kind == "shell" and not cache and not visit.inputs.waited and reads is None:
         uncached = "it has neither needs nor reads, so it runs in every new run"
+    inherited = keys.named_variables(words - visit.env.keys(), run.env)
+    if visit.demands:
+        inherited = placing.less_those_left_behind(run, visit.node, inherited)
     every = {
         **parts,
         "env": keys.by_name_only(visit.env, run.secret_names),
         "cwd": visit.cwd,
         "services": {name: [script and script.identity for script in both] for name, both in own.services.items()},
         "artifacts": own.artifacts,
-        "inherited": keys.by_name_only(keys.named_variables(words - visit.env.keys(), run.env), run.secret_names),
+        "inherited": keys.by_name_only(inherited, run.secret_names),
         "head": "git" in words and [files.head, files.staged],
         "after": visit.always
         and not cache
@@ -103,7 +96,7 @@ async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
 
 async def _take_over(visit: Visit, wanted: Wanted) -> None:
     run = visit.run
-    intent, _ = run.jobs.adopted[wanted.slot]
+    intent = run.jobs.adopted[wanted.slot].intent
     why = "" if wanted.mode is Mode.PASSIVE else run.memory.objection(intent, wanted, lenient=run.memory.keep)
     if why:
         visit.say(f"stopping the process that an earlier `loom up` left: {why}")
@@ -140,12 +133,14 @@ async def perform(
     visit.require_go_ahead(why)
     if run.dry:
         return _assume(visit, wanted, why)
-    place = await visit.place()
-    visit.start(why)
-    before = await support.arrange(run, visit.name, place, so_far.after if so_far else wanted.files)
+    site = await visit.site()
+    visit.start(f"{why}; on {site.host}" if site.host else why)
+    with _hinting(visit, Reason.SETUP):
+        before = await arrange(run, site, so_far.after if so_far else wanted.files)
+    with _hinting(visit, Reason.WORKSPACE):
+        cwd = await site.working_folder(visit.cwd)
     if wanted.reads and run.workspace.reads_nothing(before, wanted.reads):
         run.say_once("`reads` matches no file, so no change to a file makes it run again", visit.node.path)
-    cwd = _working_folder(visit, place)
     intent = Work(
         run.jobs.new_id(),
         wanted.kind,
@@ -154,57 +149,70 @@ async def perform(
         wanted.slot,
         run.memory.whole_key(wanted),
         so_far._replace(after=before) if so_far else Change.none(before),
-        place=str(place.root),
+        place=str(site.root),
+        site=site.where,
         artifacts=visit.settings.artifacts,
         may_edit=visit.may_write,
         **facts,
     )
-    work = await _execute(visit, intent, command(Spot(place.root, cwd, run.line.job(intent.id))), place, cwd)
+    work = await _execute(visit, intent, command(Spot(site, cwd, site.here(run.line.job(intent.id)))), site, cwd)
     run.memory.made.add(work.id)
     visit.use(work)
+    if work.site and work.reason is Reason.LOST and work.kind != "shell":
+        raise SiteLost(f"its process on {site.host} was lost")
     return work
 
 
-def _working_folder(visit: Visit, place: Place) -> Path:
-    run, top = visit.run, place.root
-    if run.workspace.repo.prefix:
-        top /= run.workspace.repo.prefix
-        top.mkdir(parents=True, exist_ok=True)  # git keeps no empty folder
-    if not visit.cwd:
-        return top
-    if not run.in_place and not (top / visit.cwd).resolve().is_relative_to(place.root):
-        raise StageError(Reason.WORKSPACE, f"its `cwd`, {visit.cwd}, is outside its worktree")
-    if not (top / visit.cwd).is_dir():
-        raise StageError(Reason.WORKSPACE, f"its `cwd`, {visit.cwd}, is not a folder", support.lacking(run))
-    return (top / visit.cwd).resolve()
+async def arrange(run: Run, site: Site, files: Files) -> Files:
+    """Returns what a stage will find there."""
+    if not run.provisions.setup:
+        return await site.arrange(files, None)
+    setup = Setup(run.provisions.setup, run.provisions.setup_digest, placing.variables(run, site, run.file_env), run.id)
+    return await site.arrange(files, site.here(setup))
 
 
-async def _execute(visit: Visit, intent: Work, command: Command, place: Place, cwd: Path) -> Work:
+def lacking(visit: Visit) -> str:
+    """What `setup` has made on a node is not known here."""
+    run = visit.run
+    if (visit.demands and run.provisions.setup) or not (folders := run.workspace.lacking()):
+        return ""
+    return (
+        f"Its worktree lacks these ignored folders of the checkout: {', '.join(folders[:6])}. "
+        "If it needs them, make them with `workspace.setup` or bring them with `workspace.copy`."
+    )
+
+
+@contextmanager
+def _hinting(visit: Visit, reason: Reason) -> Iterator[None]:
+    try:
+        yield
+    except StageError as error:
+        if error.reason is reason:
+            error.hint = error.hint or lacking(visit)
+        raise
+
+
+async def _execute(visit: Visit, intent: Work, command: Command, site: Site, cwd: Path) -> Work:
     run, folder = visit.run, visit.run.line.job(intent.id)
-    for name, content in command.files.items():
-        (folder / name).write_bytes(content)
-    env = support.environment(run, visit.name, place, {**visit.env, **command.env})
-    env["LOOM_INPUTS"] = str(handoffs.inputs_folder(run, visit.inputs.needs))
-    mailbox = Mailbox.of(folder)
-    env[MAILBOX] = str(mailbox.folder)
-    job = Job(folder, command.argv, cwd, env, folder / command.stdin if command.stdin else None, hold=visit.seat.locks)
+    inputs = str(handoffs.inputs_folder(run, visit.inputs.needs))
+    env = site.here({**placing.variables(run, site, visit.env), "LOOM_RUN": run.id, "LOOM_INPUTS": inputs})
+    services = site.here(visit.settings.services) if command.real else {}
+    order = Order(intent.id, command, cwd, env, services, intent.kind == "verify", intent.adapter is not None)
     clocks = (visit.clock, *visit.scope.clocks)
-    services = visit.settings.services if command.real else {}
     with ExitStack() as stack:
         for clock in clocks:
             stack.enter_context(clock.ticking())
-        async with support.serving(run, visit.name, services, job, place, min(c.left for c in clocks)) as job:
-            left = min(clock.left for clock in clocks)
-            job = job._replace(
-                timeout=max(left, 0.001) if left < math.inf else None,
-                pause_file=mailbox.pause_file,
-                merge_stderr=intent.kind == "verify",
-                direct_stdout=intent.adapter is not None,
-            )
-            began = trio.current_time()
+        try:
+            with _hinting(visit, Reason.SERVICE):
+                await site.prepare(order, min(clock.left for clock in clocks))
+            left, began = min(clock.left for clock in clocks), trio.current_time()
             with run.people.heard_from(folder, visit.name, visit.slot):
-                work = await run.jobs.execute(intent, job, place)
-    if mailbox.pause_file.exists():
+                work = await run.jobs.execute(intent, site, max(left, 0.001) if left < math.inf else None)
+        except BaseException:
+            if not run.jobs.leaving:
+                await site.abandon()
+            raise
+    if Mailbox.of(folder).pause_file.exists():
         for clock in clocks:
             clock.limit += trio.current_time() - began - work.seconds  # the time spent waiting for a person
     return work

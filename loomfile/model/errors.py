@@ -27,9 +27,9 @@ class UsageError(LoomError):
 
 
 class MissingExtra(UsageError):
-    def __init__(self, extra: str) -> None:
+    def __init__(self, extra: str, feature: str = "") -> None:
         super().__init__(
-            f"`loom {extra}` needs the `{extra}` extra",
+            f"`{feature or f'loom {extra}'}` needs the `{extra}` extra",
             f'Install loom again with it, as `pipx install --force "loomfile[{extra}] @ git+URL"`, '
             f"or `pip install '.[{extra}]'` in a clone.",
         )

@@ -34,6 +34,7 @@ class Reason(StrEnum):
     SETUP = "setup"
     SERVICE = "service"
     WORKSPACE = "workspace"
+    CLUSTER = "cluster"
     CANCELLED = "cancelled"
 
 

@@ -1,7 +1,7 @@
 """`loom doctor`: what this machine has, and what the pipeline needs and lacks. It calls no model."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from loomfile.engine.clis import Cli
 from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.target import Target
+from loomfile.sites.machine import ask
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars, is_required, load_env_files
@@ -98,10 +99,13 @@ async def _examine_all(clis: Mapping[str, Cli], env: Mapping[str, str]) -> dict[
     at_once = trio.CapacityLimiter(4)  # each is a Node start-up, and a slow answer counts as none
 
     async def examine_one(cli: Cli, report: Report) -> None:
+        async def ask_it(argv: Sequence[str]) -> tuple[int, str] | None:
+            return await ask([report["path"], *argv[1:]], env)
+
         async with at_once:
-            report["version"] = version = await cli.version(env)
+            report["version"] = version = await cli.version(ask_it)
             report["tested"] = None if version is None else version == cli.adapter.tested
-            report["logged_in"] = await cli.logged_in(env)
+            report["logged_in"] = await cli.logged_in(ask_it)
 
     async with trio.open_nursery() as nursery:
         for name, cli in clis.items():

@@ -56,7 +56,7 @@ def _cancel(line: Line, state: RunState, say: Callable[[str], None]) -> None:
         listeners += [channels] if channels else []
         journal.record("down")
         with closing(Store(line.results, writable=True)) as store:
-            trio.run(stop_open_jobs, Jobs(line, journal, store, workspace, Keeper({}), Turns(1)))
+            trio.run(stop_open_jobs, Jobs(line, journal, store, workspace, Keeper(os.environ), Turns(1)))
         workspace.release_claims()
         if workspace.mode == "in-place" and "result" not in so_far:
             # The next `loom up` tells the user's edits from the stages' by comparing with this.

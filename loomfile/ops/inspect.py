@@ -47,7 +47,7 @@ def status(line: Line, state: RunState) -> dict[str, Any]:
     for work in state.open_jobs:
         folder = line.job(work)
         if (entry := stages.get(state.jobs[work]["stage"])) and entry["status"] == Status.RUNNING:
-            entry["process"] = "running" if probe(folder) is None else "ended"
+            entry["process"] = "running" if "site" in state.jobs[work] or probe(folder) is None else "ended"
             with suppress(OSError):
                 entry["silent_seconds"] = round(
                     now - max((folder / n).stat().st_mtime for n in ("stdout", "stderr")), 1

@@ -10,10 +10,10 @@ from loomfile.spec.pipeline import Node, Pipeline, Source
 
 
 def needed_clis(pipeline: Pipeline, names: Mapping[str, Any]) -> Iterator[tuple[Node, list[Cli]]]:
-    """Each agent stage with its CLI and then its fallbacks; once for each CLI that its items name."""
+    """Each agent stage on this machine, with its CLI and then its fallbacks; once for each CLI that its items name."""
     known: dict[tuple[Source, str], Cli] = {}
     for node in pipeline.nodes.values():
-        if node.kind != "agent":
+        if node.kind != "agent" or pipeline.may_leave(node.path):
             continue
         source, fallbacks = node.source, [str(one.cli) for one in getattr(node.stage, "fallback", ())]
         # A used file's vars come from `with`, which may depend on earlier stages.

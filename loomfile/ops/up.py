@@ -4,14 +4,16 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import trio
 
+from loomfile.engine.placing import IN_PLACE
 from loomfile.engine.run import Asker, People, Run
 from loomfile.engine.sitting import sit
 from loomfile.model.digest import digest
-from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.errors import LoomError, MissingExtra, UsageError
 from loomfile.model.status import Status
 from loomfile.ops.decide import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
@@ -23,6 +25,7 @@ from loomfile.ops.target import Target
 from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
 from loomfile.spec.notify import answering_channels
 from loomfile.spec.pipeline import Pipeline
+from loomfile.spec.runs_on import Demands
 from loomfile.state.journal import Journal, Listener, RunState
 from loomfile.state.line import Line
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
@@ -53,7 +56,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         stack.callback(prepared.keeper.close)
         if options.apply and (line.rehearsal or prepared.workspace.mode == "in-place"):
             raise UsageError(f"--apply has nothing to apply {'in a rehearsal' if line.rehearsal else 'in place'}")
-        _require_clis(prepared)
+        _require_tools(prepared)
         store = stack.enter_context(closing(Store(line.results, writable=True)))
         listeners = list(listeners)
         journal = stack.enter_context(closing(_open_run(prepared, listeners)))
@@ -107,7 +110,7 @@ def _answers_in_advance(pipeline: Pipeline, given: Sequence[str]) -> list[tuple[
     return answers
 
 
-def _require_clis(prepared: Preparation) -> None:
+def _require_tools(prepared: Preparation) -> None:
     """Before anything is paid for. One that only reused stages name need not be there."""
     env, rehearsal = prepared.env | prepared.file_env, prepared.rehearsal
     is_installed = cache(lambda cli: bool(cli.locate(env)))
@@ -119,6 +122,12 @@ def _require_clis(prepared: Preparation) -> None:
         may_be_made = os.sep in clis[0].adapter.executable and (node.waits or prepared.provisions.setup)
         if not (own_path or may_be_made or (rehearsal and rehearsal.script_for(node.path))):
             missing[node.path] = clis[0].missing()
+    for path, node in prepared.pipeline.nodes.items():
+        asked = isinstance(getattr(node.stage, "runs_on", None), Demands) and not rehearsal
+        if asked and prepared.workspace.mode == "in-place":
+            raise UsageError(f"{path} cannot run: {IN_PLACE.message}", IN_PLACE.hint)
+        if asked and prepared.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) and not find_spec("ray"):
+            missing[path] = MissingExtra("ray", "runs_on: ray")
     for name, expected in forecast(prepared).items() if missing else ():
         if expected.action != "reuse" and (error := missing.get(path_of(name))):
             raise UsageError(f"{name} cannot run: {error.message}", error.hint)

@@ -19,6 +19,7 @@ from loomfile.process.jobs import End, Job, parse_end, probe
 
 # Without `site`, Python starts in half the time. The engine's paths go last, and only find loom and psutil.
 _BOOT = "import sys; sys.path += sys.argv[1:]; from loomfile.process.keeper import main; main()"
+_LEAVE_PARENT = "import os; os.fork() and os._exit(0); "
 _SEND_BUFFER = 32 * 1024  # bounds the descriptors in flight, which count against the user's limit
 _POLL_SECONDS = 0.05
 _LOCK_TRIES = 20
@@ -47,7 +48,7 @@ class _Started:
 class _Link:
     """One keeper process, and the jobs whose ends it has yet to report."""
 
-    def __init__(self, env: dict[str, str]) -> None:
+    def __init__(self, env: dict[str, str], boot: str) -> None:
         self.running: dict[str, _Started] = {}
         self.unsent_env: dict[str, str] | None = env
         self.socket, theirs = socket.socketpair()
@@ -56,7 +57,7 @@ class _Link:
         paths = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _BOOT, *paths],
+                [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", boot, *paths],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -103,8 +104,10 @@ class _Link:
 class Keeper:
     """Runs jobs that outlive this process. Their ends are heard only while `serve` runs."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._env = _plain(env)
+    def __init__(self, env: Mapping[str, str], *, as_child: bool = True) -> None:
+        """Ray kills the children of a worker that exits, and a keeper that is killed cannot end its jobs."""
+        self._boot = _BOOT if as_child else _LEAVE_PARENT + _BOOT
+        self.env = _plain(env)
         self._jobs: dict[Path, _Started] = {}
         self._link: _Link | None = None
         self._unserved: list[_Link] = []
@@ -205,7 +208,7 @@ class Keeper:
         if self._closed:
             raise trio.ClosedResourceError("this keeper is closed")
         if not self._link:
-            self._link = _Link(self._env)
+            self._link = _Link(self.env, self._boot)
             self._unserved.append(self._link)
             self._changed.set()
         return self._link

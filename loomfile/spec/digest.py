@@ -11,7 +11,7 @@ from loomfile.spec.draft import Draft
 from loomfile.spec.places import Map, map_at
 from loomfile.spec.values import plain
 
-_PERSONAL = ("cli", "model", "fallback")
+_PERSONAL = ("cli", "model", "fallback", "runs_on")
 _HOLDERS = ("defaults", "stages", "workspace", "resolve")
 
 
@@ -31,7 +31,7 @@ def _stages(drafts: Mapping[str, Draft]) -> dict[str, Any]:
 
 
 def digest(documents: Sequence[Map], used: Iterable[Map], texts: Iterable[str]) -> str:
-    """Comments, layout and the machine's paths do not count; nor does an override's CLI or model."""
+    """Comments, layout and the machine's paths do not count; nor does an override's CLI, model or `runs_on`."""
     shared = reduce(merged, map(_impersonal_file, documents[1:]), documents[0])
     files = [plain(_without_extensions(each)) for each in (shared, *used)]
     return hashlib.sha256(json.dumps([files, list(texts)]).encode()).hexdigest()

@@ -131,7 +131,7 @@ def _kind(name: Text, written: Map, report: Report) -> Kind | None:
 
 
 def _with_defaults(draft: Draft, written: Map, defaults: Map) -> Map:
-    """A group hands its env, cwd and cache down, and those are nearer than the file's defaults."""
+    """A group hands its env, cwd, cache and runs_on down, and those are nearer than the file's defaults."""
     takes = keys_of(STAGES[str(draft.kind)])
     groups = [group.written for group in draft.enclosing()]
     result = map_at(written.place, written)
@@ -140,7 +140,7 @@ def _with_defaults(draft: Draft, written: Map, defaults: Map) -> Map:
             continue
         if key in _COMPANIONS and written.get(_COMPANIONS[key]) is None:
             continue
-        if key in ("cwd", "cache") and any(key in group for group in groups):
+        if key in ("cwd", "cache", "runs_on") and any(key in group for group in groups):
             continue
         if key == "env" and isinstance(value, Map):
             handed = {name for group in groups if isinstance(group.get(key), Map) for name in group[key]}

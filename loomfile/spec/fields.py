@@ -92,15 +92,15 @@ def _amount(value: Any) -> float:
     raise must_be("an amount", value, "Write dollars with a point: 5, 0.50.")
 
 
-def _seconds(value: Any) -> float:
-    if (seconds := to_seconds(as_text(value))) is None:
+def seconds(value: Any) -> float:
+    if (length := to_seconds(as_text(value))) is None:
         raise must_be("a duration", value, DURATION_HINT)
-    return seconds
+    return length
 
 
 def _timeout(value: Any) -> float:
-    if seconds := _seconds(value):
-        return seconds
+    if length := seconds(value):
+        return length
     raise must_be("longer than zero", value)
 
 
@@ -230,7 +230,7 @@ MaybeBoolean = Annotated[bool | None, _BOOLEAN]
 Count = Annotated[int, _whole(0)]
 Positive = Annotated[int | None, _whole(1)]
 Amount = Annotated[float | None, Rule(_amount, {"type": ["number", "string"], "minimum": 0})]
-Delay = Annotated[float | None, Rule(_seconds, _DURATIONS)]
+Delay = Annotated[float | None, Rule(seconds, _DURATIONS)]
 Timeout = Annotated[float | None, Rule(_timeout, _DURATIONS)]
 Globs = Annotated[tuple[str, ...] | None, Rule(_globs, _TEXTS)]
 Paths = Annotated[tuple[str, ...] | None, Rule(_names, _TEXTS)]

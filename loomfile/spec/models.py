@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from loomfile.spec import fields as f
+from loomfile.spec.runs_on import RUNS_ON
 from loomfile.spec.syntax import parse
 
 CALL_NAMES = frozenset({"prompt", "prompt_file", "model", "permissions"})
@@ -100,6 +101,7 @@ class Work(Stage):
     cache: f.MaybeBoolean = key("Whether a recorded result may be reused.")
     env: f.Variables = key("Variables added to the environment.", {})
     cwd: f.Name = key("The folder to run in, relative to the pipeline's folder.")
+    runs_on: Annotated[Any, RUNS_ON] = key("local, ray, or {ray: {cpus, memory, resources, wait}}.")
 
 
 class Process(Work):

@@ -82,3 +82,9 @@ class Pipeline:
     @cached_property
     def secret_names(self) -> set[str]:
         return {name for source in {node.source for node in self.nodes.values()} for name in source.file.secrets}
+
+    def may_leave(self, path: str) -> bool:
+        """Whether that stage, or the nearest group around it that says, names a cluster."""
+        while path and "runs_on" not in self.nodes[path].written:
+            path = path.rpartition(".")[0]
+        return bool(path) and self.nodes[path].written["runs_on"] != "local"

@@ -13,7 +13,8 @@ from loomfile.spec.fields import flattened
 from loomfile.spec.outputs import Outputs
 from loomfile.spec.pipeline import Node, Permissions, Pipeline, Source
 from loomfile.spec.places import Map, Problem, Text
-from loomfile.spec.shell import Code, Script, Weaver
+from loomfile.spec.runs_on import RunsOn
+from loomfile.spec.shell import Code, Script, Service, Weaver
 from loomfile.spec.syntax import is_template, parse
 from loomfile.spec.templates import Context, Templates, failure
 from loomfile.spec.validation import explain
@@ -28,11 +29,6 @@ class Retry(NamedTuple):
     times: int
     delay: float | None
     any_failure: bool  # else only rate limits and server errors
-
-
-class Service(NamedTuple):
-    run: Script
-    ready: Script | None
 
 
 class Flow(NamedTuple):
@@ -73,6 +69,7 @@ class Settings:
     artifacts: tuple[str, ...] = ()
     merge: bool = True
     cache: bool | None = None
+    runs_on: RunsOn | None = None
     timeout: float | None = None
     retry: Retry = Retry(0, None, False)  # noqa: RUF009
     services: dict[str, Service] = field(default_factory=dict)

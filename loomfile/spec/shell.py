@@ -79,6 +79,11 @@ class Script(NamedTuple):
         return files
 
 
+class Service(NamedTuple):
+    run: Script
+    ready: Script | None
+
+
 class Weaver:
     """Serves one rendering: `mark` each value as it is output, then `finish` the result."""
 

@@ -54,6 +54,7 @@ _SYNONYMS = {
     "rounds": "max_rounds max_iterations iterations",
     "allow_failure": "continue-on-error continue_on_error ignore_errors",
     "system": "system_prompt",
+    "runs_on": "runs-on runsOn",
     "approve": "approval gate question",
     "flags": "args",
     "timeout": "timeout-minutes",

@@ -47,5 +47,10 @@ def hide_secrets(values: Iterable[str]) -> set[Fingerprint]:
 
 def learn_secrets(line: Line, values: Iterable[str]) -> None:
     """In later commands too."""
-    if not (new := hide_secrets(values)) <= (known := recall_secrets(line)):
+    learn_fingerprints(line, hide_secrets(values))
+
+
+def learn_fingerprints(line: Line, new: set[Fingerprint]) -> None:
+    MASK.add(new)
+    if not new <= (known := recall_secrets(line)):
         write_whole(line.folder / "masks.json", json.dumps(sorted(known | new)).encode())

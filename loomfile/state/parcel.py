@@ -14,7 +14,7 @@ from loomfile.state.log import Record
 GIT_ID = r"[0-9a-f]{40}|[0-9a-f]{64}"
 PATH = r"(?!/)(?!(.*/)?\.\.(/|\Z))[^\0]+"
 # A worktree, a folder to try a change in, and a conversation that a CLI keeps on its own disk.
-LOCAL_FIELDS = ("place", "folder", "conversation")
+LOCAL_FIELDS = ("place", "site", "folder", "conversation")
 
 
 class Parcel:

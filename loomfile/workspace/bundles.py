@@ -23,7 +23,7 @@ def descends(repo: Repo, commit: str, ancestor: str) -> bool:
 def _roots(snapshots: list[Files], head: str | None) -> bytes:
     named = {name for files in snapshots for name in (files.tree, files.commit, files.head, files.staged) if name}
     named |= {one.blob for files in snapshots for one in files.artifacts.values()}
-    return _lines([*sorted(named), *([f"^{head}", f"^{head}^{{tree}}"] if head else [])])
+    return lines([*sorted(named), *([f"^{head}", f"^{head}^{{tree}}"] if head else [])])
 
 
 def objects_beyond(repo: Repo, snapshots: list[Files], head: str | None) -> dict[str, str]:
@@ -34,8 +34,9 @@ def objects_beyond(repo: Repo, snapshots: list[Files], head: str | None) -> dict
     return {name: path or paths.get(name, "") for name, _, path in entries}
 
 
-def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-    sizes = repo.git("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=_lines(objects))
+def in_batches(repo: Repo, objects: Iterable[str]) -> list[dict[str, int]]:
+    """With their sizes, and few enough in each to hold in memory."""
+    sizes = repo.git("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=lines(objects))
     batches: list[dict[str, int]] = []
     room = 0
     for name, size in map(str.split, sizes.splitlines()):
@@ -43,8 +44,12 @@ def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
             batches.append({})
             room = BATCH_BYTES - int(size)
         batches[-1][name] = int(size)
-    for batch in batches:
-        data, at = repo.git.output("cat-file", "--batch", stdin=_lines(batch)), 0
+    return batches
+
+
+def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    for batch in in_batches(repo, objects):
+        data, at = repo.git.output("cat-file", "--batch", stdin=lines(batch)), 0
         for name, length in batch.items():
             at = data.index(b"\n", at) + 1
             yield name, data[at : at + length]
@@ -52,7 +57,7 @@ def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
 
 
 def pack(repo: Repo, objects: Iterable[str]) -> bytes:
-    return repo.git.output("pack-objects", "--stdout", "--quiet", stdin=_lines(objects))
+    return repo.git.output("pack-objects", "--stdout", "--quiet", stdin=lines(objects))
 
 
 def unpack(repo: Repo, data: bytes) -> None:
@@ -71,5 +76,5 @@ def on_trial(repo: Repo, folder: Path) -> Repo:
     return Repo(repo.git.with_env(GIT_OBJECT_DIRECTORY=str(folder)), repo.folder, repo.git_dir, repo.common_dir)
 
 
-def _lines(names: Iterable[str]) -> bytes:
+def lines(names: Iterable[str]) -> bytes:
     return "".join(f"{name}\n" for name in names).encode()

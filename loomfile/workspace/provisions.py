@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.workspace.folders import remove
@@ -20,6 +21,7 @@ class Provisions(NamedTuple):
     copied: Sequence[str] = ()
     copy: str = ""  # digests
     setup: str = ""
+    source: Path = Path()  # the folder to copy from
 
 
 def forget_others(slot: Slot, wanted: Provisions) -> bool:
@@ -38,7 +40,7 @@ def copy_in(slot: Slot, wanted: Provisions) -> None:
         (slot.root / path).parent.mkdir(parents=True, exist_ok=True)
         remove(slot.root / path)
         with suppress(FileNotFoundError):  # the user has deleted it since the run began
-            shutil.copy2(slot.repo.root / path, slot.root / path, follow_symlinks=False)
+            shutil.copy2(wanted.source / path, slot.root / path, follow_symlinks=False)
     if spoilt or slot.state.get("copy") != wanted.copy:
         old, stamps = slot.state.get("stamps", {}), _stamps(slot, wanted.copied)
         undone = any(stamps.get(path) != stamp for path, stamp in old.items())  # setup had edited one

@@ -97,14 +97,14 @@ class Worktrees(Workspace):
         return merge.tree if merge.clean else onto
 
     def take(self, files: Files, prefer: str = "") -> Worktree:
-        return self.pool.take(self._provisions, files, prefer)
+        return self.pool.take(self.provisions, files, prefer)
 
     def resume(self, root: str) -> Worktree:
         return self.pool.resume(root)
 
     @cached_property
-    def _provisions(self) -> Provisions:
-        return Provisions(self.base_tree, self.copied, self.ignored_digest(None), self._setup)
+    def provisions(self) -> Provisions:
+        return Provisions(self.base_tree, self.copied, self.ignored_digest(None), self._setup, self.repo.root)
 
     def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
         if not self._copy:

@@ -62,7 +62,7 @@ STAGES = [
     ("run: x, needs: a", "a}", "cannot wait for itself"),
     ("run: x, needs: '{{ env.X }}'", "'{{", "cannot be a template"),
     ("run: x, model: opus", "model", "a shell stage does not take `model`"),
-    ("run: x, runs_on: y", "runs_on", "unknown key"),
+    ("run: x, runs_in: y", "runs_in", "unknown key"),
     ("run: x, timeout: 1:30", "1:30", "must be a duration"),
     ("run: x, timeout: 0", "0", "longer than zero"),
     ("run: x, cache: maybe", "maybe", "true or false"),

@@ -1,0 +1,102 @@
+"""What a node keeps for one repository, in its cache folder: a stand-in for it, and the files that stages were sent."""
+
+import os
+import tarfile
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from loomfile.model.digest import digest
+from loomfile.state.line import Line
+from loomfile.state.log import write_whole
+from loomfile.workspace import mirror
+from loomfile.workspace.folders import remove
+from loomfile.workspace.pool import cache_folder, remove_abandoned_pools
+from loomfile.workspace.worktrees import Worktrees
+
+DAY = 24 * 3600
+KEPT_DAYS = 14
+MIRRORED = ("*", "service-*/stdout", "mailbox/*.question", "mailbox/waiting")
+MIRRORED_BYTES = 8 << 20  # at each look
+
+
+class Node:
+    def __init__(self, likeness: mirror.Likeness, prefix: str) -> None:
+        self._folder = cache_folder().parent / "node" / digest(likeness)[:16]
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.utime(self._folder)
+        self.line = Line(self._folder / "stages.yaml")
+        self.line.create()
+        self.repo = mirror.open_stand_in(self._folder / "repository", likeness, prefix)
+        self.repo.require_merge_tree()
+        self.workspace = Worktrees(self.repo, self.line.folder)
+        self._draft = self.line.folder / "drafts" / os.urandom(6).hex()
+        self._forget_the_old()
+
+    def lacks(self, name: str) -> bool:
+        try:
+            os.utime(self.line.folder / name)
+        except FileNotFoundError:
+            return True
+        return False
+
+    def append(self, chunk: bytes) -> None:
+        self._draft.parent.mkdir(exist_ok=True)
+        with self._draft.open("ab") as file:
+            file.write(chunk)
+
+    def unpack(self, name: str) -> None:
+        """The archive that was appended, whose one entry becomes `name`: wholly or not at all."""
+        target = self.line.folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(self._draft) as archive, tempfile.TemporaryDirectory(dir=self._draft.parent) as scratch:
+            archive.extraction_filter = lambda member, _: member  # `workspace.copy` keeps links as they are
+            archive.extractall(scratch)
+            with suppress(OSError):  # another stage's came first; if not, the next line fails
+                Path(scratch, target.name).rename(target)
+        os.utime(target)
+        self._draft.unlink()
+
+    def grown(self, work: str, sizes: Mapping[str, int]) -> tuple[dict[str, bytes], bool]:
+        """What a process's files hold beyond these sizes, and whether that is all."""
+        folder, news, room = self.line.job(work), {}, MIRRORED_BYTES
+        for name, size in sizes_in(folder).items():
+            if size > sizes.get(name, -1):
+                with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+                    file.seek(sizes.get(name, 0))
+                    news[name] = file.read(room)
+                    room -= len(news[name])
+        return news, room > 0
+
+    def deliver(self, work: str, answers: Mapping[str, bytes]) -> None:
+        for name, content in answers.items():
+            if not (path := self.line.job(work) / name).exists():
+                write_whole(path, content)
+
+    def _forget_the_old(self) -> None:
+        everything, stamp = self._folder.parent, self._folder.parent / "swept"
+        if stamp.exists() and _days_old(stamp) < 1:
+            return
+        stamp.touch()
+        for pattern in ("*/", "*/.loom/stages/*/*"):
+            for path in list(everything.glob(pattern)):
+                with suppress(OSError):
+                    if _days_old(path) > KEPT_DAYS:
+                        remove(path)
+        remove_abandoned_pools()
+
+
+def _days_old(path: Path) -> float:
+    return (time.time() - path.stat().st_mtime) / DAY
+
+
+def sizes_in(job: Path) -> dict[str, int]:
+    """Of the files of a process that are kept alike on the node and beside the engine."""
+    sizes = {}
+    for path in (path for pattern in MIRRORED for path in job.glob(pattern)):
+        with suppress(FileNotFoundError):
+            if path.is_file() and path.name not in ("status", "stop"):
+                sizes[str(path.relative_to(job))] = path.stat().st_size
+    return sizes

@@ -1,0 +1,100 @@
+"""What the engine asks of the site of a stage, on this machine or on a cluster's."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from loomfile.model.files import Change, Files
+from loomfile.process.jobs import End
+from loomfile.spec.shell import Script, Service
+
+T = TypeVar("T")
+
+
+class Command(NamedTuple):
+    argv: Sequence[str]
+    files: Mapping[str, bytes] = {}  # for the job's folder
+    stdin: str | None = None  # one of them
+    env: Mapping[str, str] = {}
+    real: bool = True  # a rehearsed reply needs no services
+    is_cli: bool = False  # a relative program may also be found from the pipeline's folder
+    has_mailbox: bool = False  # from the start, for a sandbox that is opened to it
+
+
+class Setup(NamedTuple):
+    """`workspace.setup`."""
+
+    scripts: Sequence[Script]
+    digest: str
+    env: Mapping[str, str]
+    run: str
+
+
+class Order(NamedTuple):
+    """One process, with all that it needs around it."""
+
+    work: str
+    command: Command
+    cwd: Path
+    env: Mapping[str, str]
+    services: Mapping[str, Service]
+    merge_stderr: bool
+    direct_stdout: bool
+
+
+class SiteLost(Exception):
+    """The machine went away, and what it was doing for the stage is safe to do again."""
+
+
+class Site(Protocol):
+    """A stage has it to itself, and runs one process there at a time. Paths are those of its machine."""
+
+    root: Path
+    where: tuple[str, ...]  # what finds it again; nothing on this machine
+    host: str  # for people; nothing on this machine
+    gone: bool  # it can run no further process
+
+    @property
+    def homes(self) -> Mapping[str, str]:
+        """Its HOME, and the variables that give a tool a home of its own."""
+
+    def here(self, value: T) -> T:
+        """With the paths of the line's state made valid there."""
+
+    async def has(self, executable: str, env: Mapping[str, str]) -> bool: ...
+
+    async def ask(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
+        """A program's exit code and output, if it answers soon."""
+
+    async def arrange(self, files: Files, setup: Setup | None) -> Files:
+        """Returns what the stage will find there."""
+
+    async def working_folder(self, cwd: str | None) -> Path: ...
+
+    async def prepare(self, order: Order, time_left: float) -> None:
+        """Writes its files and starts its services. Then comes `start`, or `abandon`."""
+
+    async def start(self, timeout: float | None) -> None: ...
+
+    async def abandon(self) -> None:
+        """Stops the services of a process that has not started."""
+
+    async def wait(self, work: str) -> End:
+        """If cancelled, the process runs on."""
+
+    async def stop(self, work: str) -> End: ...
+
+    async def capture(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
+        """What has changed since `before`, and notices about it."""
+
+    async def disturb(self) -> None:
+        """A process has run there whose changes are to be dropped."""
+
+    async def done(self, work: str) -> None:
+        """Its work is recorded, so what it left need not be guarded."""
+
+    def release(self) -> None: ...
+
+
+def bash(script: Path) -> tuple[str, ...]:
+    return "bash", "-e", "-o", "pipefail", str(script)
