@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray.cloudpickle import register_pickle_by_value
-from ray.exceptions import ActorDiedError, RayActorError, RayError
+from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from loomfile.cluster import actor
@@ -43,6 +43,10 @@ class Courier:
 
     def hire(self, name: str, resources: dict[str, float], node: str) -> None:
         """Detached, so that it outlives this process. Ray neither restarts it nor repeats a call."""
+        # Ray takes no notice of a soft wish by an actor that needs no resources.
+        wish = (
+            NodeAffinitySchedulingStrategy(node, soft=bool(resources)) if node and node in _live_nodes() else "DEFAULT"
+        )
         options = self._stage.options(
             name=name,
             lifetime="detached",
@@ -53,7 +57,7 @@ class Courier:
             num_gpus=resources.pop("GPU", 0),
             memory=resources.pop("memory", None),
             resources=resources,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True) if node else "DEFAULT",
+            scheduling_strategy=wish,
         )
         with self._roll:
             if name not in self._dismissed:  # calls may overtake each other
@@ -66,7 +70,7 @@ class Courier:
         return ray.get(ready[0]) if ready else None
 
     def has_node_with(self, resources: dict[str, float]) -> bool:
-        totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        totals = _live_nodes().values()
         return any(all(total.get(name, 0) >= amount for name, amount in resources.items()) for total in totals)
 
     def call(self, name: str, request: bytes) -> Any:
@@ -95,6 +99,11 @@ class Courier:
             ray.wait(self._partings, num_returns=len(self._partings), timeout=2)
 
 
+def _live_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+
+
 class Server(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 4096
@@ -109,7 +118,7 @@ class Call(socketserver.StreamRequestHandler):
         try:
             method, arguments = pickle.load(self.rfile)
             reply = ("value", getattr(self.server.courier, method)(*arguments))
-        except RayActorError as error:
+        except (RayActorError, ActorUnschedulableError) as error:
             never_began = isinstance(error, ActorDiedError) and error.actor_init_failed
             reply = ("error" if never_began else "died", str(error))
         except (RayError, OSError, ValueError, KeyError, EOFError, pickle.UnpicklingError) as error:

@@ -13,6 +13,7 @@ from typing import Any
 
 import trio
 
+from loomfile.model.digest import digest
 from loomfile.model.errors import MissingExtra, StageError
 from loomfile.model.status import Reason
 from loomfile.process.jobs import Job, probe
@@ -20,6 +21,7 @@ from loomfile.sites.machine import Machine
 
 OWN = "local"  # the address of a cluster that loom starts
 CONNECT_SECONDS = 60
+CLIENT_TRIES = 3
 # As for the keeper: the project cannot shadow a module, and an installation that -I hides is found all the same.
 _BOOT = "import sys; sys.path += {paths!r}; from loomfile.cluster.{module} import main; main()"
 
@@ -38,7 +40,7 @@ class Link:
         self.address, self._machine = address, machine
         self.name = "the local Ray cluster" if address == OWN else f"the Ray cluster at {address}"
         self._own = machine.line.folder / "ray"
-        self._folder = machine.line.folder / "ray-connections" / address.encode().hex()[:200]
+        self._folder = machine.line.folder / "ray-connections" / digest(address)[:12]
         self._socket: Path | None = None
         self._failure: ClusterError | None = None
         self._connecting = trio.Lock()
@@ -59,11 +61,19 @@ class Link:
             lack = MissingExtra("ray", "runs_on: ray")
             raise ClusterError(lack.message, lack.hint)
         env = await self._start_own() if self.address == OWN else {"RAY_ADDRESS": self.address}
-        path = Path(tempfile.mkdtemp(prefix="loom-"), "ray")  # private to the user, since pickles pass through it
         await self._machine.keeper.stop(self._folder)  # a dead engine's may be taking its leave
-        await self._start(self._folder, "courier", [path], env, tied=True)
-        await self._await_file(path, self._folder, f"cannot reach {self.name}")
-        return path
+        tries = 0
+        while True:
+            path = Path(tempfile.mkdtemp(prefix="loom-"), "ray")  # private to the user, since pickles pass through it
+            await self._start(self._folder, "courier", [path], env, tied=True)
+            try:
+                await self._await_file(path, self._folder, f"cannot reach {self.name}")
+                return path
+            except ClusterError:
+                # Ray Client's server forks for each client, and now and then that fails.
+                if (tries := tries + 1) == CLIENT_TRIES or b"proxier.py" not in (self._folder / "stdout").read_bytes():
+                    raise
+                self._machine.say(f"{self.name} failed to start a server for this client; trying again", None)
 
     async def _start_own(self) -> dict[str, str]:
         """It listens on loopback alone, and only to whoever can read the token."""

@@ -24,7 +24,7 @@ from loomfile.workspace.worktrees import Worktrees
 T = TypeVar("T")
 
 SILENT_SECONDS = 120
-SEARCHES = 3
+SEARCHES = 60  # a second apart: Ray may take that long to find a node dead
 
 
 class RemoteSite:
@@ -190,6 +190,8 @@ class RemoteSite:
                 with suppress(Died):
                     return await call() if await self._find() else None
                 self._attached = False
+                await trio.sleep(1)
+            raise ClusterError(f"every worker on the node {self.host} dies")
         except ClusterError as error:
             if not self._giving_up:
                 up, down = map(self._machine.line.command, ("up", "down"))

@@ -1,6 +1,7 @@
 """A Ray cluster on this machine, whose nodes are as far apart as namespaces can make them."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,8 +13,8 @@ from tests.e2e.project import until
 
 RAY = str(Path(sys.executable).with_name("ray"))
 # Its own name and processes, and no sight of the projects. Killing `unshare` is a power cut.
-APART = ["unshare", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
-BOOT = 'echo "$1" >/proc/sys/kernel/hostname 2>/dev/null || hostname "$1"; mount -t tmpfs none "$2"; shift 2; "$@"'
+APART = ["setpriv", "--pdeathsig=KILL", "unshare", "--uts", "--mount", "--pid", "--kill-child", "--mount-proc"]
+BOOT = 'hostname "$1"; mount -t tmpfs none "$2"; shift 2; "$@" || echo "Ray has ended"; sleep infinity; exit'
 
 
 def free_port():
@@ -28,12 +29,12 @@ class Node:
         self.home.mkdir(exist_ok=True)
         env = {"PATH": str(cluster.tools), "HOME": str(self.home), "LANG": "C.UTF-8", "NODE": name, **env}
         env |= {"RAY_USAGE_STATS_ENABLED": "0", **cluster.settings}
-        ports = 20000 + 500 * (cluster.started % 20)
+        ports = 10100 + 500 * (cluster.started % 20)
         cluster.started += 1
         start = [RAY, "start", "--block", "--disable-usage-stats", "--object-store-memory=200000000", *options]
         start += [f"--min-worker-port={ports}", f"--max-worker-port={ports + 499}", "--dashboard-agent-listen-port=0"]
         start += [f"--node-ip-address=127.0.0.{cluster.started + 1}"]
-        apart = [*APART, BOOT, "boot", name, str(cluster.hidden)] if name != "head" else []
+        apart = [*APART, "sh", "-ec", BOOT, "boot", name, str(cluster.hidden)]
         self.log = self.home / "ray.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -41,8 +42,8 @@ class Node:
             )
 
     def await_start(self):
-        until(lambda: "Ray runtime started" in self.log.read_text() or self.process.poll() is not None, self.name)
-        assert self.process.poll() is None, self.log.read_text()
+        until(lambda: re.search("Ray (runtime started|has ended)", self.log.read_text()), f"{self.name} to start")
+        assert "Ray has ended" not in self.log.read_text(), self.log.read_text()
         return self
 
     def processes(self, *words):
@@ -55,15 +56,10 @@ class Node:
         return found
 
     def kill(self):
-        if self.process.poll() is None:
-            family = self.processes()
-            self.process.kill()
-            for process in family if self.name == "head" else ():
-                try:
-                    process.kill()
-                except psutil.NoSuchProcess:
-                    continue
-            self.process.wait()
+        family = self.processes() if self.process.poll() is None else []
+        self.process.kill()
+        self.process.wait()
+        psutil.wait_procs(family[1:], timeout=30)
 
 
 class Cluster:
