@@ -1,7 +1,7 @@
 """The filters, tests and functions that templates may use, and the null that passes through them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, StrictUndefined, Undefined, pass_context, pass_environment
 from jinja2.defaults import DEFAULT_NAMESPACE
 from jinja2.filters import FILTERS as DEFAULT_FILTERS
-from jinja2.filters import do_indent, make_attrgetter
+from jinja2.filters import do_indent, make_attrgetter, sync_do_sum
 from jinja2.runtime import Context
 from jinja2.tests import TESTS as DEFAULT_TESTS
 
 from loomfile.spec import limits
-from loomfile.spec.growth import FILTER_SIZES, bounded
+from loomfile.spec.growth import FILTER_SIZES, bounded, weighed
 from loomfile.spec.places import Problem
 from loomfile.spec.values import as_text, describe, plain, within_limit
 
@@ -31,15 +31,16 @@ class Rendering:
     context: Mapping[str, Any]
     weaver: "Weaver | None" = None  # in a script
     steps: int = 0
-    size: int = 0  # of the values written so far
+    size: int = 0  # of the values written, or added to lists, so far
 
     def count(self, steps: int) -> None:
         self.steps += steps
         if self.steps > limits.TEMPLATE_STEPS:
-            raise Problem(
-                f"the template's loops turn more than {limits.TEMPLATE_STEPS:,} times",
-                f"A macro's call or an include counts as {limits.CALL_STEPS} turns.",
-            )
+            raise Problem(f"the template's loops turn more than {limits.TEMPLATE_STEPS:,} times")
+
+    def grow(self, size: int) -> None:
+        self.size += size
+        within_limit(self.size)
 
 
 class CodeList(list[str]):
@@ -85,13 +86,12 @@ def unknown(explain: Callable[[], Problem]) -> Unknown:
 def _counted(context: Context, values: Iterable[Any] | None) -> list[Any]:
     elements = [] if values is None else list(islice(values, limits.TEMPLATE_STEPS + 1))
     context[RENDERING].count(len(elements))
-    return elements
+    return weighed(elements) if isinstance(values, Iterator) else elements
 
 
-@pass_context
-def _included(context: Context, name: str) -> str:
-    context[RENDERING].count(limits.CALL_STEPS)
-    return name
+def _text(value: Any) -> str:
+    """A filter such as `map` makes its list only now."""
+    return value if isinstance(value, str) else as_text(weighed(plain(value)))
 
 
 @pass_context  # which also keeps Jinja from writing constant expressions without asking
@@ -99,9 +99,8 @@ def written(context: Context, value: Any) -> str:
     rendering: Rendering = context[RENDERING]
     if isinstance(value, CodeList):
         raise Problem("`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first.")
-    text = as_text(value)
-    rendering.size += len(text)
-    within_limit(rendering.size)
+    text = _text(value)
+    rendering.grow(len(text))
     return rendering.weaver.mark(text) if rendering.weaver else text
 
 
@@ -127,16 +126,28 @@ def _file(context: Context, value: Any) -> str:
         write = rendering.context["__file__"]
     except KeyError:
         raise Problem("the `file` filter works only in a stage") from None
-    return str(write(as_text(value)))
+    return str(write(_text(value)))
 
 
 @pass_environment
 def _join(environment: Environment, values: Any, d: str = "", attribute: str | int | None = None) -> str:
     if attribute is not None:
         values = map(make_attrgetter(environment, attribute), values)
-    texts = [] if values is None else [as_text(value) for value in values]
+    texts = [] if values is None else [_text(value) for value in values]
     within_limit(sum(map(len, texts)) + len(d) * len(texts))
     return d.join(texts)
+
+
+@pass_environment
+def _sum(environment: Environment, values: Any, *args: Any, **kwargs: Any) -> Any:
+    """Summing lists is slow, and only a generator lets the budget interrupt it."""
+    return sync_do_sum(environment, (value for value in values), *args, **kwargs)
+
+
+def _concatenated(*values: Any) -> str:
+    texts = [_text(value) for value in values]
+    within_limit(sum(map(len, texts)))
+    return "".join(texts)
 
 
 def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
@@ -152,7 +163,7 @@ def _from_json(value: Any) -> Any:
     if _is_none(value):
         return NULL
     try:
-        return json.loads(as_text(value))
+        return json.loads(_text(value))
     except json.JSONDecodeError as error:
         raise Problem(f"`from_json` was given {describe(value)}, which is not JSON: {error}") from error
 
@@ -160,7 +171,7 @@ def _from_json(value: Any) -> Any:
 def _from_yaml(value: Any) -> Any:
     from loomfile.spec.document import parse_data
 
-    text = as_text(value)
+    text = _text(value)
     try:
         data = parse_data(text)
     except Problem as problem:
@@ -169,21 +180,21 @@ def _from_yaml(value: Any) -> Any:
 
 
 def _lines(value: Any) -> list[str]:
-    return [line.removesuffix("\r") for line in as_text(value).split("\n") if line.strip()]
+    return [line.removesuffix("\r") for line in _text(value).split("\n") if line.strip()]
 
 
 @pass_context
 def _shell(context: Context, value: Any, *, _given: bool = False) -> Any:
     from loomfile.spec.shell import Code
 
-    data, weaver = plain(value), context[RENDERING].weaver
+    data, weaver = weighed(plain(value)), context[RENDERING].weaver
     if isinstance(data, list):
         return CodeList(Code(as_text(each)) for each in data)
     return weaver.code(as_text(data), _given) if weaver else Code(as_text(data))
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(plain(value), ensure_ascii=False, indent=indent)
+    return json.dumps(weighed(plain(value)), ensure_ascii=False, indent=indent)
 
 
 def _is_none(value: Any) -> bool:
@@ -202,9 +213,6 @@ def _null_as(empty: Any, name: str) -> Callable[..., Any]:
 
 # Nothing random: a prompt that differs each time could never be reused.
 FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() if name != "random"} | {
-    "_counted": _counted,
-    "_included": _included,
-    "_written": written,
     "count": _length,
     "d": _default,
     "default": _default,
@@ -213,17 +221,19 @@ FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() 
     "float": _null_as("", "float"),
     "from_json": _from_json,
     "from_yaml": _from_yaml,
-    "indent": lambda value, *args, **kwargs: do_indent(as_text(value), *args, **kwargs),
+    "indent": lambda value, *args, **kwargs: do_indent(_text(value), *args, **kwargs),
     "int": _null_as("", "int"),
     "join": _join,
     "length": _length,
     "lines": _lines,
     "shell": _shell,
-    "string": as_text,
+    "string": _text,
+    "sum": _sum,
     "to_yaml": _to_yaml,
     "tojson": _to_json,
 }
-FILTERS |= {name: bounded(size, FILTERS[name]) for name, size in FILTER_SIZES.items()}
+FILTERS = {name: bounded(FILTER_SIZES.get(name), each) for name, each in FILTERS.items()}
+FILTERS |= {"_concatenated": _concatenated, "_counted": _counted, "_written": written}
 TESTS: dict[str, Any] = {**DEFAULT_TESTS, "none": _is_none, "null": _is_none}
 GLOBALS: dict[str, Any] = {
     "dict": dict,

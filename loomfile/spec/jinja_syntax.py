@@ -8,8 +8,9 @@ from typing import Any
 from jinja2 import Environment, TemplateSyntaxError, nodes
 from jinja2.lexer import Lexer
 
+from loomfile.spec.budget import within_budget
 from loomfile.spec.filters import FILTERS, GLOBALS, TESTS
-from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, did_you_mean
+from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, Problem, did_you_mean
 from loomfile.spec.syntax import Include, Parsed, Reference, Step, SyntaxProblem
 
 Token = tuple[int, str, str]
@@ -71,6 +72,15 @@ def _lexer() -> Lexer:
 
 
 def parse_with_jinja(template: str) -> Parsed:
+    try:
+        return within_budget(lambda: _read(template))
+    except SyntaxProblem:
+        raise
+    except Problem as problem:
+        raise SyntaxProblem(f"{problem.message}, just to be read", "Give it fewer tags.") from problem
+
+
+def _read(template: str) -> Parsed:
     reader = _Reader()
     try:
         tree = _parse(template)
@@ -130,12 +140,10 @@ class _Reader:
             self.read(child)
         # `~` would write a list or a boolean as Python does, and a loop must be counted.
         if isinstance(node, nodes.Concat):
-            joined = _filtered(nodes.List(node.nodes, lineno=node.lineno), "join")
-            node.nodes = [joined]
+            parts: Any = node.nodes[1:]
+            node.nodes = [nodes.Filter(node.nodes[0], "_concatenated", parts, [], None, None, lineno=node.lineno)]
         elif isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_counted")
-        elif isinstance(node, nodes.Include):
-            node.template = _filtered(node.template, "_included")
         elif isinstance(node, nodes.FilterBlock):  # Jinja would write its result unasked, so in a script as code
             node.filter = _filtered(node.filter, "_written")
         elif isinstance(node, nodes.Filter) and node.name == "shell" and self.is_given(node):

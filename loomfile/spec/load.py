@@ -48,7 +48,9 @@ def load(
         written = read_user_config(user_config, builtin).beneath(written)
     root = read_source(paths[0], written, builtin, report)
     loader = _Loader(root, objections, builtin, report)
-    drafts = loader.read_graph(root.file.stages, root, None, (root.path.resolve(),))
+    chain = (root.path.resolve(),)
+    loader.count_ahead(root.file.stages, chain)
+    drafts = loader.read_graph(root.file.stages, root, None, chain)
     loader.check_workspace()
     loader.check_limits()
     loader.check_graph(drafts)
@@ -88,7 +90,34 @@ class _Loader:
         self.builtin = builtin
         self.report = report
         self.used: dict[Path, Source | None] = {}
+        self.counted: dict[int, int] = {}  # by the id of a map of stages
         self.count = 0
+
+    def count_ahead(self, stages: Any, chain: tuple[Path, ...]) -> int:
+        """How many stages these come to. Each map is looked at once, however often `uses` or an alias repeats it."""
+        if not isinstance(stages, Map) or len(chain) > limits.GROUP_DEPTH + 1:
+            return 0
+        if id(stages) not in self.counted:
+            count = 0
+            for name, written in stages.items():
+                if isinstance(written, Map) and not name.startswith("x-"):
+                    count += 1 + self.count_ahead(written.get("stages"), (*chain, chain[-1]))
+                    uses = written.get("uses")
+                    if (
+                        isinstance(uses, Text)
+                        and uses.strip()
+                        and is_literal(uses)
+                        and (source := self.read_used(uses, chain))
+                    ):
+                        count += self.count_ahead(source.file.stages, (*chain, source.path.resolve()))
+                    self.check_count(count, name)
+            self.counted[id(stages)] = count
+        return self.counted[id(stages)]
+
+    def check_count(self, count: int, name: Text) -> None:
+        if count > limits.STAGES:
+            hint = "A file's stages count each time that it is used."
+            self.report.stop(name.place, f"the pipeline has more than {limits.STAGES:,} stages", hint)
 
     def read_graph(
         self, stages: Map | None, source: Source, group: Draft | None, chain: tuple[Path, ...]
@@ -101,8 +130,7 @@ class _Loader:
             if name.startswith("x-"):
                 continue
             self.count += 1
-            if self.count > limits.STAGES:
-                self.report.stop(name.place, f"the pipeline has more than {limits.STAGES:,} stages")
+            self.check_count(self.count, name)  # counting ahead falls short where files use each other
             draft = drafts[str(name)] = read_stage(name, written, source, drafts, group, self.report)
             if draft.kind == "group":
                 self.read_group(draft, chain)

@@ -1,7 +1,7 @@
 """Checking the names in templates before anything runs, and noting which stages they wait for."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,7 +91,7 @@ def check_template(
 ) -> list[Reference]:
     """Report what is wrong in a template and the files it includes; return the names they use."""
     references = []
-    for part, found in _with_includes(text, is_expression, templates, report, (), set()):
+    for part, found in _with_includes(text, is_expression, templates, report, (), {}):
         for reference in found:
             references.append(reference)
             try:
@@ -107,17 +107,19 @@ def _with_includes(
     templates: Templates,
     report: Report,
     chain: tuple[Path, ...],
-    seen: set[Path],
-) -> Iterator[tuple[Text, tuple[Reference, ...]]]:
+    seen: dict[Path, int],
+) -> Generator[tuple[Text, tuple[Reference, ...]], None, int]:
+    """Yields each file once. Returns how many includes the text comes to, which `seen` keeps for each file."""
     if not (is_expression or has_markup(text)):
-        return
+        return 0
     try:
         parsed = parse(braced(text) if is_expression else text)
     except SyntaxProblem as problem:
         report.add(problem.place_in(text.place), problem.message, problem.hint)
-        return
+        return 0
     yield text, parsed.references
     chain = (*chain, text.place.file.path)
+    count = 0
     for name, line in parsed.includes:
         place = text.place.find(re.escape(name), line) or text.place
         for included in _read(name, text, place, templates, report):
@@ -128,8 +130,12 @@ def _with_includes(
             elif len(chain) > limits.INCLUDE_DEPTH:
                 report.add(place, f"includes are nested more than {limits.INCLUDE_DEPTH} deep")
             elif path not in seen:
-                seen.add(path)
-                yield from _with_includes(included, False, templates, report, chain, seen)
+                seen[path] = yield from _with_includes(included, False, templates, report, chain, seen)
+            count += 1 + seen.get(path, 0)
+        if count > limits.INCLUDES:
+            hint = "A file's own includes count each time that it is included."
+            report.stop(place, f"the template comes to more than {limits.INCLUDES:,} includes", hint)
+    return count
 
 
 def _read(name: str, named_in: Text, place: Place, templates: Templates, report: Report) -> list[Text]:

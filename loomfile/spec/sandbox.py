@@ -1,14 +1,16 @@
 """Rendering with Jinja, for the templates that hold more than plain paths."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from types import BuiltinMethodType
 from typing import Any
 
 from jinja2 import BaseLoader, Environment, Template, Undefined, nodes
+from jinja2.compiler import CodeGenerator
 from jinja2.environment import TemplateExpression
-from jinja2.runtime import Context, Macro
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import missing
 
@@ -23,13 +25,12 @@ from loomfile.spec.filters import (
     unknown,
     written,
 )
-from loomfile.spec.growth import FILTER_SIZES, METHOD_SIZES, check
+from loomfile.spec.growth import FILTER_SIZES, METHOD_SIZES, check, weighed, weight
 from loomfile.spec.jinja_syntax import lone_expression, parse_with_jinja
-from loomfile.spec.limits import CALL_STEPS, VALUE_SIZE
 from loomfile.spec.places import Problem
 from loomfile.spec.shell import Weaver
 from loomfile.spec.syntax import field, missing_field, parse, unknown_name
-from loomfile.spec.values import as_text, plain, within_limit
+from loomfile.spec.values import plain, within_limit
 
 _MAP_METHODS = frozenset({"get", "items", "keys", "values"})
 _LARGEST_NUMBER = 100_000  # bits
@@ -91,6 +92,20 @@ class _Includes(BaseLoader):
         return _compile(environment, parse_with_jinja(str(self.read(Path(name)))).tree, Path(name))
 
 
+class _Weighing(CodeGenerator):
+    """Weighs the lists and maps that no filter or call makes: those written out, and a macro's spare arguments."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> None:
+        spare = isinstance(node, nodes.Name) and node.name in ("varargs", "kwargs")
+        is_made = spare or isinstance(node, nodes.List | nodes.Tuple | nodes.Dict)
+        if is_made and getattr(node, "ctx", "load") == "load":
+            self.write("environment.weighed(")
+            super().visit(node, *args, **kwargs)
+            self.write(")")
+        else:
+            super().visit(node, *args, **kwargs)
+
+
 def _compile(environment: Environment, tree: nodes.Template, origin: Path) -> Template:
     code = environment.compile(tree.set_environment(environment), str(origin))  # type: ignore[call-overload]
     return Template.from_code(environment, code, environment.make_globals(None))
@@ -98,13 +113,15 @@ def _compile(environment: Environment, tree: nodes.Template, origin: Path) -> Te
 
 class Sandbox(ImmutableSandboxedEnvironment):
     context_class = _LazyContext
+    code_generator_class = _Weighing
+    weighed = staticmethod(weighed)
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_captured)
 
     def __init__(self, locate: Callable[[str, Path], Path], read: Callable[[Path], str]) -> None:
         super().__init__(undefined=Unknown, finalize=written, optimized=False, loader=_Includes(read))
         self.filters, self.tests, self.globals = FILTERS, TESTS, GLOBALS
-        self._locate = locate
+        self._locate = cache(lambda name, parent: str(locate(name, Path(parent))))
         self._compiled: dict[tuple[str, Path, bool], Template] = {}
 
     def text(self, template: str, origin: Path, context: Mapping[str, Any], weaver: Weaver | None) -> str:
@@ -116,7 +133,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def value(self, template: str, origin: Path, context: Mapping[str, Any]) -> Any:
         expression = TemplateExpression(self._template(template, origin, True), undefined_to_none=False)
-        return plain(expression({RENDERING: Rendering(context)}))
+        return weighed(plain(expression({RENDERING: Rendering(context)})))
 
     def _template(self, template: str, origin: Path, as_value: bool) -> Template:
         key = (template, origin, as_value)
@@ -129,7 +146,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self._compiled[key]
 
     def join_path(self, template: str, parent: str) -> str:
-        return str(self._locate(template, Path(parent)))
+        return self._locate(template, parent)
 
     def getattr(self, obj: Any, attribute: Any) -> Any:
         """Data comes before methods, and a map shows nothing of the Python object behind it."""
@@ -150,21 +167,23 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.getattr(obj, argument)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(function, Macro):
-            context[RENDERING].count(CALL_STEPS)
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
         if isinstance(method, BuiltinMethodType) and method.__name__ in METHOD_SIZES:
+            args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)  # to be measured
             own = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
             check(METHOD_SIZES[method.__name__], method.__self__, *args, **own)
-        return NULL if function is NULL else super().call(context, function, *args, **kwargs)
+        return NULL if function is NULL else weighed(super().call(context, function, *args, **kwargs))
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         return unknown(lambda: Problem(f"a template may not use `{attribute}`"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+" and isinstance(left, str | list | tuple) and isinstance(right, str | list | tuple):
-            within_limit((len(left) + len(right)) * (1 if isinstance(left, str) else VALUE_SIZE))
-        elif operator == "%" and isinstance(left, str):
+        if operator == "+" and isinstance(left, str | bytes) and isinstance(right, str | bytes):
+            within_limit(len(left) + len(right))
+        elif operator == "+" and isinstance(left, list | tuple) and isinstance(right, list | tuple):
+            # Only the part that is added: weighing a whole list at each turn of a loop would be slow.
+            context[RENDERING].grow(weight(min(right, left, key=len)))
+        elif operator == "%" and isinstance(left, str | bytes):
             check(FILTER_SIZES["format"], left, *(right if isinstance(right, tuple) else [right]))
         elif operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
@@ -172,6 +191,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 raise Problem("the template calculates too large a number")
         elif operator == "*":
             for repeated, times in ((left, right), (right, left)):
-                if isinstance(repeated, str | list | tuple) and isinstance(times, int):
-                    within_limit(len(as_text(repeated)) * times)
+                if isinstance(repeated, str | bytes | list | tuple) and isinstance(times, int):
+                    within_limit((len(repeated) if isinstance(repeated, str | bytes) else weight(repeated)) * times)
         return super().call_binop(context, operator, left, right)

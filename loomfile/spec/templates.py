@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loomfile.model.errors import LoomError, TemplateError
 from loomfile.spec import limits
+from loomfile.spec.budget import within_budget
+from loomfile.spec.growth import weighed
 from loomfile.spec.places import Place, Problem, Text, read_file, text_at
 from loomfile.spec.syntax import (
     Reference,
@@ -109,7 +111,7 @@ class Templates:
     def _render(self, template: str, context: Context, weaver: Weaver | None = None) -> str:
         parsed = parse(template)
         if parsed.tree is not None:
-            return self._sandbox.text(template, self.origin(template), context, weaver)
+            return within_budget(partial(self._sandbox.text, template, self.origin(template), context, weaver))
         pieces, size = [], 0
         for part in parsed.parts:
             text = part if isinstance(part, str) else as_text(_follow(part, context))
@@ -121,8 +123,8 @@ class Templates:
     def _evaluate(self, template: str, raw: str, context: Context) -> Any:
         parsed = parse(template)
         if parsed.tree is not None:
-            return self._sandbox.value(template, self.origin(raw), context)
-        return plain(_follow(parsed.references[0], context))
+            return within_budget(partial(self._sandbox.value, template, self.origin(raw), context))
+        return plain(weighed(_follow(parsed.references[0], context)))  # one var may hold another many times
 
 
 def _follow(reference: Reference, context: Context) -> Any:

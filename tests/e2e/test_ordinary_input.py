@@ -1,14 +1,16 @@
 """Input that is odd but honest gives the right result, or a message that names the cause."""
 
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import editables
 import pytest
 
-from tests.e2e.project import LOOM, PATIENCE
+from tests.e2e.project import LOOM, PATIENCE, until
 from tests.e2e.test_repositories import sh
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="macOS allows neither such names nor a cap on memory")
@@ -98,6 +100,7 @@ FILES = {
     "nested more than 100": "a: " + "[" * 100_000,
     "aliases expanded": ALIASES,
     "nested more than 20": "stages: {a: {uses: 0.yaml}}",
+    "more than 1,000 includes": "stages: {a: {cli: claude, prompt_file: 0.md}}",
 }
 
 
@@ -106,8 +109,28 @@ FILES = {
 def test_a_file_past_a_limit_is_refused_in_little_memory(folder, words):
     for n in range(30):
         folder.write(f"{n}.yaml", f"stages: {{a: {{uses: {n + 1}.yaml}}}}")
+    for n in range(10):
+        folder.write(f"{n}.md", f"{{% include '{n + 1}.md' %}}" * 10 * (n < 9))
     folder.write("loom.yaml", FILES[words])
     assert words in capped(folder, "validate")
+
+
+@linux
+def test_uses_that_multiply_are_refused_before_a_stage_is_read(folder):
+    for n in range(10):
+        folder.write(f"{n}.yaml", "stages:\n" + "".join(f"  s{k}: {{uses: {n + 1}.yaml}}\n" for k in range(10)))
+    folder.write("10.yaml", "stages: {a: {run: 'true', colour: red}}")
+    folder.write("loom.yaml", "stages: {a: {uses: 0.yaml}}")
+    said = capped(folder, "validate")
+    assert "more than 50,000 stages" in said
+    assert "colour" not in said
+
+
+@linux
+def test_vars_that_multiply_are_refused(folder):
+    variables = {"v0": "x" * 1000} | {f"v{n + 1}": [f"{{{{ vars.v{n} }}}}"] * 10 for n in range(12)}
+    folder.write("loom.yaml", json.dumps({"vars": variables, "stages": {"a": {"run": "true"}}}))
+    assert "limit of 64 MiB" in capped(folder, "up")
 
 
 @linux
@@ -127,6 +150,59 @@ def test_a_template_past_a_limit_is_refused_in_little_memory(folder):
     assert "MemoryError" not in said
     for words in ("200,000 items", "limit of 64 MiB", "too large a number", "100,000 numbers", "loops turn"):
         assert words in said
+
+
+@linux
+def test_a_list_nested_in_itself_is_refused_however_it_is_used(folder):
+    nested = "{% set a = [1] %}{% set b = [1] %}" + "{% set a = [a, a] %}{% set b = [b, b] %}" * 60
+    uses = ["a", "a | tojson", "a | to_yaml", "a | string", "a | join", "a ~ ''", "a == b", "a | upper", "[a, b] | max"]
+    stages = {f"s{n}": {"run": f"{nested}echo {{{{ {use} }}}}"} for n, use in enumerate(uses)}
+    folder.write("loom.yaml", json.dumps({"stages": stages}))
+    capped(folder, "up")
+    assert all("about a million values" in folder.show(name)["error"] for name in stages)
+
+
+@linux
+def test_a_template_is_stopped_at_its_memory_and_gives_it_back(folder):
+    folder.pipeline("""
+        stages:
+          pad:
+            for_each: [1, 2, 3]
+            run: "echo {{ range(100000) | map('string') | map('center', 10000000) | list }}"
+          words: {run: "echo {{ ('ab ' * 2 * 10**7).split() }}"}
+          lines: {run: "echo {{ ('ab\\n' * 2 * 10**7) | lines }}"}
+          fine: {run: "echo {{ 'a' | center(10**7) | length }}"}
+    """)
+    capped(folder, "up")
+    assert all("limit of 512 MiB of memory" in folder.show(f"pad[{n}]")["error"] for n in range(3))
+    assert all("limit of 64 MiB" in folder.show(name)["error"] for name in ("words", "lines"))
+    assert folder.show("fine")["text"] == "10000000"
+
+
+ENDLESS = "{{ range(100000) | map('string') | map('center', 10**7) | map('upper') | max }}"
+
+
+@linux
+def test_a_template_is_stopped_at_its_time(folder):
+    folder.write("loom.yaml", json.dumps({"stages": {"a": {"run": ENDLESS}}}))
+    assert "takes more than the limit of 3 s" in capped(folder, "up")
+
+
+@linux
+def test_a_template_with_too_many_tags_to_read_is_refused(folder):
+    folder.write("tags.md", "{{ 1+1 }}" * 900_000)
+    folder.pipeline("stages: {a: {cli: claude, prompt_file: tags.md}}")
+    assert "just to be read" in capped(folder, "validate")
+
+
+def test_ctrl_c_ends_a_run_whose_template_would_never_finish(folder):
+    stages = {"waits": {"run": "sleep 600"}, "a": {"run": "{{ 'rendering' | file }}" + ENDLESS}}
+    folder.write("loom.yaml", json.dumps({"stages": stages}))
+    engine = folder.start("up")
+    files = (folder.root / ".loom").rglob
+    until(lambda: any(path.is_file() and path.stat().st_size == len("rendering") for path in files("*")))
+    engine.send_signal(signal.SIGINT)
+    assert engine.wait(PATIENCE) == 130
 
 
 def test_fan_outs_within_a_fan_out_share_one_limit(folder):

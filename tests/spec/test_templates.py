@@ -1,3 +1,4 @@
+import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -35,6 +36,13 @@ HUGE = [
     "[1] | batch(10**8, 0)",
     "[1] | slice(10**8)",
     "[1] | tojson(indent=10**8)",
+    "'a'.encode() * 10**8",
+    "('a' * 10**4).translate({97: 'b' * 10**4})",
+    "('a' * 10**4).join(range(10**4) | map('string'))",
+    "('{0}' * 10**4).format('a' * 10**4)",
+    "('%(a)s' * 10**4) % {'a': 'a' * 10**4}",
+    "('a ' * 10**4) | wordwrap(1, wrapstring='b' * 10**4)",
+    "([{}] * 10**4) | map(attribute='a', default='a' * 10**4) | tojson",
     "1.5 | round(10**8, 'ceil')",
 ]
 templates = Templates()
@@ -137,6 +145,8 @@ def test_values_conditions_and_items() -> None:
         ("{{ ([1] | select).gi_frame }}", "may not use `gi_frame`"),
         ("{{ 9 ** (9 ** 9) }}", "too large a number"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "loops turn"),
+        ("{% macro m() %}{{ m(varargs, varargs) }}{% endmacro %}{{ m() }}", "limit of 64 MiB"),
+        ("{% macro m(a) %}{{ m([a]) }}{% endmacro %}{{ m(('[' * 99 ~ ']' * 99) | from_json) }}", "than 100 deep"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
     ],
 )
@@ -162,12 +172,47 @@ class Lazy(Mapping[str, Any]):
         return len(self.given)
 
 
-def test_includes_that_multiply_are_counted(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("loomfile.spec.limits.TEMPLATE_STEPS", 1000)
-    for n in range(5):
-        (tmp_path / str(n)).write_text(f"{{% include '{n + 1}' %}}" * 4 * (n < 4))
-    with pytest.raises(TemplateError, match="loops turn"):
-        Templates(tmp_path / "loom.yaml").text("{% include '0' %}", {})
+@pytest.mark.parametrize(
+    "step",
+    [
+        "[X, X]",
+        "(X, X)",
+        "{1: X, 2: X}",
+        "dict(a=X, b=X)",
+        "dict.fromkeys('ab', X)",
+        "[X] * 2",
+        "X + [X]",
+        "X + X",
+        "(X + X) | batch(2) | list",
+        "[0] | batch(3, X) | first",
+        "{1: X, 2: X}.items()",
+    ],
+)
+def test_every_way_to_nest_a_list_in_itself_is_weighed(step: str) -> None:
+    loop = "{% set ns = namespace(a=[1, 2]) %}{% for n in range(40) %}{% set ns.a = STEP %}{% endfor %}"
+    with pytest.raises(TemplateError, match="limit of 64 MiB"):
+        templates.text(loop.replace("STEP", step.replace("X", "ns.a")), {})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
+        "{{ ([[1]] * 400000) | sum(start=[]) }}",
+        "{{ (['1'] * 99999) | map('center', 10**6) | map('int') | max }}",  # `int` catches exceptions
+    ],
+)
+def test_a_slow_template_is_stopped_and_the_next_is_not(template: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("loomfile.spec.limits.TEMPLATE_SECONDS", 0.3)
+    with pytest.raises(TemplateError, match="takes more than the limit"):
+        templates.text(template, {})
+    assert templates.text("{{ 1 + 1 }}", {}) == "2"
+    assert signal.getitimer(signal.ITIMER_PROF) == (0, 0)
+
+
+def test_a_long_list_can_be_built_up_in_a_loop() -> None:
+    loop = "{% for n in range(5000) %}{% set ns.all = ns.all + [{'n': n}] %}{% endfor %}"
+    assert templates.text("{% set ns = namespace(all=[]) %}" + loop + "{{ ns.all | length }}", {}) == "5000"
 
 
 def test_only_the_names_used_are_fetched(tmp_path: Path) -> None:
