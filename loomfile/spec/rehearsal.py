@@ -1,6 +1,7 @@
 """Rehearsal files, which script each stage's replies so that a pipeline runs with no agent."""
 
 import os
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
@@ -130,8 +131,6 @@ def _inside(group: Node) -> list[str]:
 def _replies(name: Text, value: Any, node: Node | None, report: Report) -> Replies:
     if value == "real":
         return "real"
-    if isinstance(value, str) and value.lower() == "real":
-        report.add(name.place, f"`{value}` is not `real`", f"Write `real`, or `{{text: {value}}}` for a reply.")
     if value is None or value == []:
         report.add(name.place, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply.")
         return Scripted()
@@ -140,10 +139,20 @@ def _replies(name: Text, value: Any, node: Node | None, report: Report) -> Repli
     return _reply(value, value.place, node, report)
 
 
+def _resembles_real(value: Any) -> bool:
+    """Taking it for `real` could cost money, and taking it for a reply would skip the stage unnoticed."""
+    letters = filter(str.isalnum, unicodedata.normalize("NFKD", value)) if isinstance(value, str) else ()
+    return "".join(letters).lower() == "real"
+
+
 def _reply(value: Any, place: Place, node: Node | None, report: Report) -> Scripted:
     if value is None or value == "real" or isinstance(value, list):
         hint = "`real` stands for all of a stage's calls, so it cannot be in a list." * (value == "real")
         report.add(place, f"a reply must be text or a map, not {describe(value)}", hint)
+        return Scripted()
+    if _resembles_real(value):
+        hint = "Write `real` in plain lower-case letters and nothing else, or `{text: …}` for a reply."
+        report.add(place, f"{describe(value)} is not `real`", hint)
         return Scripted()
     written = value if isinstance(value, Map) else map_at(place, {"text": value})
     reply = checked(_Reply, written, report)

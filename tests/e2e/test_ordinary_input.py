@@ -205,6 +205,19 @@ def test_ctrl_c_ends_a_run_whose_template_would_never_finish(folder):
     assert engine.wait(PATIENCE) == 130
 
 
+@pytest.mark.parametrize("written", ["real.", "Real", "ｒｅａｌ", "“real”", "real\u200b", "[Real]", "|\n  real\n"])
+def test_a_near_miss_of_real_in_a_rehearsal_is_not_taken_for_a_reply(folder, written):
+    folder.pipeline("stages: {a: {run: echo ran}}")
+    folder.write("rehearsal.yaml", f"a: {written}")
+    assert "is not `real`" in folder.loom("up", "--rehearse", "rehearsal.yaml", code=2).stderr
+
+
+def test_a_rehearsed_reply_may_be_the_word_real(folder):
+    folder.pipeline("stages: {a: {run: echo ran}}")
+    folder.write("rehearsal.yaml", "a: {text: Real.}")
+    assert folder.loom("up", "--rehearse", "rehearsal.yaml").stdout == "Real.\n"
+
+
 def test_fan_outs_within_a_fan_out_share_one_limit(folder):
     folder.pipeline("""
         stages:
