@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from io import StringIO
@@ -14,7 +15,7 @@ from loomfile.spec.document import parse_data
 from loomfile.spec.fields import boolean, flattened, must_be
 from loomfile.spec.models import VarDef
 from loomfile.spec.pipeline import Pipeline, Source
-from loomfile.spec.places import Problem, Text, choose_from, did_you_mean, read_file
+from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, Problem, Text, choose_from, did_you_mean, read_file
 from loomfile.spec.syntax import is_literal
 from loomfile.spec.values import as_text, number_or_text, plain
 
@@ -145,6 +146,18 @@ _READERS: dict[str, Any] = {
 }
 
 
+def _env_mistake(binding: Any) -> str:
+    """python-dotenv takes any run of characters for a name, such as all of `NAME:value`."""
+    text = binding.original.string
+    if binding.error or "\0" in text:
+        return "Check its `=` and its quotes."
+    if binding.key is None:
+        return ""
+    if odd := re.search(r"[^\w.-]", binding.key):
+        return f"The name holds U+{ord(odd[0]):04X}. Write letters, digits and `_`, then a plain `=`."
+    return SMART_QUOTES_HINT if text.partition("=")[2].lstrip().startswith(tuple(SMART_QUOTES)) else ""
+
+
 def load_env_files(pipeline: Pipeline) -> dict[str, str]:
     """The variables of `env_file`; a later file wins, and may use an earlier one's as ${NAME}."""
     source = pipeline.graph.source
@@ -162,9 +175,9 @@ def load_env_files(pipeline: Pipeline) -> dict[str, str]:
             raise UsageError(f"{name.place}: {problem.message}", hint) from problem
         for binding in parse_stream(StringIO(file.text)):
             text, line = binding.original
-            if binding.error or "\0" in text:  # the line is not shown, since it may hold a secret
+            if hint := _env_mistake(binding):  # the line is not shown, since it may hold a secret
                 line += text[: len(text) - len(text.lstrip())].count("\n")
-                raise UsageError(f"{file.name}:{line}: this line is not NAME=value", "Check its quotes.")
+                raise UsageError(f"{file.name}:{line}: this line is not NAME=value", hint)
         texts.append(file.text)
     values = dotenv_values(stream=StringIO("\n".join(texts)))
     return {name: value for name, value in values.items() if value is not None}

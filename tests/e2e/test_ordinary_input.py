@@ -218,6 +218,23 @@ def test_a_rehearsed_reply_may_be_the_word_real(folder):
     assert folder.loom("up", "--rehearse", "rehearsal.yaml").stdout == "Real.\n"
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("NAME:hidden", "U+003A"),
+        ("NAME＝hidden", "U+FF1D"),
+        ("\u200bNAME=hidden", "U+200B"),
+        ("$env:NAME='hidden'", "U+0024"),
+        ("NAME=“hidden”", "Typographic quotes"),
+    ],
+)
+def test_a_mistyped_line_of_an_env_file_is_named_but_not_shown(folder, line, words):
+    folder.pipeline("{env_file: .env, stages: {a: {run: echo $NAME}}}")
+    folder.write(".env", f"# note=“a”\nQUOTED='“a”'\n{line}\n")
+    said = folder.loom("up", code=2).stderr
+    assert ".env:3" in said and words in said and "hidden" not in said
+
+
 def test_fan_outs_within_a_fan_out_share_one_limit(folder):
     folder.pipeline("""
         stages:
