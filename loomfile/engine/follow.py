@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -15,6 +16,7 @@ from loomfile.model.work import Work
 from loomfile.process.jobs import End
 from loomfile.state.journal import Listener
 from loomfile.state.line import Line
+from loomfile.state.masks import MASK
 
 LOOK_SECONDS = 0.1
 SECONDS_TO_EXIT = 3  # for a CLI that has given its verdict
@@ -46,9 +48,12 @@ class Tail:
             return []
         skipped = max(0, size - self._at - SHOWN_PER_LOOK)
         with open(self._path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), SHOWN_PER_LOOK, self._at + skipped)
-        if not last and not skipped:
-            data = data[: data.rfind(b"\n") + 1]
+            read = partial(os.pread, file.fileno())
+            if skipped:
+                skipped = MASK.clean_cut(read, self._at + skipped, forward=True) - self._at
+            data = read(SHOWN_PER_LOOK, self._at + skipped)
+        if not last:  # the rest of a secret may be still to come; a progress bar's flood has only \r
+            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r") if skipped else -1) + 1]
         self._at += skipped + len(data)
         lines = data.decode(errors="replace").splitlines()
         return [_not_shown(f"{skipped} bytes"), *lines] if skipped else lines
@@ -79,7 +84,10 @@ class Stream:
             while self._at < size and (piece := file.readline(CHUNK)):
                 self._at += len(piece)
                 self._partial += piece
-                if piece.endswith(b"\n") or len(self._partial) > LONGEST_LINE:
+                if piece.endswith(b"\n") or (
+                    len(self._partial) > LONGEST_LINE
+                    and MASK.clean_cut(partial(os.pread, file.fileno()), self._at, forward=True) == self._at
+                ):
                     yield bytes(self._partial)
                     self._partial.clear()
         if last and self._partial:

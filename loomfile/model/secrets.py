@@ -7,7 +7,7 @@ secret in a shell that does not have it.
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from loomfile.model.digest import decode, encode
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIAL|(^|_)((API)?KEY|PASS)(_|$)", re.IGNORECASE)
 LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR)$|CREDENTIALS$", re.IGNORECASE)
 SECRET_LENGTH = 8
-PIECE = 16  # long secrets are also known piece by piece, since output may be cut in the middle of one
+PIECE = 16  # long secrets are also known piece by piece, since another program may cut one in the middle
 HIDDEN = b"***"
 
 
@@ -66,6 +66,7 @@ class Mask:
         if not self.fingerprints.issuperset(fingerprints):
             self.fingerprints.update(fingerprints)
             vars(self).pop("_by_start", None)
+            vars(self).pop("_reach", None)
 
     def within(self, data: Any) -> Any:
         """All of JSON data. Short names and numbers are let be, so that a short secret cannot spoil its shape."""
@@ -86,16 +87,33 @@ class Mask:
             table.setdefault(bytes.fromhex(start), {}).setdefault(length, set()).add(digest)
         return table
 
-    def spans(self, data: bytes) -> list[tuple[int, int]]:
-        """In order, with those that touch made one."""
+    @cached_property
+    def _reach(self) -> int:
+        return max((length for lengths in self._by_start.values() for length in lengths), default=0)
+
+    def _matches(self, data: bytes) -> list[tuple[int, int]]:
         found = []
         for start, lengths in self._by_start.items():
             at = data.find(start)
             while at >= 0:
                 found += [(at, at + n) for n, digests in lengths.items() if _hash(data[at : at + n]) in digests]
                 at = data.find(start, at + 1)
+        return found
+
+    def clean_cut(self, read: Callable[[int, int], bytes], at: int, *, forward: bool) -> int:
+        """The nearest offset in one direction that is inside no secret. `read` takes a size and an offset."""
+        while reach := self._reach:
+            start = max(0, at - reach)
+            across = [span for span in self._matches(read(2 * reach, start)) if span[0] < at - start < span[1]]
+            if not across:
+                break
+            at = start + (max(end for _, end in across) if forward else min(begin for begin, _ in across))
+        return at
+
+    def spans(self, data: bytes) -> list[tuple[int, int]]:
+        """In order, with those that touch made one."""
         joined: list[tuple[int, int]] = []
-        for begin, end in sorted(found):
+        for begin, end in sorted(self._matches(data)):
             if joined and begin <= joined[-1][1]:
                 joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
             else:
@@ -119,8 +137,7 @@ class Mask:
 
     def _parts(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[tuple[int, int]]]]:
         """Holds back each chunk's end, where a secret may have begun."""
-        reach = max((fingerprint.length for fingerprint in self.fingerprints), default=0)
-        held = b""
+        reach, held = self._reach, b""
         for chunk in chunks:
             data = held + chunk
             spans, safe = self.spans(data), max(0, len(data) - reach)

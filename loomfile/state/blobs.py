@@ -3,11 +3,13 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from loomfile.model.digest import LENGTH, decode, digest_bytes, encode
 from loomfile.model.errors import TemplateError
 from loomfile.model.text import Blob, Text, without_places
+from loomfile.state.masks import MASK
 
 INLINE = 4096
 CHUNK = 1 << 20
@@ -69,22 +71,26 @@ class Blobs:
                 yield chunk
 
     def cut(self, text: Text, limit: int) -> str:
-        """Head and tail, around a marker that says where the whole is."""
+        """Head and tail, around a marker that says where the whole is. No secret is halved, to slip past the mask."""
         if isinstance(text, str) or text["size"] <= limit:
             return self.read(text)
         with self.path(text).open("rb") as file:
-            head = file.read(limit // 2)
-            file.seek(-(limit // 2), os.SEEK_END)
-            tail = file.read()
-        marker = f"\n[... {text['size'] - limit} bytes cut; the whole text is in {self.path(text)} ...]\n"
+            read = partial(os.pread, file.fileno())
+            begin = MASK.clean_cut(read, limit // 2, forward=False)
+            end = MASK.clean_cut(read, text["size"] - limit // 2, forward=True)
+            head, tail = read(begin, 0), read(limit, end)
+        marker = f"\n[... {end - begin} bytes cut; the whole text is in {self.path(text)} ...]\n"
         return head.decode(errors="ignore") + marker + tail.decode(errors="ignore")
 
     def tail(self, text: Text, lines: int, limit: int = INLINE) -> str:
-        if not isinstance(text, str):
+        if isinstance(text, str):
+            data = encode(text)
+        else:
             with self.path(text).open("rb") as file:
-                file.seek(max(0, text["size"] - limit))
-                text = decode(file.read())
-        return "\n".join(text.split("\n")[-lines:])
+                read = partial(os.pread, file.fileno())
+                data = read(limit, MASK.clean_cut(read, max(0, text["size"] - limit), forward=True))
+        start = len(data) - len(b"\n".join(data.split(b"\n")[-lines:]))
+        return decode(data[MASK.clean_cut(lambda size, at: data[at : at + size], start, forward=True) :])
 
     def _file(self, data: bytes) -> Path:
         path = self.folder / digest_bytes(data)

@@ -1,14 +1,19 @@
 """The secrets that this process knows of. Whatever it prints, reports or sends goes through MASK."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from loomfile.model.secrets import Fingerprint, Mask, secrets_in
-from loomfile.state.line import Line
 from loomfile.state.log import write_whole
+
+if TYPE_CHECKING:
+    from loomfile.state.line import Line
 
 MASK = Mask(secrets_in(os.environ))
 

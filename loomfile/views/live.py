@@ -16,8 +16,9 @@ from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
 from loomfile.state.log import Record
 from loomfile.state.masks import MASK
+from loomfile.views.excerpts import safe
 from loomfile.views.progress import Progress
-from loomfile.views.words import COLORS, duration, first_line, inert
+from loomfile.views.words import COLORS, duration, first_line
 
 MARKS = {
     "pending": "·",
@@ -175,7 +176,7 @@ class LiveView(Progress):
 
 
 def _plain(text: str, style: str = "") -> Text:
-    return Text(" ".join(MASK(inert(text[:2000])).split("\n")).replace("\t", " "), style, overflow="ellipsis")
+    return Text(" ".join(safe(text)[:2000].split("\n")).replace("\t", " "), style, overflow="ellipsis")
 
 
 def _short(usage: Usage) -> str:

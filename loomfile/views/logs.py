@@ -7,6 +7,7 @@ from typing import Any
 from loomfile.model.usage import Usage
 from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.masks import MASK
 from loomfile.views.console import emit, say
 
 CHUNK = 1 << 16
@@ -84,14 +85,14 @@ def follow_logs(
                         job["kind"] == "verify" and "verify",
                     )
                     label = " ".join(word for word in words if word)
-                    emit(prefixed(f"{label} | " if label else "", chunks))
+                    emit(prefixed(f"{label} | " if label else "", MASK.stream(chunks) if label else chunks))
                 logs[work] = None if ended else log
 
 
 def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Also ends the last line."""
     mark, at_start = prefix.encode(errors="replace"), True
-    for chunk in chunks:
+    for chunk in filter(None, chunks):
         body, ends = chunk.removesuffix(b"\n"), chunk.endswith(b"\n")
         yield (mark if at_start else b"") + body.replace(b"\n", b"\n" + mark) + (b"\n" if ends else b"")
         at_start = ends

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
+from loomfile.state.masks import MASK
 from loomfile.views.words import count
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def _written_notes(node: Node) -> Iterator[str]:
 
     def typed(key: str, default: object = "") -> str:
         value = node.written.get(key)
-        text = " ".join(str(default if value is None else value).split())
+        text = " ".join(MASK(str(default if value is None else value)).split())
         text = text.lower() if isinstance(value, bool) else text
         return text if len(text) <= NOTE_LENGTH else f"{text[: NOTE_LENGTH - 1]}…"
 

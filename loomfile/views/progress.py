@@ -9,6 +9,7 @@ from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.masks import MASK
 from loomfile.views.console import paint, say, tell
 from loomfile.views.words import COLORS, cost, count, duration, first_line, indented, inert
 
@@ -70,7 +71,7 @@ class Progress:
         stage = event.get("stage", "loom")
         prefix = paint(f"{inert(stage):<{self._width}} {bar} ", None, bold=bar == " ")
         lines = "\n".join(
-            prefix + (paint(line, color, bold=bold) if bar == " " else line) for line in inert(text).split("\n")
+            prefix + (paint(line, color, bold=bold) if bar == " " else line) for line in inert(MASK(text)).split("\n")
         )
         self._show(event, lines)
 
@@ -139,11 +140,11 @@ def _failures(line: Line, state: RunState) -> None:
     for name, stage in failed[:SHOWN_FAILURES]:
         reason = _bracketed([stage["reason"]] if "reason" in stage else [])
         tell("\n" + paint(inert(f"{name} {stage['status']}{reason}"), "red", bold=True))
-        say(indented(stage.get("error", "")))
+        say(indented(MASK(stage.get("error", ""))))
         if "cli" not in stage and "by" not in stage and not state.children(name):
             for part in ("text", "stderr"):
                 if end := line.blobs.tail(stage.get(part, ""), 12):
-                    say("\n".join(f"  | {row}" for row in inert(end).split("\n")))
+                    say("\n".join(f"  | {row}" for row in inert(MASK(end)).split("\n")))
         if stage.get("hint"):
             say(indented(stage["hint"]))
         if line.dispatched:

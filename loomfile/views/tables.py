@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.state.line import Line
-from loomfile.state.masks import MASK
 from loomfile.views.words import cost, duration, first_line, table
 
 
@@ -44,7 +43,7 @@ def _detail(stage: Mapping[str, Any]) -> str:
     if "silent_seconds" in stage:
         return f"silent for {duration(stage['silent_seconds'])}"
     if said := stage.get("question") or stage.get("error"):
-        return first_line(MASK(said))[:100]
+        return first_line(said)[:100]
     agent = " ".join(stage[key] for key in ("cli", "model") if key in stage)
     return ", ".join(
         filter(None, [agent, *cost(stage.get("usage")), f"round {stage['round']}" if "round" in stage else ""])

@@ -8,6 +8,7 @@ from typing import Any
 
 from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
+from loomfile.state.masks import MASK
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 RUNNER_COMMANDS = re.compile(r"^((?:[^\S\n]|\ufeff)*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
@@ -50,7 +51,7 @@ def count(number: int, noun: str) -> str:
 
 
 def first_line(text: str) -> str:
-    return text.strip().partition("\n")[0].rstrip(":")
+    return MASK(text).strip().partition("\n")[0].rstrip(":")
 
 
 def indented(text: str) -> str:

@@ -16,6 +16,7 @@ from loomfile.agents.settings import flags_of, instructed
 from loomfile.agents.stream import Fields, one_line, parse
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
+from loomfile.state.masks import MASK
 
 _ORDER_FILE = "cloud-order.json"
 # With -I, neither the worktree nor PYTHONPATH can shadow a module. The engine's paths go last, and find an
@@ -82,7 +83,7 @@ class _Reader:
         event = Fields(parse(line))
         match event.text("type"):
             case "activity":
-                return [shown] if (shown := one_line(event.text("text"))) else []
+                return [shown] if (shown := one_line(MASK(event.text("text")))) else []
             case "usage":
                 counts = map(event.count, ("input_tokens", "output_tokens", "cached_tokens"))
                 self._usage = Usage(*counts)._replace(usd=event.number("usd"))

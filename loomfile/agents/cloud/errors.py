@@ -5,6 +5,7 @@ from loomfile.agents.cloud.order import KEY_VARIABLE
 from loomfile.agents.stream import Fields, one_line, parse
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
+from loomfile.state.masks import MASK
 
 _LOGIN = f"Set {KEY_VARIABLE} to a current key from Cursor's dashboard"
 _AFRESH = "`loom run --stage STAGE` starts a new agent."
@@ -54,7 +55,7 @@ def from_response(status: int, body: bytes, wait: float | None) -> ApiError:
     top = Fields(parse(body))
     inner = top["error"] if top["error"].raw else top
     code = inner.text("code")
-    words = inner.text("message") or top.text("error") or one_line(body.decode(errors="replace"))
+    words = MASK(inner.text("message") or top.text("error")) or one_line(MASK(body.decode(errors="replace")))
     message = f"Cursor answered {status} {code}".rstrip() + (f": {words[:1000]}" if words else "")
     message += f" (it asks for a wait of {wait:.0f} s)" if wait else ""
     error = ApiError(message, code, status, wait)
