@@ -23,13 +23,18 @@ SNAPSHOT_AUTHOR = {
 # Outside git there is often no .gitignore to name these.
 SHADOW_EXCLUDES = "__pycache__/\nnode_modules/\n.venv/\n.DS_Store\n"
 SHADOW = ".loom/files.git"
-SUBMODULE = "160000"
+SUBMODULE, FOLDER = "160000", "040000"
 
 
 class Merge(NamedTuple):
     tree: str  # with conflict markers, if there are conflicts
     clean: bool
     conflicts: tuple[str, ...] = ()
+
+
+class Comparison(NamedTuple):
+    files: dict[str, str]  # path to its new "MODE ID STATUS"
+    folders: set[str]  # those that only one of the two trees has
 
 
 class Repo:
@@ -42,9 +47,12 @@ class Repo:
         self.common_dir = common_dir
         self._author = git.with_env(**SNAPSHOT_AUTHOR)
         self._listed: tuple[str, dict[str, str]] | None = None
+        self._foldered: tuple[str, set[str]] | None = None
+        # `diff-tree` would read the checkout's index, which is slow in a large repository, and has no use for it.
+        self._no_index = git.with_env(GIT_INDEX_FILE=str(common_dir / "loom-no-index"))
         self.listing = lru_cache(maxsize=4)(self._listing)
         self.folders = lru_cache(maxsize=4)(self._folders)
-        self.differences = lru_cache(maxsize=64)(self._differences)
+        self._compared = lru_cache(maxsize=64)(self._compare)
 
     @classmethod
     def open(cls, folder: Path) -> "Repo":
@@ -117,15 +125,29 @@ class Repo:
         return listing
 
     def _folders(self, tree: str) -> list[str]:
-        """Submodules aside."""
-        entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rdz", "--full-tree", tree))
-        return [path for entry, _, path in entries if not entry.startswith(SUBMODULE)]
+        """Submodules aside. Patched like the listing."""
+        if last := self._foldered:
+            folders = last[1] ^ self._compared(last[0], tree).folders
+        else:
+            entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rdz", "--full-tree", tree))
+            folders = {path for entry, _, path in entries if entry.startswith(FOLDER)}
+        self._foldered = (tree, folders)
+        return sorted(folders)
 
-    def _differences(self, old: str, new: str) -> dict[str, str]:
+    def differences(self, old: str, new: str) -> dict[str, str]:
         """Path to its new "MODE ID STATUS". A rename counts under both its names."""
-        fields = self.git.fields("diff-tree", "-r", "-z", "--no-renames", old, new) if old != new else []
-        entries = zip(map(str.split, fields[::2]), fields[1::2], strict=True)
-        return {path: f"{mode} {blob} {status}" for (_, mode, _, blob, status), path in entries}
+        return self._compared(old, new).files
+
+    def _compare(self, old: str, new: str) -> Comparison:
+        fields = self._no_index.fields("diff-tree", "-r", "-t", "-z", "--no-renames", old, new) if old != new else []
+        found = Comparison({}, set())
+        for entry, path in zip(fields[::2], fields[1::2], strict=True):
+            old_mode, mode, _, blob, status = entry.removeprefix(":").split()
+            if FOLDER not in (old_mode, mode):
+                found.files[path] = f"{mode} {blob} {status}"
+            elif old_mode != mode:
+                found.folders.add(path)
+        return found
 
     def diff(self, old: str, new: str, *options: str) -> bytes:
         if old == new:

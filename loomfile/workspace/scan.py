@@ -15,7 +15,7 @@ from loomfile.workspace.repo import Repo
 LOOMS_OWN = re.compile(r"(^|/)(\.loom/|([^/]*\.)?loom\.lock$)")
 MAX_UNTRACKED_FILES = 100_000
 MAX_UNTRACKED_BYTES = 2 << 30
-LARGE_INDEX_BYTES = 200_000  # some 2,500 files; a small repository is spared the second git process
+LARGE_INDEX_BYTES = 200_000  # some 2,500 files, where two git processes drew level with one on two cores
 
 
 def is_looms_own(path: str) -> bool:
@@ -29,18 +29,26 @@ def is_among(path: str, paths: Collection[str]) -> bool:
 
 def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
     """Files that differ from the index, and paths that are not in it."""
-    listing = ("ls-files", "-z", "-t", *options)
     index = Path(git.env["GIT_INDEX_FILE"])
-    if index.exists() and index.stat().st_size > LARGE_INDEX_BYTES:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(1) as beside:
-            others = beside.submit(git.fields, *listing, "--others")
-            entries = git.fields(*listing, "--modified") + others.result()
-    else:
-        entries = git.fields(*listing, "--modified", "--others")
+    if index.exists() and index.stat().st_size > LARGE_INDEX_BYTES and (found := _unrecorded_in_parallel(git, options)):
+        return found
+    entries = git.fields("ls-files", "-z", "-t", *options, "--modified", "--others")
     changed = dict.fromkeys(entry[2:] for entry in entries if entry[0] != "?")
     return list(changed), [entry[2:] for entry in entries if entry[0] == "?"]
+
+
+def _unrecorded_in_parallel(git: Git, options: tuple[str, ...]) -> tuple[list[str], list[str]] | None:
+    """`diff` looks at files on every core, which `ls-files` does not. None if it passed over one that it cannot see."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    by_content = ("-c", "diff.autoRefreshIndex=true")  # or a file that was only touched would count
+    plain = ("--no-renames", "--no-relative", "--ignore-submodules=dirty", f"-O{os.devnull}")
+    with ThreadPoolExecutor(1) as beside:
+        others = beside.submit(git.fields, "ls-files", "-z", *options, "--others")
+        diff = git.attempt(*by_content, "diff", "-z", "--name-only", *plain)
+    if diff.returncode or diff.stderr:
+        return None
+    return list(dict.fromkeys(os.fsdecode(diff.stdout).split("\0")[:-1])), others.result()
 
 
 def not_ignored(git: Git, untracked: list[str]) -> list[str]:

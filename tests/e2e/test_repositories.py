@@ -211,3 +211,17 @@ def test_every_kind_of_change_is_seen_in_a_large_repository(project):
     project.pipeline("stages: {edit: {run: 'rm gone; echo more >> README.md; mkdir new; cp untracked new/file'}}")
     project.loom("up")
     assert project.show("edit")["files"] == ["README.md", "gone", "new/file"]
+
+
+def test_a_file_that_is_only_touched_is_no_change_in_a_large_repository(project):
+    sh(project, "mkdir many; cd many; touch $(seq -f 'a-file-with-quite-a-long-name-%g' 3000) ../tool")
+    project.write("same-size", "one\n")
+    project.commit()
+    project.git("config", "diff.autoRefreshIndex", "false")
+    project.pipeline("""
+        stages:
+          edit: {run: 'touch -t 200101010000 README.md; chmod +x tool; echo two > same-size', artifacts: ["*.md"]}
+    """)
+    project.loom("up")
+    assert project.show("edit")["files"] == ["same-size", "tool"]
+    assert "made no artifacts" in project.loom("show", "edit", "--artifacts", project.outside, code=1).stderr

@@ -183,6 +183,19 @@ def test_no_wreckage_outlives_its_stage(project):
     assert "deleted its own worktree" in done.stderr
 
 
+def test_a_nested_repository_is_found_in_the_folders_that_earlier_stages_left(project):
+    project.write("gone/file", "")
+    project.pipeline("""
+        stages:
+          move: {run: "rm -r gone; mkdir -p new/deep; touch new/deep/file; echo gone > .gitignore"}
+          nest: {needs: move, run: "git init -q new/deep; git init -q gone"}
+    """)
+    said = project.loom("up").stderr
+    assert "new/deep/ is a nested git repository" in said
+    assert "gone/ is a nested" not in said
+    assert project.show("move")["files"] == [".gitignore", "gone/file", "new/deep/file"]
+
+
 @pytest.mark.parametrize("kind", ["pth", "finder"])
 def test_an_editable_install_is_read_from_the_worktree(project, kind):
     project.write(".gitignore", ".venv/\n__pycache__/\nbuild/\n")
