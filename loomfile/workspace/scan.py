@@ -86,7 +86,7 @@ def files_within(root: Path, paths: list[str]) -> Iterator[str]:
 
 
 def _is_submodule(folder: Path, name: str) -> bool:
-    return not name.endswith("/") and (folder / name).is_dir() and not (folder / name).is_symlink()
+    return not name.endswith("/") and is_folder(folder, name)
 
 
 def record(git: Git, changed: list[str], added: list[str]) -> str:
@@ -101,6 +101,10 @@ def record(git: Git, changed: list[str], added: list[str]) -> str:
         unmerged = {entry.partition("\t")[2] for entry in git.fields("ls-files", "-z", "--unmerged")}
         git("update-index", "-z", "--add", "--remove", "--stdin", stdin=nul_joined(unmerged))
     return tree or git("write-tree")
+
+
+def is_folder(root: Path, path: str) -> bool:
+    return os.path.isdir(root / path) and not os.path.islink(root / path) and not is_gone(root, path)
 
 
 def is_gone(root: Path, path: str) -> bool:

@@ -22,6 +22,7 @@ from loomfile.workspace.scan import (
     empty_folders,
     files_within,
     is_among,
+    is_folder,
     is_gone,
     is_looms_own,
     not_ignored,
@@ -101,6 +102,7 @@ class Worktree:
         self._remove_nested(self.repo.folders(before.tree), say)
         after = self._git_state.read(before, say)
         changed, others = unrecorded(self.slot.git, "--directory")
+        others += [f"{path}/" for path in changed if is_folder(self.root, path)]  # git omits one in a file's place
         others = [path for path in others if not self.slot.is_kept(path)]
         if entered and after == before and not (changed or others or before.artifacts or before.folders or artifacts):
             self.holds = (

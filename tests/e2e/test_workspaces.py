@@ -183,6 +183,18 @@ def test_no_wreckage_outlives_its_stage(project):
     assert "deleted its own worktree" in done.stderr
 
 
+def test_the_files_of_a_folder_that_takes_a_files_place_travel(project):
+    project.write("tool", "")
+    project.write(".gitignore", "*.log\n")
+    project.pipeline("""
+        stages:
+          split: {run: "rm tool; mkdir -p tool/deep; echo made > tool/deep/file; touch tool/run.log"}
+          use: {needs: split, run: "cat tool/deep/file; ls tool"}
+    """)
+    assert project.loom("up").stdout == "made\ndeep\n"
+    assert project.json("apply")["files"] == ["tool", "tool/deep/file"]
+
+
 def test_a_nested_repository_is_found_in_the_folders_that_earlier_stages_left(project):
     project.write("gone/file", "")
     project.pipeline("""
