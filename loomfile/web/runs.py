@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from loomfile.model.digest import digest
@@ -16,7 +17,8 @@ from loomfile.state.masks import recall_secrets
 from loomfile.state.registry import entries
 from loomfile.views.excerpts import safe
 from loomfile.web.details import Details
-from loomfile.web.overview import WHOLE_RUN, heading, overview, stage_id
+from loomfile.web.headings import read_heading
+from loomfile.web.overview import WHOLE_RUN, overview, stage_id
 from loomfile.web.page import TEXT_BYTES
 
 MOST_PAST_RUNS = 50  # beside the last run of every pipeline
@@ -31,8 +33,7 @@ def _version(line: Line, run: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _heading(line: Line, run: str, version: str) -> dict[str, Any] | None:
-    state = read_run(line, run)
-    return heading(line, state) if state.sitting else None
+    return read_heading(line, run)
 
 
 @lru_cache(maxsize=4)
@@ -61,9 +62,11 @@ class Runs:
         yield from self._lines.items()
 
     def listing(self) -> dict[str, Any]:
-        found = sorted(((run, key) for key, line in self._look() for run in line.run_ids()), reverse=True)
-        last = {(line.current(), key) for key, line in self._lines.items()}
-        wanted = [entry for at, entry in enumerate(found) if at < MOST_PAST_RUNS or entry in last]
+        folders = sorted(((run, key) for key, line in self._look() for run in line.run_folders()), reverse=True)
+        # Only the newest are looked into. The folder of a dropped run may stay, for its logs.
+        found = ((run, key) for run, key in folders if self._lines[key].journal(run).exists())
+        last = {(current, key) for key, line in self._lines.items() if (current := line.current())}
+        wanted = sorted({*islice(found, MOST_PAST_RUNS), *last}, reverse=True)
         runs = []
         for run, key in wanted:
             line = self._lines[key]
@@ -76,7 +79,7 @@ class Runs:
             except (LoomError, OSError):  # opening it tells why
                 runs.append({"id": f"{key}/{run}", "title": run, "status": "unreadable"})
         here = [f"{digest(str(line.folder))}/{line.current()}" for line in self._here if line.current()]
-        return {"runs": runs, "older": len(found) - len(wanted), "here": next(iter(here), None)}
+        return {"runs": runs, "older": any(entry not in last for entry in found), "here": next(iter(here), None)}
 
     def find(self, name: str) -> tuple[Line, str]:
         key, _, run = name.partition("/")

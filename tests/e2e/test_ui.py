@@ -2,6 +2,7 @@ import httpx
 import psutil
 import pytest
 
+from loomfile.web.runs import MOST_PAST_RUNS
 from tests.e2e.serving import start_ui
 
 GATED = """
@@ -97,3 +98,40 @@ def test_it_does_not_start_inside_a_stage_or_without_its_extra(folder):
     assert "a stage cannot" in folder.loom("ui", env={"LOOM_STAGE": "build"}, code=2).stderr
     (folder.outside / "waitress.py").write_text("raise ImportError")
     assert "loomfile[ui]" in folder.loom("ui", env={"PYTHONPATH": str(folder.outside)}, code=2).stderr
+
+
+def test_the_list_has_the_newest_runs_and_each_pipelines_last(folder):
+    folder.pipeline(GATED, "gated.yaml")
+    folder.loom("up", "-f", "gated.yaml", code=3)
+    folder.pipeline("{name: Plain, stages: {only: {run: 'test -e $OUT/mended'}}}")
+    folder.loom("up", code=1)
+    runs = folder.root / ".loom/loom/runs"
+    (first,) = runs.iterdir()
+    failed = (first / "journal.jsonl").read_bytes()
+    (folder.outside / "mended").touch()
+    folder.loom("up")
+
+    def past(name, journal):
+        (runs / f"29990101-000000-{name}").mkdir()
+        if journal:
+            (runs / f"29990101-000000-{name}/journal.jsonl").write_bytes(journal)
+
+    past("ffff", None)  # dropped, but for its logs
+    past("fffe", failed.removesuffix(b"\n"))  # a crash left half of its last record
+    past("fffd", failed.replace(b'"end",', b'"end",,'))
+    past("fffc", failed.replace(b'"format":1', b'"format":99'))
+    for number in range(MOST_PAST_RUNS - 3):
+        past(f"{number:04}", failed)
+    with httpx.Client(base_url=start_ui(folder), trust_env=False) as client:
+        listed = client.get("runs").json()
+        assert [(run["status"], run.get("open")) for run in listed["runs"]] == [
+            ("interrupted", False),
+            *[("unreadable", None)] * 2,
+            *[("failed", False)] * (MOST_PAST_RUNS - 3),
+            ("succeeded", False),
+            ("waiting", True),
+        ]
+        assert listed["runs"][0]["title"] == "Plain"
+        assert client.get("runs").json()["older"] is False
+        past("0fff", failed)
+        assert client.get("runs").json()["older"] is True

@@ -78,7 +78,7 @@ function showRuns({ runs, older, here }) {
     el("p.brand", {}, "loom"),
     section("Active", runs.filter((run) => run.open)),
     section("Ended", runs.filter((run) => !run.open)),
-    older > 0 && el("p.empty", {}, `${older} older: see \`loom ps --all\``),
+    older && el("p.empty", {}, "Older runs: see `loom ps --all`"),
   ]);
   byId("runs").hidden = false;
 }
