@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import cache
+from glob import glob
 from pathlib import Path
 
 from loomfile import __version__
@@ -25,8 +26,8 @@ from loomfile.workspace.repo import Repo
 SHOWN_LEAKS = 10
 
 
-def export(line: Line, run: str | None, path: Path) -> RunState:
-    find_run(line, run)
+def export(line: Line, wanted: str | None, path: Path) -> RunState:
+    run = find_run(line, wanted).id
     if not path.parent.is_dir():
         raise UsageError(f"there is no folder {path.parent}")
     if os.path.lexists(path) and not archive.may_replace(path):
@@ -42,31 +43,31 @@ def export(line: Line, run: str | None, path: Path) -> RunState:
             f"If it only waits, run `{line.command('down')}`, then `{line.command('up')}` without -d or --wait.",
         )
     with line.locked(), tempfile.TemporaryDirectory(prefix="export-", dir=line.folder) as scratch:
-        state, folder = find_run(line, run), Path(scratch)
+        events, folder = read_log(line.journal(run)), Path(scratch)
+        state = RunState(run, events)
         if state.open_jobs:
             raise UsageError(
                 f"run {state.id} has processes that no engine has seen to their end",
                 f"Take them over with `{line.command('up')}`, or stop them with `{line.command('down')}`.",
             )
         repo = Repo.holding(line.pipeline.parent, state.origin.tree)
-        parcel = Parcel(state.id, read_log(line.journal(state.id)), list(_results(line, state, repo)))
+        parcel = Parcel(run, events, list(_results(line, state, events, repo)))
         objects = bundles.objects_beyond(repo, parcel.snapshots(), state.origin.head)
         _refuse([*leaks_in_records(line, parcel), *leaks_in_objects(repo, parcel, objects)], line)
         _copy_texts(line, parcel, folder)
-        _copy_logs(line, parcel, folder)
         _copy_answers(line, state, folder)
         rewrite_log(folder / archive.JOURNAL, parcel.events)
         rewrite_log(folder / archive.RESULTS, parcel.results)
         (folder / archive.PACK).write_bytes(bundles.pack(repo, objects))
         manifest = {"loom": __version__, "run": state.id, "pipeline": repo.prefix + line.pipeline.name}
-        archive.write_archive(folder, manifest, path)
+        archive.write_archive(folder, dict(_logs(line, parcel)), manifest, path)
     return state
 
 
-def _results(line: Line, state: RunState, repo: Repo) -> Iterator[Record]:
+def _results(line: Line, state: RunState, events: list[Record], repo: Repo) -> Iterator[Record]:
     """The part of the results log that this run made or used."""
     store, head = Store(line.results), state.origin.head
-    envelopes = {event["id"] for event in read_log(line.journal(state.id)) if event["event"] == "result"}
+    envelopes = {event["id"] for event in events if event["event"] == "result"}
     chosen = {
         reply.id
         for work in store.works.values()
@@ -113,7 +114,8 @@ def _copy_texts(line: Line, parcel: Parcel, folder: Path) -> None:
             if isinstance(record[name], str):
                 record[name] = MASK(record[name])
             else:
-                _copy_masked(line.blobs.path(record[name]), draft := folder / "draft")
+                with (draft := folder / "draft").open("wb") as masked:
+                    masked.writelines(MASK.stream(line.blobs.chunks(record[name])))
                 record[name] = copies.take(draft)
                 draft.unlink()
     for text in parcel.texts():
@@ -121,14 +123,14 @@ def _copy_texts(line: Line, parcel: Parcel, folder: Path) -> None:
             shutil.copyfile(line.blobs.path(text), copies.path(text))
 
 
-def _copy_logs(line: Line, parcel: Parcel, folder: Path) -> None:
+def _logs(line: Line, parcel: Parcel) -> Iterator[tuple[str, Iterator[bytes]]]:
     run = parcel.state.id
     own = {f"{run}/{job.name}" for job in (line.runs / run).iterdir() if job.name.isdigit()}  # setup's too
-    for work in own | parcel.work_ids() | parcel.state.used:
-        job = line.job(work)
-        for log in (*job.glob("*"), *job.glob("service-*/*")):
-            if re.fullmatch(archive.LOG, name := str(log.relative_to(job))) and log.is_file():
-                _copy_masked(log, folder / "logs" / work / name)
+    for work in sorted(own | parcel.work_ids() | parcel.state.used):
+        job = f"{line.runs}/{work}"
+        for name in sorted(glob("*", root_dir=job) + glob("service-*/*", root_dir=job)):
+            if re.fullmatch(archive.LOG, name) and os.path.isfile(log := f"{job}/{name}"):
+                yield f"logs/{work}/{name}", _masked(log)
 
 
 def _copy_answers(line: Line, state: RunState, folder: Path) -> None:
@@ -138,7 +140,6 @@ def _copy_answers(line: Line, state: RunState, folder: Path) -> None:
             shutil.copyfile(answer, folder / "answers" / ask)
 
 
-def _copy_masked(source: Path, copy: Path) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with source.open("rb") as exact, copy.open("wb") as masked:
-        masked.writelines(MASK.stream(iter(lambda: exact.read(CHUNK), b"")))
+def _masked(log: str) -> Iterator[bytes]:
+    with open(log, "rb", buffering=0) as exact:
+        yield from MASK.stream(iter(lambda: exact.read(CHUNK), b""))

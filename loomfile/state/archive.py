@@ -7,6 +7,7 @@ import shutil
 import stat
 import zipfile
 import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from loomfile.model.errors import UsageError
@@ -36,15 +37,19 @@ def may_replace(path: Path) -> bool:
         return {MANIFEST, JOURNAL} <= set(archive.namelist())
 
 
-def write_archive(folder: Path, manifest: Record, path: Path) -> None:
-    """`path` is replaced whole, or not at all."""
-    names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+def write_archive(folder: Path, streams: Mapping[str, Iterable[bytes]], manifest: Record, path: Path) -> None:
+    """The folder's files, and further entries by name. `path` is replaced whole, or not at all."""
+    files = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+    names = [*files, *streams]
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             archive.writestr(MANIFEST, json.dumps({"format": FORMAT, **manifest, "entries": names}, indent=2))
-            for name in names:
+            for name in files:
                 archive.write(folder / name, name)
+            for name, chunks in streams.items():
+                with archive.open(name, "w", force_zip64=True) as entry:  # its size is not known yet
+                    entry.writelines(chunks)
             _check_sizes(archive.infolist())
         draft.replace(path)
     except Unfit as why:
