@@ -48,6 +48,7 @@ class Call(NamedTuple):
     ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated
     repeated: bool = False  # the ticket was given before, to a call that was lost or in doubt
     homes: Mapping[str, str] = {}  # HOME, and each variable such as GEMINI_CLI_HOME, where it will run
+    abandoned: tuple[tuple[str, str | None], ...] = ()  # the ticket and session of calls in doubt that it replaces
     own_files: tuple[str, ...] = ()  # the pipeline's YAML and prompt files, from the top of the workspace
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from loomfile.agents.adapter import Call
 from loomfile.engine import handoffs, placing, prompts
+from loomfile.engine.abandoned import abandoned
 from loomfile.engine.clis import Cli
 from loomfile.engine.handoffs import AUTOMATIC_LIMIT
 from loomfile.engine.visit import Visit
@@ -171,6 +172,7 @@ class Caller:
                 artifacts=tuple(run.workspace.globs(own.artifacts).patterns),
                 ticket=ticket,
                 repeated=bool(repeated),
+                abandoned=tuple(abandoned(visit, wanted.slot, self.cli.name, ticket)),
                 own_files=tuple(sorted(run.workspace.own)),
                 **self.asked_of(choice),
             )

@@ -1,5 +1,6 @@
 """`loom doctor`: what this machine has, and what the pipeline needs and lacks. It calls no model."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 import trio
 
+from loomfile import __version__
 from loomfile.agents.registry import BUILTIN
 from loomfile.engine.clis import Cli
 from loomfile.model.errors import FileError, LoomError, UsageError
@@ -111,6 +113,8 @@ async def _examine_all(clis: Mapping[str, Cli], env: Mapping[str, str]) -> dict[
         for name, cli in clis.items():
             found[name] = {"path": cli.locate(env), "version": None, "tested": None, "logged_in": None}
             found[name] |= {"tested_version": cli.adapter.tested, "needed_by": []}
-            if found[name]["path"]:
+            if cli.adapter.executable == sys.executable and not cli.command:  # it calls a service itself
+                found[name] |= {"path": "built into loom", "version": __version__}
+            elif found[name]["path"]:
                 nursery.start_soon(examine_one, cli, found[name])
     return found

@@ -129,3 +129,12 @@ def test_after_a_kill_the_next_up_takes_the_run_over(project, cloud, victims, ea
     assert second.wait() == 0, second.log.read_text()
     assert (len(cloud.agents), cloud.statuses()) == (1, ["FINISHED"] * (earlier_runs + 1))
     assert cloud.seen("cancel") == []
+
+
+def test_a_long_error_is_not_cut_inside_a_secret(project, cloud):
+    project.env["API_TOKEN"] = "Zq81xw0Lp-tok"
+    cloud.faults["create"] = [error(400, "validation_error", message="x" * 992 + project.env["API_TOKEN"])]
+    one_stage(project)
+    said = project.loom("up", code=1).stderr
+    assert "x***" in said
+    assert "Zq81" not in said

@@ -51,6 +51,7 @@ class CursorCloud(Builtin):
             str(root),
             call.ticket,
             call.repeated,
+            call.abandoned,
             call.session,
             call.model,
             list(call.flags),

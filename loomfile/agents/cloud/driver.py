@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from loomfile.agents.cloud import artifacts, errors, source
+from loomfile.agents.cloud.abandoned import cancel_abandoned
 from loomfile.agents.cloud.api import Api
 from loomfile.agents.cloud.errors import ApiError
 from loomfile.agents.cloud.options import parse
@@ -57,6 +58,8 @@ class Driver:
 
     def reply(self, prompt: str) -> dict[str, str]:
         order = self.order
+        if order.abandoned:  # first, since it is being paid for whether or not this call can start
+            cancel_abandoned(Api(os.environ), order)
         refuse_secrets("its prompt", prompt, os.environ)
         refuse_secrets("one of its flags", "\n".join(order.flags), os.environ)
         origin = source.choose(order, self.options, os.environ)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 KEY_VARIABLE = "CURSOR_API_KEY"
@@ -13,6 +14,7 @@ class Order(NamedTuple):
     root: str
     ticket: str
     repeated: bool
+    abandoned: Sequence[tuple[str, str | None]]
     session: str | None
     model: str | None
     flags: list[str]

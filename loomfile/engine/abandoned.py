@@ -1,0 +1,19 @@
+"""Calls in doubt that no call will repeat, and that may still be costing money elsewhere."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from loomfile.engine.visit import Visit
+
+
+def abandoned(visit: Visit, slot: str, cli: str, ticket: str) -> Iterator[tuple[str, str | None]]:
+    """Names each since the last good reply, and gives the ticket and session of those that `cli` can cancel."""
+    run = visit.run
+    failed = list(takewhile(lambda work: work.reason, run.store.in_slot(slot)))
+    for old, work in {work.ticket: work for work in reversed(failed)}.items():
+        if old and old != ticket and work.in_doubt:
+            cure = "cancelling it" if work.cli == cli else "cancel it there"
+            run.say_once(f"its earlier call {old} may still be running on {work.cli}: {cure}", visit.name)
+            if work.cli == cli:
+                parent = run.store.works.get(work.parent or "")
+                yield old, parent.conversation if parent else None
