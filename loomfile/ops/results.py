@@ -14,6 +14,7 @@ from loomfile.state.store import Store
 from loomfile.workspace.base import Say
 from loomfile.workspace.landing import apply_to_checkout, commit_to_branch
 from loomfile.workspace.repo import Repo
+from loomfile.workspace.undo import Undo
 
 
 def trees_to_compare(line: Line, state: RunState, stage: str | None) -> tuple[str, str]:
@@ -65,7 +66,10 @@ def apply(
             paths = commit_to_branch(repo, state.base, result, branch, message, say)
         else:
             _mind_earlier_result(line, state, say)
-            paths = apply_to_checkout(repo, state.base, state.origin, result, line.command("apply"))
+            words = "apply" + f" --run {state.id}" * bool(run) + " --unfinished" * (state.status != Status.SUCCEEDED)
+            (link := line.folder / "applying").unlink(missing_ok=True)
+            link.symlink_to(Undo(repo).plan)  # for `loom status`, which does not open the repository
+            paths = apply_to_checkout(repo, state.base, state.origin, result, line.command(words), say)
         if left := [name for name in state.children("") if state.stages[name]["status"] == Status.PENDING]:
             say(f"This is without the stages that have not run: {', '.join(left[:10])}")
         if result.tree != state.base.tree:

@@ -20,6 +20,8 @@ def status_text(line: Line, status: Mapping[str, Any]) -> str:
         lines.append(status["error"])
     if status["engine"] == "dead":
         lines.append(f"`{line.command('up')}` takes its stages over; `{line.command('down')}` stops them.")
+    if (line.folder / "applying").exists() and not line.is_live():
+        lines.append(f"An apply was interrupted, so the checkout may hold part of it. Run `{line.command('apply')}`.")
     return "\n".join([*lines, "", table(rows, ("STAGE", "STATUS", "TIME", "DETAIL"))])
 
 

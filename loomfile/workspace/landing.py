@@ -1,22 +1,42 @@
 """Bringing a run's result home: into the checkout, or onto a new branch."""
 
 import os
-import shutil
 import signal
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Files
 from loomfile.workspace.base import Say
+from loomfile.workspace.git import Git
 from loomfile.workspace.repo import SNAPSHOT_AUTHOR, Repo
-from loomfile.workspace.scan import is_gone, snapshot_checkout
+from loomfile.workspace.scan import snapshot_checkout
+from loomfile.workspace.undo import Undo
 
 
-def apply_to_checkout(repo: Repo, base: Files, origin: Files, result: Files, retry: str) -> list[str]:
+def apply_to_checkout(repo: Repo, base: Files, origin: Files, result: Files, retry: str, say: Say) -> list[str]:
     """As uncommitted changes, wholly or not at all. Returns the paths that changed."""
+    undo = Undo(repo)
+    with undo.locked() as lock:
+        if undo.recover():
+            say("An earlier apply was interrupted half-way, so your files were first put back as they were.")
+        old, new = _before_and_after(repo, base, origin, result, retry)
+        if patch := repo.diff(old, new, "-p", "--binary", "--no-renames"):
+            with undo.on_failure(old, new, retry):
+                (file := undo.folder / "patch").write_bytes(patch)  # a pipe would end early if loom were killed
+                git = Git(repo.root, repo.git.env, (lock,))
+                done = git.attempt("apply", "--whitespace=nowarn", "--no-ignore-whitespace", str(file))
+                if done.returncode or b"unable to unlink" in done.stderr:  # of which git only warns
+                    why = signal.strsignal(-done.returncode) if done.returncode < 0 else os.fsdecode(done.stderr)
+                    raise LoomError(
+                        f"git could not write the changes, so nothing was applied: {why}".strip(),
+                        "Clear that and retry.",
+                    )
+    return list(repo.differences(old, new))
+
+
+def _before_and_after(repo: Repo, base: Files, origin: Files, result: Files, retry: str) -> tuple[str, str]:
+    """The checkout's tree, and what it is to become."""
     now = snapshot_checkout(repo)
     # The checkout may have held an earlier result when the run began. Where the user has taken that back
     # since, this one is applied afresh.
@@ -37,66 +57,7 @@ def apply_to_checkout(repo: Repo, base: Files, origin: Files, result: Files, ret
                 f"{obstacle}; nothing was applied",
                 f"Clear that and apply again, or put the run's changes on a branch with `{retry} --branch NAME`.",
             )
-    if patch := repo.diff(now.tree, merge.tree, "-p", "--binary", "--no-renames"):
-        with _undone_on_failure(repo, changes):
-            done = repo.git.attempt("apply", "--whitespace=nowarn", "--no-ignore-whitespace", stdin=patch)
-            if done.returncode or b"unable to unlink" in done.stderr:  # of which git only warns
-                why = signal.strsignal(-done.returncode) if done.returncode < 0 else os.fsdecode(done.stderr).strip()
-                raise LoomError(
-                    f"git could not write the changes, so nothing was applied: {why}", "Clear that and retry."
-                )
-    return list(changes)
-
-
-@contextmanager
-def _undone_on_failure(repo: Repo, changes: Mapping[str, str]) -> Iterator[None]:
-    """`git apply` deletes every file that it changes before it writes the first, and undoes nothing."""
-    root = repo.root
-    old = [path for path, entry in changes.items() if not entry.endswith("A") and _is_file(root, path)]
-    folders = {up for path in changes for up in Path(path).parents}
-    modes = {up: os.stat(root / up).st_mode for up in folders if os.path.isdir(root / up)}
-    # Beside the repository, so that putting a file back is as a rule a rename, which needs no room.
-    kept = Path(tempfile.mkdtemp(prefix="loom-apply-", dir=repo.common_dir))
-    try:
-        for path in old:
-            (kept / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(root / path, kept / path, follow_symlinks=False)
-    except BaseException:
-        shutil.rmtree(kept)
-        raise
-    stamps = {path: _stamp(root, path) for path in changes}
-    try:
-        yield
-    except BaseException:
-        try:
-            touched = {path for path in changes if _stamp(root, path) != stamps[path]}
-            for path in touched:
-                if _is_file(root, path):
-                    (root / path).unlink()
-            for folder in sorted(folders - modes.keys(), reverse=True):
-                with suppress(OSError):
-                    (root / folder).rmdir()
-            for folder in sorted(modes):
-                (root / folder).mkdir(modes[folder], exist_ok=True)
-            for path in touched.intersection(old):
-                shutil.move(kept / path, root / path)
-        except OSError as error:
-            raise LoomError(
-                f"the changes were written in part, and could not be undone: {error}",
-                f"Your files as they were are in {kept}.",
-            ) from error
-        shutil.rmtree(kept)
-        raise
-    shutil.rmtree(kept)
-
-
-def _is_file(root: Path, path: str) -> bool:
-    return not is_gone(root, path) and (os.path.islink(root / path) or not os.path.isdir(root / path))
-
-
-def _stamp(root: Path, path: str) -> tuple[int, int] | None:
-    status = os.lstat(root / path) if _is_file(root, path) else None
-    return status and (status.st_ino, status.st_ctime_ns)
+    return now.tree, merge.tree
 
 
 def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:

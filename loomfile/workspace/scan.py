@@ -11,6 +11,7 @@ from loomfile.model.errors import UsageError
 from loomfile.model.files import Files
 from loomfile.workspace.git import Git, nul_joined
 from loomfile.workspace.repo import Repo
+from loomfile.workspace.undo import Undo
 
 LOOMS_OWN = re.compile(r"(^|/)(\.loom/|([^/]*\.)?loom\.lock$)")
 MAX_UNTRACKED_FILES = 100_000
@@ -115,6 +116,7 @@ def is_gone(root: Path, path: str) -> bool:
 @contextmanager
 def index_copy(repo: Repo) -> Iterator[Git]:
     """The user's index is only ever read. Its mtime comes along: git judges fresh edits by it."""
+    Undo(repo).refuse_if_interrupted()
     with repo.scratch_index() as git:
         if repo.git_dir:
             with suppress(FileNotFoundError):

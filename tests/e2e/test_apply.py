@@ -2,6 +2,11 @@
 
 import shutil
 
+import psutil
+import pytest
+
+from tests.e2e.project import until
+
 LINES = "".join(f"{number}\n" for number in range(1, 21))
 
 
@@ -90,3 +95,76 @@ def test_an_unfinished_run_is_applied_only_on_request(project):
     project.loom("up", "--apply", code=1)
     assert "--unfinished" in project.loom("apply", code=1).stderr
     assert project.json("apply", "--unfinished")["files"] == ["good"]
+
+
+@pytest.fixture
+def stalled(project):
+    """`loom apply` and its git, which has rewritten `list` and not yet `z`, and waits for $OUT/go."""
+    project.write("list", LINES)
+    project.write("z", "old\n")
+    project.write(".gitattributes", "z filter=slow\n")
+    project.pipeline("stages: {edit: {cli: fake, prompt: '[[sh:echo new | tee -a list z; rm README.md; touch a]]'}}")
+    project.commit()
+    project.write("z", "mine\n")
+    project.loom("up")
+    project.git(
+        "config", "filter.slow.smudge", 'touch "$OUT/writing"; until [ -e "$OUT/go" ]; do sleep 0.05; done; cat'
+    )
+    loom = project.start("apply")
+    project.wait_for("writing")
+    (git,) = psutil.Process(loom.pid).children()
+    loom.kill()
+    loom.wait()
+    yield git
+    (project.outside / "go").touch()
+
+
+def finish(project):
+    """Once all of the killed apply's processes have ended."""
+    (project.outside / "go").touch()
+    until(lambda: "is writing" not in project.loom("plan", code=2).stderr)
+
+
+def assert_applied(project):
+    assert (project.read("list"), project.read("z"), project.read("a")) == (f"{LINES}new\n", "mine\nnew\n", "")
+    assert not (project.root / "README.md").exists()
+    assert not list(project.root.glob(".git/loom-apply*"))
+    assert "interrupted" not in project.loom("status").stdout
+    project.loom("up")
+    assert project.new_calls() == ["edit"]
+
+
+def test_an_apply_that_outlives_loom_is_waited_for_and_then_recorded(project, stalled):
+    assert "is writing to this checkout" in project.loom("apply", code=2).stderr
+    finish(project)
+    assert "put back" not in project.loom("apply").stderr
+    assert_applied(project)
+
+
+def test_an_apply_that_is_killed_half_way_is_named_and_then_finished(project, stalled):
+    stalled.kill()
+    finish(project)
+    assert not (project.root / "z").exists() or not project.read("z")
+    assert "An apply was interrupted" in project.loom("status").stdout
+    for command in ("up", "check"):
+        assert "Finish it with `loom apply`" in project.loom(command, code=2).stderr
+    assert "your files were first put back" in project.loom("apply").stderr
+    assert_applied(project)
+
+
+def test_an_edit_after_a_killed_apply_is_never_overwritten(project, stalled):
+    stalled.kill()
+    finish(project)
+    project.write("list", "precious\n")
+    assert "cannot be undone: list changed since" in project.loom("apply", code=1).stderr
+    assert (project.read("list"), project.read(".git/loom-apply/files/z")) == ("precious\n", "mine\n")
+    (project.root / "list").unlink()
+    project.loom("apply")
+    assert_applied(project)
+
+
+def test_copies_from_an_apply_that_wrote_nothing_are_cleared(project):
+    project.write(".git/loom-apply/files/README.md", "hel")
+    project.pipeline("stages: {only: {run: 'true'}}")
+    project.loom("up")
+    assert not (project.root / ".git/loom-apply").exists()

@@ -84,7 +84,7 @@ def test_an_apply_that_fails_half_way_is_undone(project, fault):
     project.git("config", "filter.x.smudge", "cat")
     project.loom("apply")
     assert project.read("README.md") == "hello\nmine\nmore\n"
-    assert not list(project.root.glob(".git/loom-apply-*"))
+    assert not list(project.root.glob(".git/loom-apply*"))
 
 
 def capped(project, *arguments):

@@ -1,0 +1,172 @@
+"""A way back from an apply that fails or is killed.
+
+`git apply` deletes every file that it changes before it writes the first, and undoes nothing. So the files are copied
+first, and then a plan is written: while that exists, the checkout may be half changed.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from loomfile.model.errors import LoomError, UsageError
+from loomfile.workspace.folders import remove
+from loomfile.workspace.repo import Repo
+
+
+class Plan(NamedTuple):
+    retry: str  # the command
+    before: dict[str, list[str]]  # each path's mode and blob, which are zeros where there is no file
+    after: dict[str, list[str]]
+    stamps: dict[str, list[int] | None]  # None where there was no file
+    modes: dict[str, int]  # of the folders above them
+
+
+class Undo:
+    def __init__(self, repo: Repo) -> None:
+        self._repo, self._root = repo, repo.root
+        # Beside the repository, so that putting a file back is as a rule a rename, which needs no room.
+        self.folder = (repo.git_dir or repo.common_dir) / "loom-apply"
+        self.plan = self.folder / "plan.json"
+        self._copies = self.folder / "files"
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        """`git apply` is to hold the lock too, since it outlives a loom that is killed."""
+        lock = os.open(self.folder.parent, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError("`loom apply` is writing to this checkout", "Try again when it has ended.") from None
+            yield lock
+        finally:
+            os.close(lock)
+
+    def refuse_if_interrupted(self) -> None:
+        if not self.folder.exists():
+            return
+        with self.locked():
+            if plan := self._read():
+                raise UsageError(
+                    "`loom apply` was interrupted, so the checkout may hold only part of its changes",
+                    f"Finish it with `{plan.retry}`. {self._by_hand}",
+                )
+            self._clear()
+
+    def recover(self) -> bool:
+        """Under the lock. Whether it had to take back a part of an interrupted apply."""
+        undone = False
+        if plan := self._read():
+            present = [path for path in plan.stamps if _is_file(self._root, path)]
+            found = self._repo.read_artifacts(self._repo.git, present, {})
+            now = {path: [entry.mode, entry.blob] for path, entry in found.items()}
+            if now != {path: entry for path, entry in plan.after.items() if int(entry[0])}:
+                self._refuse_later_edits(plan, now)
+                undone = self._put_back(plan)
+        self._clear()
+        return undone
+
+    def _refuse_later_edits(self, plan: Plan, now: dict[str, list[str]]) -> None:
+        """An empty file is one that git had only begun."""
+        if edited := [
+            path
+            for path in self._touched(plan)
+            if path in now and now[path][1] not in (plan.before[path][1], plan.after[path][1])
+            if os.lstat(self._root / path).st_size
+        ]:
+            raise LoomError(
+                f"an earlier apply was interrupted, and cannot be undone: {', '.join(edited)} changed since, "
+                "or was written in part; nothing was applied",
+                f"Move that aside, and run `{plan.retry}`. {self._by_hand}",
+            )
+
+    @property
+    def _by_hand(self) -> str:
+        return f"Your files as they were are in {self._copies}; to keep the checkout as it is, delete {self.folder}."
+
+    @contextmanager
+    def on_failure(self, old: str, new: str, retry: str) -> Iterator[None]:
+        """Under the lock, around the change of the checkout from one tree to another."""
+        try:
+            plan = self._prepare(old, new, retry)
+        except BaseException:
+            self._clear()
+            raise
+        try:
+            yield
+        except BaseException:
+            self._put_back(plan)
+            self._clear()
+            raise
+        self._clear()
+
+    def _prepare(self, old: str, new: str, retry: str) -> Plan:
+        root = self._root
+        before, after = (
+            {path: entry.split()[:2] for path, entry in self._repo.differences(*trees).items()}
+            for trees in ((new, old), (old, new))
+        )
+        stamps = {path: _stamp(root, path) for path in after}
+        modes = {up: os.stat(root / up).st_mode for up in _folders_above(after) if os.path.isdir(root / up)}
+        self._copies.mkdir(parents=True)
+        for path in filter(stamps.get, stamps):
+            (self._copies / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(root / path, self._copies / path, follow_symlinks=False)
+        plan, draft = Plan(retry, before, after, stamps, modes), self.plan.with_suffix(".tmp")
+        draft.write_text(json.dumps(plan))
+        draft.replace(self.plan)
+        return plan
+
+    def _touched(self, plan: Plan) -> list[str]:
+        """A file whose copy is gone was put back by an attempt that was interrupted in its turn."""
+        changed = (path for path, stamp in plan.stamps.items() if _stamp(self._root, path) != stamp)
+        return [path for path in changed if not plan.stamps[path] or os.path.lexists(self._copies / path)]
+
+    def _put_back(self, plan: Plan) -> bool:
+        root, touched = self._root, self._touched(plan)
+        try:
+            for path in touched:
+                if _is_file(root, path):
+                    (root / path).unlink()
+            for folder in sorted(_folders_above(plan.after) - plan.modes.keys(), reverse=True):
+                with suppress(OSError):
+                    (root / folder).rmdir()
+            for folder in sorted(plan.modes):
+                (root / folder).mkdir(plan.modes[folder], exist_ok=True)
+            for path in filter(plan.stamps.get, touched):
+                if os.path.isdir(root / path):  # or the copy would be moved into it
+                    (root / path).rmdir()
+                shutil.move(self._copies / path, root / path)
+        except OSError as error:
+            raise LoomError(
+                f"the changes were written in part, and could not be undone: {error}",
+                f"Clear that, and run `{plan.retry}`. {self._by_hand}",
+            ) from error
+        return bool(touched)
+
+    def _read(self) -> Plan | None:
+        return Plan(*json.loads(self.plan.read_bytes())) if self.plan.exists() else None
+
+    def _clear(self) -> None:
+        self.plan.unlink(missing_ok=True)  # first, so that no plan lacks its copies
+        remove(self.folder)
+
+
+def _folders_above(paths: dict[str, list[str]]) -> set[str]:
+    return {str(up) for path in paths for up in Path(path).parents}
+
+
+def _is_file(root: Path, path: str) -> bool:
+    """Or a link; and not beyond one."""
+    file = root / path
+    return (os.path.islink(file) or os.path.isfile(file)) and file.parent.resolve() == file.parent
+
+
+def _stamp(root: Path, path: str) -> list[int] | None:
+    status = os.lstat(root / path) if _is_file(root, path) else None
+    return status and [status.st_ino, status.st_ctime_ns]
