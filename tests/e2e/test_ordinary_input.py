@@ -247,19 +247,28 @@ def test_fan_outs_within_a_fan_out_share_one_limit(folder):
     assert "100,001 items over all the items around it" in folder.loom("up", code=1).stderr
 
 
-def test_the_redirector_of_hatch_and_pdm_leads_to_the_worktree(project):
+@pytest.mark.parametrize("method", ["import_hook", "self_replace", "subpackage"])
+def test_the_editables_of_hatch_and_pdm_lead_to_the_worktree(project, method):
     project.write("src/pkg/__init__.py", "WHERE = 'checkout'\n")
     venv = project.home / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     site = next(venv.glob("lib/*/site-packages"))
     shutil.copytree(os.path.dirname(editables.__file__), site / "editables")
     install = editables.EditableProject("pkg", project.root)
-    install.map("pkg", "src/pkg")
+    if method == "subpackage":
+        install.add_to_subpackage("pkg", "src/pkg")
+    else:
+        install.map_method = method
+        install.map("pkg", "src/pkg")
     for name, text in install.files():
+        (site / name).parent.mkdir(exist_ok=True)
         (site / name).write_text(text)
+    project.write("src/pkg/inner.py", "WHERE = 'checkout'\n")
+    show = f"{venv}/bin/python -c 'import pkg.inner; print(pkg.inner.WHERE)'"
     project.pipeline(f"""
         stages:
-          edit: {{run: "echo 'WHERE = 42' > src/pkg/__init__.py"}}
-          test: {{needs: edit, run: "{venv}/bin/python -Bc 'import pkg; print(pkg.WHERE)'"}}
+          edit: {{run: "echo 'WHERE = 42' > src/pkg/inner.py"}}
+          test: {{needs: edit, run: "{show}; {show}"}}
     """)
-    assert project.loom("up").stdout == "42\n"
+    assert project.loom("up").stdout == "42\n42\n"  # from the stub's source, then from its bytecode
+    assert sh(project, show).strip() == "checkout"

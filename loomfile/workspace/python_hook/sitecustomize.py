@@ -1,11 +1,14 @@
 """Python imports this at start-up in every stage, so that tests test the worktree.
 
-An editable install points into the user's checkout, by an entry in sys.path or by an import hook
-with a table of paths. Both are pointed at the worktree instead. It has to run on any Python 3.
+An editable install points into the user's checkout, by an entry in sys.path, by an import hook with a table
+of paths, or by a stub that names one. Each is pointed at the worktree instead. It has to run on any Python 3.
 """
 
 import os
 import sys
+from types import CodeType
+
+SELF_REPLACING = ("import_from_path", "__name__")  # the last names that such a stub uses
 
 
 def _remap(path: str, checkout: str, worktree: str) -> str:
@@ -51,6 +54,22 @@ def _remap_installs(checkout: str, worktree: str) -> None:
             table.update({key: _remap(path, checkout, worktree) for key, path in table.items()})
 
 
+def _remap_stubs(checkout: str, worktree: str) -> None:
+    """`editables` can also install a module that only sets `__path__`, or that replaces itself with another file."""
+    from importlib.machinery import SourceFileLoader
+
+    get_code = SourceFileLoader.get_code
+
+    def remapped(self: SourceFileLoader, fullname: str) -> "CodeType | None":
+        code = get_code(self, fullname)
+        if code is None or not (code.co_names == ("__path__",) or code.co_names[-2:] == SELF_REPLACING):
+            return code
+        values = tuple(_remap(one, checkout, worktree) if isinstance(one, str) else one for one in code.co_consts)
+        return code if values == code.co_consts else code.replace(co_consts=values)
+
+    SourceFileLoader.get_code = remapped  # type: ignore[method-assign, assignment]
+
+
 def _run_hidden_sitecustomize() -> None:
     """This module shadows the one that the environment may have of its own."""
     from importlib.machinery import PathFinder
@@ -65,4 +84,5 @@ def _run_hidden_sitecustomize() -> None:
 
 if "LOOM_WORKTREE" in os.environ:
     _remap_installs(os.environ["LOOM_CHECKOUT"], os.environ["LOOM_WORKTREE"])
+    _remap_stubs(os.environ["LOOM_CHECKOUT"], os.environ["LOOM_WORKTREE"])
 _run_hidden_sitecustomize()
