@@ -2,6 +2,7 @@
 
 import re
 
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 
 # A bare number proves nothing: it may be a port, a line or a count of tokens.
@@ -51,5 +52,5 @@ def hint(reason: Reason, login: str) -> str:
 
 def last_words(stderr: str) -> str:
     """The end of stderr, where a CLI that died says why."""
-    lines = _COLOUR.sub("", stderr[-2000:]).splitlines()
+    lines = _COLOUR.sub("", MASK(stderr)[-2000:]).splitlines()
     return "\n".join(line for line in lines if line.strip()).strip()

@@ -12,6 +12,7 @@ from typing import Any
 
 from loomfile.agents import failures
 from loomfile.agents.adapter import Reply
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
@@ -74,8 +75,8 @@ def flag_in(text: str, name: str) -> bool | None:
 
 def one_line(text: str) -> str:
     """Short, and free of control characters, which a terminal would act on."""
-    start = ESCAPES.sub("", text.strip()[: _LINE_WIDTH * 4])
-    line = " ".join("".join(char if char.isprintable() else " " for char in start).split())
+    start = ESCAPES.sub("", MASK(text).strip()[: _LINE_WIDTH * 4])
+    line = " ".join("".join(char if char.isprintable() else " " for char in MASK(start)).split())
     return line if len(line) <= _LINE_WIDTH else line[: _LINE_WIDTH - 1] + "…"
 
 

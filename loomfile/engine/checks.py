@@ -9,6 +9,7 @@ from loomfile.engine.works import Spot, lacking, perform, recall, want
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.model.work import Work
 from loomfile.sites.base import Command, bash
@@ -90,7 +91,7 @@ async def verify(visit: Visit, reply: Work) -> None:
         for number, script in enumerate(spot.site.here(scripts), 1):
             name = f"verify-{number}.sh"
             files |= script.files(spot.folder, name)
-            heading = f"$ {script.shown.strip()[:1000]}"
+            heading = f"$ {MASK(script.shown).strip()[:1000]}"
             lines += [f"printf '%s\\n' {shlex.quote(heading)}", shlex.join(bash(spot.folder / name))]
         return Command(bash(spot.folder / "verify.sh"), files | {"verify.sh": encode("\n".join(lines))})
 

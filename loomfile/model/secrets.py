@@ -6,6 +6,7 @@ secret in a shell that does not have it.
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -145,6 +146,9 @@ class Mask:
             yield data[:safe], [span for span in spans if span[0] < safe]
             held = data[safe:]
         yield held, self.spans(held)
+
+
+MASK = Mask(secrets_in(os.environ))  # `state.masks` adds those of a pipeline and its past runs
 
 
 def _hidden(data: bytes, spans: list[tuple[int, int]]) -> bytes:

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
 
+from loomfile.model.secrets import MASK
 from loomfile.spec.places import Problem, did_you_mean
 from loomfile.spec.syntax import dotted, is_literal, is_template
 from loomfile.spec.values import describe, plain
@@ -183,7 +184,7 @@ def _schema_mistake(text: str) -> tuple[tuple[Any, ...], str] | None:
     try:
         _dialect(schema).check_schema(schema)
     except SchemaError as error:
-        return tuple(error.absolute_path), error.message[:200]
+        return tuple(error.absolute_path), MASK(error.message)[:200]
     return None
 
 
@@ -231,7 +232,7 @@ def _explain(error: Any) -> list[str]:
     if rule == "enum":
         allowed = ", ".join(json.dumps(each, ensure_ascii=False) for each in wanted)
         return [f"{subject} must be one of {allowed}, not {describe(value)}"]
-    return [f"{subject}: {error.message.replace(repr(value), describe(value), 1)[:300]}"]
+    return [f"{subject}: {MASK(error.message.replace(repr(value), describe(value), 1))[:300]}"]
 
 
 def _balanced(text: str, opener: re.Pattern[str]) -> Iterator[tuple[int, int]]:

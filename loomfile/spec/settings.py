@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
+from loomfile.model.secrets import MASK
 from loomfile.spec import models
 from loomfile.spec.fields import flattened
 from loomfile.spec.outputs import Outputs
@@ -275,7 +276,7 @@ def _lone_script(raw: Text, value: Any) -> Script:
     text = as_text(value)
     if not isinstance(text, Code) and len(text.split()) > 1 and not text.startswith(("/", "./")):
         hint = "A value is never code by itself. If you trust it as a command, add `| shell` to it."
-        raise failure(raw, f"bash would look for one program named `{text[:60]}`", hint)
+        raise failure(raw, f"bash would look for one program named `{MASK(text)[:60]}`", hint)
     weaver = Weaver()
     return weaver.finish(weaver.mark(text))
 

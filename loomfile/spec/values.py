@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from loomfile.model.secrets import MASK
 from loomfile.spec import limits
 from loomfile.spec.places import Problem, Text
 
@@ -56,7 +57,7 @@ def describe(value: Any) -> str:
         return "a map"
     if isinstance(value, list | tuple):
         return "a list" if value else "an empty list"
-    text = as_text(value)
+    text = MASK(as_text(value))
     shown = text if len(text) <= 60 else text[:57] + "…"
     if isinstance(value, Text) and value.bare and "\n" not in shown:
         return f"`{shown}`"

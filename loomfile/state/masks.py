@@ -9,13 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loomfile.model.secrets import Fingerprint, Mask, secrets_in
+from loomfile.model.secrets import MASK as MASK
+from loomfile.model.secrets import Fingerprint, Mask
 from loomfile.state.log import write_whole
 
 if TYPE_CHECKING:
     from loomfile.state.line import Line
-
-MASK = Mask(secrets_in(os.environ))
 
 
 @cache

@@ -85,3 +85,16 @@ def test_a_secret_of_short_lines_and_one_that_is_written_in_the_file(folder):
           noted: {{if: "'{"x" * 52}{LONG}' == ''", run: "true"}}
     """)
     assert shown(folder.loom("up", code=None).stderr, *all_that_is_printed(folder)) == ""
+
+
+def test_a_line_that_is_shortened(folder):
+    folder.env["PIN"] = SHORT
+    folder.pipeline("""
+        secrets: PIN
+        stages:
+          activity: {cli: fake, prompt: '[[sh:printf "%0156d%s\\n" 0 "$PIN"]]'}
+          last-words: {cli: fake, prompt: '[[sh:printf "%s%01997d" "$PIN" 0 >&2; false]]'}
+          value: {run: 'printf "{\\"n\\": \\"%054d%s0000\\"}" 0 "$PIN"', outputs: {n: integer}}
+          heading: {cli: fake, prompt: Go., rounds: 1, verify: "false {{ '0' * 990 ~ env.PIN }}"}
+    """)
+    assert shown(folder.loom("up", code=1).stderr, *all_that_is_printed(folder)) == ""
