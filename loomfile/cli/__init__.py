@@ -88,7 +88,7 @@ def _lost_its_state(missing: str) -> bool:
 
 
 def _explain(error: BaseException) -> int:
-    from loomfile.state.masks import MASK
+    from loomfile.model.secrets import MASK
     from loomfile.views.console import say
     from loomfile.views.github import annotate_error
 

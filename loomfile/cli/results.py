@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 @reading_options
 def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
     """Print the run's file changes, or one stage's, as a patch."""
+    from loomfile.model.secrets import MASK
     from loomfile.ops.inspect import relative
     from loomfile.ops.results import trees_to_compare
-    from loomfile.state.masks import MASK
     from loomfile.views.console import emit, emit_json, say
     from loomfile.workspace.repo import Repo
 

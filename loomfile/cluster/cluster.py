@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from loomfile.cluster.link import OWN, ClusterError, Link
+from loomfile.cluster.link import ClusterError, Link
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
+from loomfile.sites.base import OWN_CLUSTER
 from loomfile.sites.machine import Machine
 from loomfile.spec.runs_on import Demands
 from loomfile.state.masks import learn_fingerprints
@@ -84,7 +85,7 @@ class Cluster:
         hired, link = Hired(self, stage), self.link
         try:
             resources = demands.by_rays_names if demands else {}
-            await link.call("hire", hired.name, resources, "" if link.address == OWN else node)
+            await link.call("hire", hired.name, resources, "" if link.address == OWN_CLUSTER else node)
             hired.node, hired.host, build = await self._greeting(hired, demands)
             if build != (ours := await link.call("build")):
                 found = f"has loom {build}, and this is loom {ours}" if build else "has no loom"

@@ -141,10 +141,11 @@ def _knock(address: str) -> None:
 
 def main() -> None:
     address, path = os.environ["RAY_ADDRESS"], Path(sys.argv[1])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         _knock(address)
         ray.init(address, namespace="loom", log_to_driver=False, logging_level=logging.ERROR)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # again, after Ray's own
         server = Server(f"{path}.new", Call)
         server.courier = courier = Courier()
         os.rename(f"{path}.new", path)

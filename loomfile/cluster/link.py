@@ -17,9 +17,9 @@ from loomfile.model.digest import digest
 from loomfile.model.errors import MissingExtra, StageError
 from loomfile.model.status import Reason
 from loomfile.process.jobs import Job, probe
+from loomfile.sites.base import OWN_CLUSTER
 from loomfile.sites.machine import Machine
 
-OWN = "local"  # the address of a cluster that loom starts
 CONNECT_SECONDS = 60
 CLIENT_TRIES = 3
 # As for the keeper: the project cannot shadow a module, and an installation that -I hides is found all the same.
@@ -38,7 +38,7 @@ class Died(Exception):
 class Link:
     def __init__(self, address: str, machine: Machine) -> None:
         self.address, self._machine = address, machine
-        self.name = "the local Ray cluster" if address == OWN else f"the Ray cluster at {address}"
+        self.name = "the local Ray cluster" if address == OWN_CLUSTER else f"the Ray cluster at {address}"
         self._own = machine.line.folder / "ray"
         self._folder = machine.line.folder / "ray-connections" / digest(address)[:12]
         self._socket: Path | None = None
@@ -60,7 +60,7 @@ class Link:
         if not find_spec("ray"):
             lack = MissingExtra("ray", "runs_on: ray")
             raise ClusterError(lack.message, lack.hint)
-        env = await self._start_own() if self.address == OWN else {"RAY_ADDRESS": self.address}
+        env = await self._start_own() if self.address == OWN_CLUSTER else {"RAY_ADDRESS": self.address}
         await self._machine.keeper.stop(self._folder)  # a dead engine's may be taking its leave
         tries = 0
         while True:
@@ -105,7 +105,11 @@ class Link:
         if not path.exists():
             why = f"no answer in {CONNECT_SECONDS} s" if waiting.cancelled_caught else self._last_words(job)
             await self._machine.keeper.stop(job)
-            check = "" if self.address == OWN else "Check RAY_ADDRESS, and that Ray and Python are as on the cluster. "
+            check = (
+                ""
+                if self.address == OWN_CLUSTER
+                else "Check RAY_ADDRESS, and that Ray and Python are as on the cluster. "
+            )
             raise ClusterError(f"{failure}: {why}", f"{check}Ray's own words are in {job / 'stdout'}.")
 
     def _last_words(self, job: Path) -> str:
@@ -131,11 +135,13 @@ class Link:
 
     def tell(self, method: str, *arguments: object) -> None:
         """Waits for nothing, so it serves where a task is being cancelled."""
+        if not self._socket:
+            return
         with suppress(OSError), socket.socket(socket.AF_UNIX) as stream:
             stream.connect(str(self._socket))
             stream.sendall(pickle.dumps((method, arguments)))
 
     async def close(self, *, in_use: bool) -> None:
         await self._machine.keeper.stop(self._folder)
-        if self.address == OWN and not in_use:
+        if self.address == OWN_CLUSTER and not in_use:
             await self._machine.keeper.stop(self._own)

@@ -149,7 +149,7 @@ class RemoteSite:
             news, end = await self._soon("look", work, sizes, answers) or ({}, LOST)
             for name, content in news.items():
                 _write_at(folder / name, sizes.get(name, 0), content)
-        return end._replace(cause="lost") if end.cause in ("stopped", "unstarted") and not self._stopping else end
+        return end._replace(cause="lost") if end.cause == "stopped" and not self._stopping else end
 
     async def stop(self, work: str) -> End:
         self._stopping = True

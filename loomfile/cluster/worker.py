@@ -44,6 +44,7 @@ class Worker:
         self._keeper = Keeper(env, as_child=False)
         self._keeper.warm()
         self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+        self._prepared = False
         self._running: str | None = None
         self._loop: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
         self._thread = threading.Thread(target=trio.run, args=[self._serve], daemon=True)
@@ -55,6 +56,8 @@ class Worker:
             async with trio.open_nursery() as calls:
                 self._loop.set_result((trio.lowlevel.current_trio_token(), calls))
                 await trio.sleep_forever()
+            if self._prepared:
+                self.site.place.claim(None)
             if self._running:
                 with suppress(OSError):
                     await self.site.wait(self._running)
@@ -126,10 +129,11 @@ class Worker:
         remove(self.node.line.job(order.work))  # an imported run may come to the same number
         self.node.line.job(order.work).mkdir(parents=True)
         await self.site.prepare(order, time_left)
+        self._prepared = True
 
     async def start(self, work: str, timeout: float | None) -> None:
         await self.site.start(timeout)
-        self._running = work
+        self._prepared, self._running = False, work
 
     async def look(
         self, work: str, sizes: Mapping[str, int], answers: Mapping[str, bytes]
@@ -155,6 +159,6 @@ class Worker:
         return change, notices, [list(batch) for batch in bundles.in_batches(self.node.repo, made)]
 
     async def done(self, work: str) -> None:
-        await self.site.done(work)
+        """The claim on its worktree ends with the folder."""
         await trio.to_thread.run_sync(partial(remove, self.node.line.job(work)))
         self._running = None

@@ -11,12 +11,12 @@ import trio
 
 from loomfile.agents.adapter import Reply
 from loomfile.agents.registry import reader_for
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.model.work import Work
 from loomfile.process.jobs import End
 from loomfile.state.journal import Listener
 from loomfile.state.line import Line
-from loomfile.state.masks import MASK
 
 LOOK_SECONDS = 0.1
 SECONDS_TO_EXIT = 3  # for a CLI that has given its verdict

@@ -173,7 +173,10 @@ class Jobs:
         for call in follower.denied:
             self.journal.notice(f"{work.cli} was denied: {call}", work.stage)
         with trio.CancelScope(shield=True):
-            work = await self._capture(work, site)
+            if work.kind == "verify" or end.cause == "unstarted":
+                await site.disturb()
+            else:
+                work = await self._capture(work, site)
         if follower.edits_denied and work.may_edit and not work.reason and not work.change.digest:
             hint = "Allow them with `permissions: full`, or in the CLI's own settings."
             work = work._replace(reason=Reason.DENIED, error="every edit that it tried was denied", hint=hint)
@@ -184,9 +187,6 @@ class Jobs:
         return work
 
     async def _capture(self, work: Work, site: Site) -> Work:
-        if work.kind == "verify":
-            await site.disturb()
-            return work
         so_far = work.change
         try:
             change, notices = await site.capture(so_far.after, work.artifacts)

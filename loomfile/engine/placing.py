@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from loomfile.engine.run import Run
 from loomfile.model.errors import LoomError, StageError
 from loomfile.model.status import Reason
-from loomfile.sites.base import Site
+from loomfile.sites.base import OWN_CLUSTER, Site
 from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import Settings
 
@@ -31,18 +31,24 @@ def may_leave(run: Run, node: Node, own: Settings) -> bool:
     return True
 
 
-def _named_by_pipeline(run: Run) -> dict[str, str]:
+def address(run: Run) -> str:
+    return run.file_env.get("RAY_ADDRESS", run.env.get("RAY_ADDRESS", "")).strip() or OWN_CLUSTER
+
+
+def _travelling(run: Run) -> Mapping[str, str]:
+    if address(run) == OWN_CLUSTER:
+        return run.env
     return {**run.env_files, **{name: run.env[name] for name in run.secret_names if name in run.env}}
 
 
 def variables(run: Run, site: Site, own: Mapping[str, str]) -> Mapping[str, str]:
     """What a process gets on top of its machine's environment."""
-    return {**_named_by_pipeline(run), **own} if site.where else own
+    return {**_travelling(run), **own} if site.where else own
 
 
 def less_those_left_behind(run: Run, node: Node, inherited: Mapping[str, str]) -> dict[str, str]:
     """Of the variables that a script names. Its key must not claim a value that it never saw."""
-    travelling = _named_by_pipeline(run)
+    travelling = _travelling(run)
     behind = [name for name in sorted(inherited) if name not in travelling and not OF_THE_MACHINE.fullmatch(name)]
     for name in behind:
         cure = f'add `env: {{{name}: "{{{{ env.{name} }}}}"}}` or list it under `secrets`'

@@ -8,6 +8,7 @@ from functools import partial
 
 import trio
 
+from loomfile.engine import placing
 from loomfile.engine.run import Run
 from loomfile.model.files import Files
 from loomfile.model.work import Work
@@ -42,6 +43,10 @@ class Seat:
             self.leave()
             return await self.take(files, demands, alone=alone, cli=cli, prefer=prefer)
         if self._site is None:
+            if demands and not run.jobs.turns.has_room(alone=False):
+                run.say_once(
+                    f"stages on a cluster count towards `-j {run.jobs.turns.most}`; raise it to run more at once"
+                )
             await run.jobs.turns.take(alone=run.in_place and alone)
             self._held.callback(run.jobs.turns.give_back)
             self._site = await self._find_site(files, demands, where, root)
@@ -53,8 +58,8 @@ class Seat:
         if demands:
             from loomfile.cluster.site import RemoteSite
 
-            address = run.file_env.get("RAY_ADDRESS", run.env.get("RAY_ADDRESS", "")).strip() or "local"
-            return await RemoteSite.take(run.jobs.cluster(address), self._stage, demands, files, where, root)
+            cluster = run.jobs.cluster(placing.address(run))
+            return await RemoteSite.take(cluster, self._stage, demands, files, where, root)
         place = await machine.offload(partial(run.workspace.take, files, root))
         return LocalSite(machine, self._stage, place, self._locks)
 

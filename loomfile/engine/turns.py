@@ -20,16 +20,16 @@ class Turns:
         self._went_idle = trio.Event()
 
     async def take(self, *, alone: bool) -> None:
-        if not self._queue.locked() and self._has_room(alone):
+        if not self._queue.locked() and self.has_room(alone=alone):
             self.seize(alone=alone)
             return
         async with self._queue:
-            while not self._has_room(alone):
+            while not self.has_room(alone=alone):
                 self._freed = trio.Event()
                 await self._freed.wait()
             self.seize(alone=alone)
 
-    def _has_room(self, alone: bool) -> bool:
+    def has_room(self, *, alone: bool) -> bool:
         return not self._alone and self._running < (1 if alone else self.most)
 
     def seize(self, *, alone: bool) -> None:

@@ -156,6 +156,8 @@ async def perform(
         **facts,
     )
     work = await _execute(visit, intent, command(Spot(site, cwd, site.here(run.line.job(intent.id)))), site, cwd)
+    if work.site and work.id not in run.store.works:
+        raise SiteLost(f"its process on {site.host} never started")
     run.memory.made.add(work.id)
     visit.use(work)
     if work.site and work.reason is Reason.LOST and work.kind != "shell":

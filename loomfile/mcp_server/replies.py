@@ -4,7 +4,7 @@ import codecs
 import json
 from collections.abc import Iterable
 
-from loomfile.state.masks import MASK
+from loomfile.model.secrets import MASK
 
 PAGE = 20_000  # characters; clients cut or refuse much more
 

@@ -8,7 +8,7 @@ import psutil
 from loomfile.model.secrets import Mask, secrets_in
 from loomfile.process import marks
 from loomfile.state import mailbox
-from loomfile.state.masks import MASK
+from loomfile.model.secrets import MASK
 
 STAGE_VARIABLES = ("LOOM_STAGE", "LOOM_RUN", mailbox.VARIABLE, marks.VARIABLE)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loomfile.model.errors import FileError, LoomError, UsageError
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.target import Target, user_config_file
 from loomfile.spec.syntax import has_markup
@@ -16,7 +17,6 @@ from loomfile.spec.user_config import read_user_config
 from loomfile.state.envelope import dump_yaml
 from loomfile.state.journal import find_run, last_run
 from loomfile.state.line import DISPATCHED, Line
-from loomfile.state.masks import MASK
 from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.repo import Repo

@@ -9,10 +9,10 @@ from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
 from loomfile.model.errors import LoomError
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.state.journal import Journal, Listener, RunState, last_run
 from loomfile.state.line import STOP, Line
-from loomfile.state.masks import MASK
 
 if TYPE_CHECKING:
     from loomfile.channels.switchboard import Switchboard

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from loomfile import __version__
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.secrets import MASK
 from loomfile.ops.leaks import leaks_in_objects, leaks_in_records, log_fields
 from loomfile.state import archive
 from loomfile.state.blobs import CHUNK, Blobs
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.line import Line
 from loomfile.state.log import Record, read_log, rewrite_log
-from loomfile.state.masks import MASK
 from loomfile.state.parcel import Parcel, snapshots_in
 from loomfile.state.store import Store
 from loomfile.workspace import bundles

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from loomfile.model.secrets import MASK
 from loomfile.state.answers import read_answer
 from loomfile.state.line import Line
 from loomfile.state.log import Record
-from loomfile.state.masks import MASK
 from loomfile.state.parcel import Parcel
 from loomfile.workspace import bundles
 from loomfile.workspace.repo import Repo

@@ -14,6 +14,7 @@ from loomfile.engine.run import Asker, People, Run
 from loomfile.engine.sitting import sit
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, MissingExtra, UsageError
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.decide import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
@@ -29,7 +30,6 @@ from loomfile.spec.runs_on import Demands
 from loomfile.state.journal import Journal, Listener, RunState
 from loomfile.state.line import Line
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
-from loomfile.state.masks import MASK
 from loomfile.state.registry import register
 from loomfile.state.store import Store
 

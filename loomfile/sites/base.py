@@ -10,6 +10,8 @@ from loomfile.spec.shell import Script, Service
 
 T = TypeVar("T")
 
+OWN_CLUSTER = "local"  # the address of the one that loom starts on this machine
+
 
 class Command(NamedTuple):
     argv: Sequence[str]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from loomfile.model.digest import LENGTH, decode, digest_bytes, encode
 from loomfile.model.errors import TemplateError
+from loomfile.model.secrets import MASK
 from loomfile.model.text import Blob, Text, without_places
-from loomfile.state.masks import MASK
 
 INLINE = 4096
 CHUNK = 1 << 20

@@ -9,8 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loomfile.model.secrets import MASK as MASK
-from loomfile.model.secrets import Fingerprint, Mask
+from loomfile.model.secrets import MASK, Fingerprint, Mask
 from loomfile.state.log import write_whole
 
 if TYPE_CHECKING:

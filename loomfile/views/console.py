@@ -10,7 +10,7 @@ from functools import cache
 
 import click
 
-from loomfile.state.masks import MASK
+from loomfile.model.secrets import MASK
 from loomfile.views.words import in_ci_log, inert
 
 LONGEST_LINE = 16 << 20

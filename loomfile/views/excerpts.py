@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from loomfile.state.masks import MASK
+from loomfile.model.secrets import MASK
 from loomfile.views.words import inert
 
 

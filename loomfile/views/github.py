@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from loomfile.model.errors import LoomError, Mistake
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
-from loomfile.state.masks import MASK
 from loomfile.views.console import tell
 from loomfile.views.excerpts import excerpt, safe
 

@@ -11,11 +11,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
 from loomfile.state.log import Record
-from loomfile.state.masks import MASK
 from loomfile.views.excerpts import safe
 from loomfile.views.progress import Progress
 from loomfile.views.words import COLORS, duration, first_line

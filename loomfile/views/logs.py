@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
 from loomfile.state.line import Line
 from loomfile.state.log import Record
-from loomfile.state.masks import MASK
 from loomfile.views.console import emit, say
 
 CHUNK = 1 << 16

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
-from loomfile.state.masks import MASK
 from loomfile.views.words import count
 
 if TYPE_CHECKING:

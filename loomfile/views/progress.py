@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
-from loomfile.state.masks import MASK
 from loomfile.views.console import paint, say, tell
 from loomfile.views.words import COLORS, cost, count, duration, first_line, indented, inert
 

@@ -132,6 +132,23 @@ def test_the_next_up_takes_over_after_a_kill(project, cluster, ends):
     assert project.show("script")["text"] == "ran"
 
 
+def test_a_worker_that_dies_on_a_live_node_is_replaced_and_its_process_does_not_run_on(project, cluster):
+    project.pipeline(f"""
+        workspace: {{setup: "test -e $OUT/setup || {{ echo $NODE >$OUT/setup; sleep 7654; }}"}}
+        stages:
+          agent: {{runs_on: ray, cli: fake, prompt: "[[1:sh:{SLEEPER}]] [[2:sh:touch made]]"}}
+    """)
+    engine = project.start("up")
+    for mark in ("setup", "began"):
+        project.mark(mark)
+        until(lambda: len(cluster.stages_at_work()) == 1)
+        cluster.stages_at_work()[0].kill()
+    assert engine.wait(timeout=60) == 0, engine.log.read_text()
+    assert "trying again (retry 2 of 2)" in engine.log.read_text()
+    assert (project.new_calls(), project.show("agent")["files"]) == (["agent", "agent"], ["made"])
+    assert not sleepers(cluster)
+
+
 def test_with_no_address_a_local_cluster_serves_the_run_and_outlives_a_kill(alone):
     def its_processes():
         found = psutil.process_iter(["environ"])

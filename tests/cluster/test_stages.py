@@ -215,7 +215,10 @@ def test_ray_client_reaches_the_cluster_from_outside(project, cluster):
         stages:
           hello: {runs_on: ray, run: "echo $NODE | tee node"}
     """)
-    assert project.loom("up", env={"RAY_ADDRESS": cluster.client_address}).stdout.strip() in ("one", "two")
+    project.env["RAY_ADDRESS"] = cluster.client_address
+    engine = project.start("up")
+    assert engine.wait(timeout=200) == 0, engine.log.read_text()
+    assert project.show("hello")["text"] in ("one", "two")
     assert project.show("hello")["files"] == ["node"]
 
 

@@ -14,9 +14,9 @@ from loomfile.agents.cloud.order import Order
 from loomfile.agents.failures import last_words
 from loomfile.agents.settings import flags_of, instructed
 from loomfile.agents.stream import Fields, one_line, parse
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
-from loomfile.state.masks import MASK
 
 _ORDER_FILE = "cloud-order.json"
 # With -I, neither the worktree nor PYTHONPATH can shadow a module. The engine's paths go last, and find an

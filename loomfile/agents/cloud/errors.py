@@ -4,8 +4,8 @@ from loomfile.agents import failures
 from loomfile.agents.cloud.order import KEY_VARIABLE
 from loomfile.agents.stream import Fields, one_line, parse
 from loomfile.model.errors import StageError
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
-from loomfile.state.masks import MASK
 
 _LOGIN = f"Set {KEY_VARIABLE} to a current key from Cursor's dashboard"
 _AFRESH = "`loom run --stage STAGE` starts a new agent."

@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 
 from loomfile.model.errors import StageError
-from loomfile.model.secrets import secrets_in
+from loomfile.model.secrets import MASK, secrets_in
 from loomfile.model.status import Reason
-from loomfile.state.masks import MASK
 
 # No rule for random-looking text: prompts are full of commit ids and digests.
 _SHAPES = {
