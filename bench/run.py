@@ -192,6 +192,25 @@ class Bench:
         self.note("CPU of a run that waits for 10 s", f"{used:.2f}", "none")
         config.unlink()
 
+    def cluster(self):
+        """On the cluster that loom starts, so the network costs nothing."""
+
+        def on_ray(folder, stages):
+            return write_loom(folder, {name: {**stage, "runs_on": "ray"} for name, stage in stages.items()})
+
+        for files in (200, 20_000):
+            folder, taken = repository(write_loom(self.top / f"cluster-{files}", {}), files), []
+            for length in (1, 1, 11):
+                stages = {f"s{n}": {"run": f"echo $RANDOM > {n}", "needs": [f"s{n - 1}"][:n]} for n in range(length)}
+                taken.append(loom(on_ray(folder, stages), "up", "--force", times=3 if taken else 1))
+            self.row(f"Ray, {files:,} files: first run of 1 stage", taken[0])
+            self.row(f"Ray, {files:,} files: a later run of 1 stage", taken[1])
+            self.row(f"Ray, {files:,} files: one more stage that writes", (taken[2] - taken[1]) / 10)
+        folder = on_ray(self.top / "cluster-200", {"each": {"for_each": "range(50)", "run": "echo > {{ item }}"}})
+        self.row("Ray, 200 files: fan-out of 50", loom(folder, "up", "--force", times=1))
+        on_ray(folder, {"big": {"run": "head -c 200000000 /dev/zero"}})
+        self.row("Ray, 200 files: a run of 1 stage with 200 MB of output", loom(folder, "up", times=1))
+
     def other_commands(self):
         # Not sooner: a child's peak memory starts from its parent's, and these would raise that above loom's.
         import trio
@@ -216,12 +235,12 @@ class Bench:
 def main():
     with tempfile.TemporaryDirectory(prefix="loom-bench-") as scratch:
         top = Path(scratch).resolve()
-        for name in [name for name in os.environ if name.startswith(("XDG_", "GITHUB_", "PYTHON"))]:
+        for name in [name for name in os.environ if name.startswith(("RAY_", "XDG_", "GITHUB_", "PYTHON"))]:
             del os.environ[name]
         os.environ |= {"HOME": str(top / "home"), "DVC_NO_ANALYTICS": "1", "GIT_CEILING_DIRECTORIES": str(top)}
         bench = Bench(top)
-        parts = ("quick", "in_place", "worktrees", "large_repository", "memory", "scale", "latency", "other_commands")
-        for part in sys.argv[1:] or parts:
+        parts = ("quick", "in_place", "worktrees", "large_repository", "memory", "scale", "latency", "cluster")
+        for part in sys.argv[1:] or (*parts, "other_commands"):
             getattr(bench, part)()
     print(f"F = {bench.floor:.3f} s, on {os.cpu_count()} cores. Times are in seconds.\n")
     headers = ("Work", "loom", "loom / F", "Target", "loom / target", "make", "Task", "DVC")

@@ -156,6 +156,7 @@ def main() -> None:
                 courier.keep_alive()
         finally:
             courier.dismiss_all()
+            ray.shutdown()  # at exit it would dawdle
     finally:
         with suppress(OSError):
             path.unlink(missing_ok=True)

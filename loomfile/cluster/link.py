@@ -3,6 +3,7 @@
 import os
 import pickle
 import secrets
+import shutil
 import socket
 import sys
 import tempfile
@@ -143,5 +144,7 @@ class Link:
 
     async def close(self, *, in_use: bool) -> None:
         await self._machine.keeper.stop(self._folder)
+        if self._socket:  # a courier that Ray ended could not clear up
+            shutil.rmtree(self._socket.parent, ignore_errors=True)
         if self.address == OWN_CLUSTER and not in_use:
             await self._machine.keeper.stop(self._own)

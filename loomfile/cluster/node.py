@@ -19,7 +19,7 @@ from loomfile.workspace.worktrees import Worktrees
 DAY = 24 * 3600
 KEPT_DAYS = 14
 MIRRORED = ("*", "service-*/stdout", "mailbox/*.question", "mailbox/waiting")
-MIRRORED_BYTES = 8 << 20  # at each look
+MIRRORED_BYTES = 2 << 20  # at each look
 
 
 class Node:

@@ -15,6 +15,7 @@ RAY = str(Path(sys.executable).with_name("ray"))
 # Its own name and processes, and no sight of the projects. Killing `unshare` is a power cut.
 APART = ["setpriv", "--pdeathsig=KILL", "unshare", "--uts", "--mount", "--pid", "--kill-child", "--mount-proc"]
 BOOT = 'hostname "$1"; mount -t tmpfs none "$2"; shift 2; "$@" || echo "Ray has ended"; sleep infinity; exit'
+NO_FORK_HANDLERS = {"GRPC_ENABLE_FORK_SUPPORT": "0"}  # with them, Ray Client's server fails now and then
 
 
 def free_port():
@@ -83,7 +84,7 @@ class Cluster:
             f"--port={self.address.split(':')[1]}",
             f"--ray-client-server-port={self.client_address.split(':')[2]}",
         ]
-        self.nodes["head"] = Node(self, "head", [*options, *ports], {}).await_start()
+        self.nodes["head"] = Node(self, "head", [*options, *ports], NO_FORK_HANDLERS).await_start()
 
     def add(self, name, cpus=2, env=None):
         """It has a resource of its own name."""

@@ -167,6 +167,8 @@ def test_with_no_address_a_local_cluster_serves_the_run_and_outlives_a_kill(alon
     raylet = next(one for one in its_processes() if one.name() == "raylet")
     assert (raylet.environ()["RAY_USAGE_STATS_ENABLED"], raylet.environ()["RAY_AUTH_MODE"]) == ("0", "token")
     assert {one.laddr.ip.removeprefix("::ffff:") for one in raylet.net_connections()} == {"127.0.0.1"}
+    scratch = next(Path(word.partition("=")[2]) for word in raylet.cmdline() if word.startswith("--temp_dir="))
+    assert scratch.exists()
     engine.kill()
     engine.wait()
 
@@ -176,6 +178,7 @@ def test_with_no_address_a_local_cluster_serves_the_run_and_outlives_a_kill(alon
     assert engine.wait(timeout=60) == 0, engine.log.read_text()
     assert (alone.new_calls(), alone.show("agent")["files"]) == (["agent"], ["made"])
     until(lambda: not its_processes(), "the cluster to end with the run")
+    assert not scratch.exists()
 
     (alone.outside / "agent").unlink(), (alone.outside / "go").unlink()
     engine = alone.start("up", "--force")
