@@ -137,7 +137,7 @@ class RemoteSite:
     # From then on its node's disk knows how it went, whatever becomes of the worker.
 
     async def start(self, timeout: float | None) -> None:
-        with suppress(Died, ClusterError), trio.move_on_after(SILENT_SECONDS):  # `wait` finds out
+        with suppress(Died, ClusterError), trio.move_on_after(SILENT_SECONDS, shield=True):  # `wait` finds out
             await self._hired.call("start", self._work, timeout)
 
     async def wait(self, work: str) -> End:
@@ -169,7 +169,7 @@ class RemoteSite:
 
     async def _try(self, method: str, *arguments: object) -> None:
         """The work is safe without it."""
-        with suppress(Died, StageError), trio.move_on_after(SILENT_SECONDS):
+        with suppress(Died, StageError), trio.move_on_after(SILENT_SECONDS, shield=True):
             if self._attached:
                 await self._hired.call(method, *arguments)
                 return

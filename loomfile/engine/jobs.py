@@ -92,8 +92,7 @@ class Jobs:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.workspace.pins.add([intent.change.before, intent.change.after])
         self.journal.record("job", work=intent.to_json(), sync=intent.kind == "agent")
-        with trio.CancelScope(shield=True):
-            await site.start(timeout)
+        await site.start(timeout)
         return await self._conclude(intent, site)
 
     def adopt_open_jobs(self, nursery: trio.Nursery) -> None:
@@ -210,8 +209,7 @@ class Jobs:
     async def _done(self, work: Work, site: Site) -> None:
         usage = work.usage._asdict() if work.usage != Usage() else None
         self.journal.record("done", work=work.id, stage=work.stage, kind=work.kind, seconds=work.seconds, usage=usage)
-        with trio.CancelScope(shield=True):
-            await site.done(work.id)
+        await site.done(work.id)
 
 
 async def _end_at_once(intent: Work, site: Site) -> End | None:

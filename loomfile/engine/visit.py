@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -143,24 +142,21 @@ class Visit:
 
     def result(self, status: Status, work: Work | None = None, **fields: Any) -> Result:
         works = self.works.values()
-        result = Result(
-            self.name,
-            status,
-            work.change if work else Change.none(self.inputs.files),
-            self.inputs.files,
-            self.slot,
-            reused=bool(works) and self.forecast is None and self.run.memory.adopted.isdisjoint(self.works),
-            works=tuple(one.logs or one.id for one in works),
-            parents=tuple(need.id for need in self.inputs.needs),
-            usage=Usage.total(one.usage for one in works),
-            seconds=round(sum(one.seconds for one in works), 3),
-            borrowed=self.inputs.borrowed,
-            unsure=self.inputs.unsure,
-        )
+        given: dict[str, Any] = {
+            "change": work.change if work else Change.none(self.inputs.files),
+            "files": self.inputs.files,
+            "reused": bool(works) and self.forecast is None and self.run.memory.adopted.isdisjoint(self.works),
+            "works": tuple(one.logs or one.id for one in works),
+            "parents": tuple(need.id for need in self.inputs.needs),
+            "usage": Usage.total(one.usage for one in works),
+            "seconds": round(sum(one.seconds for one in works), 3),
+            "borrowed": self.inputs.borrowed,
+            "unsure": self.inputs.unsure,
+        }
         if work:
             names = ("text", "stderr", "exit_code", "key", "cli", "version", "model", "by")
-            fields = {name: getattr(work, name) for name in names} | fields
-        return replace(result, **fields) if fields else result
+            given |= {name: getattr(work, name) for name in names}
+        return Result(self.name, status, slot=self.slot, **(given | fields))
 
     def failure(self, error: StageError, work: Work | None = None, **fields: Any) -> Result:
         return self.result(Status.FAILED, work, reason=error.reason, error=error.message, hint=error.hint, **fields)

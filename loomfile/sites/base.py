@@ -76,7 +76,8 @@ class Site(Protocol):
     async def prepare(self, order: Order, time_left: float) -> None:
         """Writes its files and starts its services. Then comes `start`, or `abandon`."""
 
-    async def start(self, timeout: float | None) -> None: ...
+    async def start(self, timeout: float | None) -> None:
+        """Like `done`, it is not cancelled half-way."""
 
     async def abandon(self) -> None:
         """Stops the services of a process that has not started."""

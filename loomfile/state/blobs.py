@@ -46,7 +46,7 @@ class Blobs:
                 tail = os.pread(fd, size - start, start).rstrip(b"\n")
                 size = start + len(tail)
             if size <= INLINE:
-                return decode(os.pread(fd, size, 0))
+                return decode(tail if len(tail) == size else os.pread(fd, size, 0))
             return self._store(os.pread(fd, min(CHUNK, size - at), at) for at in range(0, size, CHUNK))
 
     def path(self, text: Text) -> Path:

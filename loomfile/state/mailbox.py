@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class Mailbox:
         self.pause_file = folder / "waiting"
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(cls, job: Path) -> "Mailbox":
         return cls(job / "mailbox")
 
