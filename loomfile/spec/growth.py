@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
+from types import GeneratorType
 from typing import Any, TypeVar
 
 from loomfile.spec.limits import MIB, TEMPLATE_OUTPUT, TEMPLATE_VALUE_SIZE, VALUE_SIZE, YAML_DEPTH
@@ -66,6 +67,8 @@ def bounded(size: Size | None, function: Any) -> Any:
         if size:
             check(size, *args[skipped:], **kwargs)
         result = function(*args, **kwargs)
+        if isinstance(result, GeneratorType):  # thousands of them, one inside the other, would overflow the C stack
+            result = list(result)
         return result if type(result) is str or result is args[skipped] else weighed(result)
 
     return checked
@@ -93,6 +96,11 @@ def _wrapped(
     text: Any, width: int = 79, break_long_words: bool = True, wrapstring: str = "", *_: Any, **__: Any
 ) -> int:
     return (len(text) // max(width, 1) + str(text).count("\n")) * len(wrapstring)
+
+
+def _stripped(text: Any, chars: str | None = None) -> int:
+    """It makes nothing, but searches `chars` for each character that it takes off."""
+    return len(str(text)) * (len(chars or "") // 256)
 
 
 def _longest(values: Iterable[Any]) -> int:
@@ -138,6 +146,7 @@ FILTER_SIZES: dict[str, Size] = {
     "slice": lambda value, slices, fill_with=None: slices * VALUE_SIZE * 4,
     "sort": _spelled,
     "tojson": lambda value, indent=0: indent and indent * len(str(value)),
+    "trim": _stripped,
     "wordwrap": _wrapped,
 }
 METHOD_SIZES: dict[str, Size] = {
@@ -147,11 +156,14 @@ METHOD_SIZES: dict[str, Size] = {
     "format_map": _formatted,
     "join": lambda text, parts: len(text) * len(parts),
     "ljust": _padded,
+    "lstrip": _stripped,
     "replace": _replaced,
     "rjust": _padded,
     "rsplit": _split,
+    "rstrip": _stripped,
     "split": _split,
     "splitlines": lambda text, keepends=False: _split(text, "\n"),
+    "strip": _stripped,
     "to_bytes": lambda number, length=1, *args, **kwargs: length,
     "translate": _translated,
     "zfill": _padded,

@@ -179,7 +179,20 @@ def test_a_template_is_stopped_at_its_memory_and_gives_it_back(folder):
     assert folder.show("fine")["text"] == "10000000"
 
 
-ENDLESS = "{{ range(100000) | map('string') | map('center', 10**7) | map('upper') | max }}"
+ENDLESS = "{% for n in range(100000) %}{{ n | center(10**7) | upper | length }}{% endfor %}"
+
+
+@linux
+def test_a_step_that_nothing_could_interrupt_is_refused_beforehand(folder):
+    chained = "{% set ns = namespace(a=[1]) %}{% for n in range(100000) %}{% set ns.a = ns.a | batch(1) %}{% endfor %}"
+    stages = {
+        "chained": {"run": chained + "{{ ns.a | list }}"},
+        "strip": {"run": "{{ ('a' * 10**7).strip('b' * 10**6 ~ 'a') }}"},
+    }
+    folder.write("loom.yaml", json.dumps({"stages": stages}))
+    capped(folder, "up")
+    assert "deep" in folder.show("chained")["error"]
+    assert "limit of 64 MiB" in folder.show("strip")["error"]
 
 
 @linux
