@@ -5,10 +5,9 @@ from contextlib import suppress
 
 import psutil
 
-from loomfile.model.secrets import Mask, secrets_in
+from loomfile.model.secrets import MASK, Mask, secrets_in
 from loomfile.process import marks
 from loomfile.state import mailbox
-from loomfile.model.secrets import MASK
 
 STAGE_VARIABLES = ("LOOM_STAGE", "LOOM_RUN", mailbox.VARIABLE, marks.VARIABLE)
 
