@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 from tests.e2e.project import until
 
@@ -240,3 +241,20 @@ def test_a_real_cli_runs_on_a_node_with_that_nodes_login(project, cluster, model
     assert project.show("build")["usage"]["output_tokens"]
     assert "cli_version: 2." in project.read("loom.lock")
     assert model_requests()
+
+
+def test_a_node_keeps_no_logs_and_drops_what_is_long_unused(project, cluster):
+    def run(*options):
+        project.loom("up", *options)
+        return {path for path in cache.glob("node/*/") if list(path.glob("repository/*/.git/ready"))}
+
+    cache = cluster.add("tidy").home / ".cache/loom"
+    project.pipeline("stages:\n  it: {runs_on: {ray: {resources: {tidy: 1}}}, run: echo hello}\n")
+    (old,) = run()
+    assert not list(cache.rglob("stdout"))
+    project.git("config", "user.name", "Another")  # so the node needs another stand-in
+    for path in (old, cache / "node/swept"):
+        os.utime(path, (time.time() - 15 * 24 * 3600,) * 2)
+    (new,) = run()
+    assert new != old
+    assert len(list(cache.glob("worktrees/*/"))) == 1

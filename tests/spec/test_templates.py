@@ -142,7 +142,7 @@ def test_values_conditions_and_items() -> None:
         ("{{ [''] | map(attribute='__class__') }}", "may not use `__class__`"),
         ("{{ (range).__globals__ | trim }}", "may not use `__globals__`"),
         ("{{ dict.mro() }}", "may not use `mro`"),
-        ("{{ ([1] | select).gi_frame }}", "may not use `gi_frame`"),
+        ("{{ ([1] | select).gi_frame }}", "has no field `gi_frame`"),
         ("{{ 9 ** (9 ** 9) }}", "too large a number"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "loops turn"),
         ("{% macro m() %}{{ m(varargs, varargs) }}{% endmacro %}{{ m() }}", "limit of 64 MiB"),
