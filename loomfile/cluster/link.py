@@ -72,7 +72,9 @@ class Link:
                 return path
             except ClusterError:
                 # Ray Client's server forks for each client, and now and then that fails.
-                if (tries := tries + 1) == CLIENT_TRIES or b"proxier.py" not in (self._folder / "stdout").read_bytes():
+                end, said = await self._machine.keeper.stop(self._folder), (self._folder / "stdout").read_bytes()
+                flaked = self.address.startswith("ray://") and (end.cause == "stopped" or b"proxier.py" in said)
+                if (tries := tries + 1) == CLIENT_TRIES or not flaked:
                     raise
                 self._machine.say(f"{self.name} failed to start a server for this client; trying again", None)
 

@@ -86,7 +86,7 @@ class Pool:
 
 def remove_abandoned_pools() -> None:
     """Those whose repository was moved or deleted."""
-    for record in cache_folder().glob("*/repository"):
+    for record in [pool / "repository" for pool in cache_folder().glob("*/")]:  # a glob passes over a dead link
         with suppress(OSError):
             if not Path(os.readlink(record)).exists():
                 locks = [_try_lock(slot) for slot in record.parent.glob("[0-9]*")]

@@ -251,6 +251,7 @@ def test_a_node_keeps_no_logs_and_drops_what_is_long_unused(project, cluster):
     cache = cluster.add("tidy").home / ".cache/loom"
     project.pipeline("stages:\n  it: {runs_on: {ray: {resources: {tidy: 1}}}, run: echo hello}\n")
     (old,) = run()
+    until(lambda: not cluster.stages_at_work())
     assert not list(cache.rglob("stdout"))
     project.git("config", "user.name", "Another")  # so the node needs another stand-in
     for path in (old, cache / "node/swept"):

@@ -89,3 +89,12 @@ def test_old_runs_go_by_themselves_and_current_work_stays(either):
     assert len(list(either.root.glob(".loom/loom/blobs/*"))) <= 5
     assert "\n5000\n" in either.loom("logs", "think").stdout
     assert either.new_calls() == ["think"]
+
+
+def test_clean_removes_the_worktrees_of_a_repository_that_has_moved(project):
+    project.pipeline("stages: {a: {run: echo a}}")
+    project.loom("up")
+    (old,) = (project.home / ".cache/loom/worktrees").iterdir()
+    project.root = project.root.rename(project.home / "moved")
+    project.loom("clean")
+    assert not old.exists()
