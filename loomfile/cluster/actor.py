@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import re
 import socket
 import threading
 import time
@@ -11,7 +12,9 @@ from typing import Any
 
 import ray
 
+UNWANTED_SECONDS = 30  # with no call at all: it was queued for an engine that has gone
 FORGOTTEN_SECONDS = 120
+RAYS_OWN = re.compile(r"RAY_|PYTHONBREAKPOINT=ray\.")
 
 
 def build() -> str:
@@ -30,21 +33,26 @@ class LoomStage:
     """Holds one stage's share of a node. It outlives `loom up` only for as long as the stage's process runs."""
 
     def __init__(self, wanted: str) -> None:
-        self._build, self._heard = build(), time.monotonic()
+        self._build, self._deadline = build(), time.monotonic() + UNWANTED_SECONDS
         self._context = ray.get_runtime_context()
         self._handle = self._context.current_actor
         self._worker: Any = None
         if self._build == wanted:
             from loomfile.cluster.worker import Worker
 
-            self._worker = Worker({name: value for name, value in os.environ.items() if not name.startswith("RAY_")})
+            self._worker = Worker(
+                {name: value for name, value in os.environ.items() if not RAYS_OWN.match(f"{name}={value}")}
+            )
         threading.Thread(target=self._leave_if_forgotten, daemon=True).start()
 
     def greet(self) -> tuple[str, str, str]:
-        self._heard = time.monotonic()
         return self._context.get_node_id(), socket.gethostname(), self._build
 
+    def stay(self) -> None:
+        self._deadline = time.monotonic() + FORGOTTEN_SECONDS
+
     def call(self, request: bytes) -> bytes:
+        self.stay()
         return pickle.dumps(self._worker.answer(*pickle.loads(request)))
 
     def leave(self) -> None:
@@ -55,6 +63,6 @@ class LoomStage:
             ray.kill(self._handle)
 
     def _leave_if_forgotten(self) -> None:
-        while time.monotonic() < self._heard + FORGOTTEN_SECONDS:
+        while time.monotonic() < self._deadline:
             time.sleep(1)
         self.leave()

@@ -14,8 +14,10 @@ from loomfile.cluster.cluster import Cluster, Hired
 from loomfile.model.files import Change, Files
 from loomfile.workspace import bundles, mirror
 from loomfile.workspace.provisions import Provisions
+from loomfile.workspace.repo import Repo
 
 CHUNK = 16 << 20
+FETCH_SECONDS = 600  # for each step; Ctrl-C waits for them, so as to keep finished work
 
 
 class Cargo:
@@ -24,7 +26,6 @@ class Cargo:
         self._repo, self._state = cluster.machine.workspace.repo, cluster.machine.line.folder
         self._sendable = re.compile(rf"{re.escape(str(self._state))}/(blobs/[0-9a-f]+|runs/[\w-]+/inputs/[0-9a-f]+)")
         self._named: set[str] = set()
-        self._there: Files | None = None
 
     def relocate(self, value: Any) -> Any:
         """Paths in the line's folder become the node's. Texts and envelopes among them are noted for sending."""
@@ -66,8 +67,6 @@ class Cargo:
 
     async def send_files(self, files: Files, base_tree: str) -> None:
         """Only the objects that the node lacks."""
-        if files == self._there:
-            return
         there, here = partial(self._hired.call, "on_repo"), trio.to_thread.run_sync
         async with self._alone:
             held = await there(mirror.held_heads)
@@ -77,15 +76,14 @@ class Cargo:
                 await there(mirror.receive, await here(bundles.pack, self._repo, batch))
             if files.head and files.head not in held:
                 await there(mirror.hold_head, files.head)
-        self._there = files
 
-    async def fetch_change(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
-        change, notices, batches = await self._hired.call("capture", before, artifacts)
-        for batch in batches:
-            pack = await self._hired.call("on_repo", bundles.pack, batch)
-            await trio.to_thread.run_sync(mirror.receive, self._repo, pack)
-        self._there = change.after
-        return change, notices
+
+async def fetch_change(hired: Hired, repo: Repo, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
+    change, notices, batches = await hired.call_within(FETCH_SECONDS, "capture", before, artifacts)
+    for batch in batches:
+        pack = await hired.call_within(FETCH_SECONDS, "on_repo", bundles.pack, batch)
+        await trio.to_thread.run_sync(mirror.receive, repo, pack)
+    return change, notices
 
 
 def _archive(file: Any, name: str, source: Path, only: Sequence[str] | None) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from loomfile.cluster.link import ClusterError, Link
+from loomfile.cluster.link import ClusterError, Died, Link
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.sites.base import OWN_CLUSTER
@@ -30,11 +30,12 @@ class Hired:
     """An actor on a node."""
 
     node = host = ""
+    dismissed = False
     opened: "Opened"
 
     def __init__(self, cluster: "Cluster", stage: str) -> None:
         self._cluster, self._stage = cluster, stage
-        self.name = f"{stage[:100]} {os.urandom(6).hex()}"
+        self.name = f"{cluster.link.owner} {stage[:100]} {os.urandom(6).hex()}"
 
     async def call(self, method: str, *arguments: object) -> Any:
         request: tuple[str | None, Sequence[object]] = (method, arguments)
@@ -42,6 +43,8 @@ class Hired:
             kind, value = pickle.loads(await self._cluster.link.call("call", self.name, pickle.dumps(request)))
             if kind == "value":
                 return value
+            if kind == "leaving":
+                raise Died
             if kind == "error" and value[0] is Reason.CLUSTER:
                 raise ClusterError(f"on the node {self.host}: {value[1]}", value[2])
             if kind == "error":
@@ -49,31 +52,45 @@ class Hired:
             self._cluster.machine.say(value, self._stage)
             request = (None, ())
 
+    async def call_within(self, seconds: float, method: str, *arguments: object) -> Any:
+        with trio.move_on_after(seconds):
+            return await self.call(method, *arguments)
+        raise ClusterError(f"the node {self.host} has not answered for {seconds} s")
+
+    async def open(self, method: str, *arguments: object) -> bool:
+        if opened := await self.call(method, *arguments):
+            self.opened = opened
+            learn_fingerprints(self._cluster.machine.line, opened.secrets)
+        return bool(opened)
+
     def dismiss(self) -> None:
-        self._cluster.link.tell("dismiss", self.name)
-
-
-class Unfit(ClusterError):
-    """A node on which loom cannot run."""
-
-    node = ""
+        if not self.dismissed:
+            self.dismissed = True
+            self._cluster.link.tell("dismiss", self.name)
 
 
 class Cluster:
     def __init__(self, address: str, machine: Machine) -> None:
-        self.link, self.machine = Link(address, machine), machine
+        assert isinstance(machine.workspace, Worktrees)
+        self.link, self.machine, self.workspace = Link(address, machine), machine, machine.workspace
         self.sending: dict[str, trio.Lock] = defaultdict(trio.Lock)  # by node, so that nothing crosses twice
         self._lacking_since: dict[str, float] = {}  # by demands
         self._said: set[str] = set()
 
     @cached_property
-    def _likeness(self) -> mirror.Likeness:
-        return mirror.describe(self.machine.workspace.repo)
+    def likeness(self) -> mirror.Likeness:
+        return mirror.describe(self.workspace.repo)
 
     @cached_property
     def left_out(self) -> list[str]:
-        assert isinstance(self.machine.workspace, Worktrees)
-        return mirror.left_out(self.machine.workspace.repo, self.machine.workspace.base_tree)
+        return mirror.left_out(self.workspace.repo, self.workspace.base_tree, self.likeness)
+
+    async def nodes_on(self, host: str, node: str) -> list[str]:
+        """That node if it is alive, or else those that may have its disk."""
+        hosts: dict[str, str] = await self.link.call("hosts")
+        if node in hosts:
+            return [node]
+        return [other for other in hosts if hosts[other] == host or self.link.address == OWN_CLUSTER]
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
@@ -81,21 +98,15 @@ class Cluster:
             self.machine.say(message, None)
 
     async def hire(self, stage: str, demands: Demands | None, node: str) -> Hired:
-        """On `node` if that is alive. With no demands it only looks after a process that has its room already."""
+        """With no demands it only looks after a process that has its room already, and has to be on `node`."""
         hired, link = Hired(self, stage), self.link
         try:
-            resources = demands.by_rays_names if demands else {}
-            await link.call("hire", hired.name, resources, "" if link.address == OWN_CLUSTER else node)
+            await link.call("hire", hired.name, demands.by_rays_names if demands else {}, node)
             hired.node, hired.host, build = await self._greeting(hired, demands)
             if build != (ours := await link.call("build")):
                 found = f"has loom {build}, and this is loom {ours}" if build else "has no loom"
-                unfit = Unfit(
-                    f"the node {hired.host} {found}", "Install this same loom in the Python that runs Ray there."
-                )
-                unfit.node = hired.node
-                raise unfit
-            hired.opened = await hired.call("open", self._likeness, self.machine.workspace.repo.prefix)
-            learn_fingerprints(self.machine.line, hired.opened.secrets)
+                hint = "Install this same loom in the Python that runs Ray there."
+                raise ClusterError(f"the node {hired.host} {found}", hint)
         except BaseException:
             hired.dismiss()
             raise

@@ -12,6 +12,7 @@ import socketserver
 import sys
 import threading
 import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray.cloudpickle import register_pickle_by_value
-from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayActorError, RayError
+from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from loomfile.cluster import actor
@@ -29,24 +30,32 @@ CONCURRENT_CALLS = 8
 
 
 class Courier:
+    """It waits on futures: each call that blocks takes one of the hundred threads of Ray Client's server."""
+
     def __init__(self) -> None:
         register_pickle_by_value(actor)  # type: ignore[no-untyped-call]
         self._stage: Any = ray.remote(actor.LoomStage)
         self._build = actor.build()
-        self._hired: dict[str, tuple[Any, Any]] = {}  # an actor, and its first greeting
+        self._hired: dict[str, tuple[Any, Future[Any]]] = {}  # an actor, and its greeting
         self._dismissed: set[str] = set()
-        self._partings: list[Any] = []
+        self._partings: list[Future[Any]] = []
         self._roll = threading.Lock()
+        self._census = threading.Lock()
+        self._totals: tuple[float, list[dict[str, float]]] = (0, [])
+
+    def dismiss_strays(self, owner: str) -> None:
+        """Those of an earlier engine whose connection broke. One that has a process running sees it out."""
+        for name in ray.util.list_named_actors():
+            if name.startswith(f"{owner} "):
+                with suppress(ValueError):  # it has just gone
+                    self._partings.append(_future(ray.get_actor(name).leave.remote()))
 
     def build(self) -> str:
         return self._build
 
     def hire(self, name: str, resources: dict[str, float], node: str) -> None:
         """Detached, so that it outlives this process. Ray neither restarts it nor repeats a call."""
-        # Ray takes no notice of a soft wish by an actor that needs no resources.
-        wish = (
-            NodeAffinitySchedulingStrategy(node, soft=bool(resources)) if node and node in _live_nodes() else "DEFAULT"
-        )
+        wish = NodeAffinitySchedulingStrategy(node, soft=bool(resources)) if node else "DEFAULT"
         options = self._stage.options(
             name=name,
             lifetime="detached",
@@ -62,46 +71,58 @@ class Courier:
         with self._roll:
             if name not in self._dismissed:  # calls may overtake each other
                 handle = options.remote(self._build)
-                self._hired[name] = (handle, handle.greet.remote())
+                self._hired[name] = (handle, _future(handle.greet.remote()))
 
     def greeting(self, name: str, seconds: float) -> Any:
         """None while it is queued."""
-        ready, _ = ray.wait([self._hired[name][1]], timeout=seconds)
-        return ray.get(ready[0]) if ready else None
+        greeting = self._hired[name][1]
+        return greeting.result() if wait([greeting], seconds).done else None
+
+    def hosts(self) -> dict[str, str]:
+        return {node["NodeID"]: node["NodeManagerHostname"] for node in _live_nodes()}
 
     def has_node_with(self, resources: dict[str, float]) -> bool:
-        totals = _live_nodes().values()
-        return any(all(total.get(name, 0) >= amount for name, amount in resources.items()) for total in totals)
+        with self._census:  # every queued stage asks
+            if time.monotonic() > self._totals[0] + 1:
+                self._totals = (time.monotonic(), [node["Resources"] for node in _live_nodes()])
+        return any(all(has.get(name, 0) >= amount for name, amount in resources.items()) for has in self._totals[1])
 
     def call(self, name: str, request: bytes) -> Any:
-        return ray.get(self._hired[name][0].call.remote(request))
+        if not (hired := self._hired.get(name)):
+            return pickle.dumps(("leaving", None))
+        return _future(hired[0].call.remote(request)).result()
 
     def dismiss(self, name: str) -> None:
         with self._roll:
             self._dismissed.add(name)
             if name in self._hired:
                 handle, greeting = self._hired.pop(name)
-                if ray.wait([greeting], timeout=0)[0]:
-                    self._partings = [*self._partings[-1000:], handle.leave.remote()]
+                if greeting.done():
+                    self._partings = [one for one in self._partings if not one.done()]
+                    self._partings.append(_future(handle.leave.remote()))
                 else:
                     ray.kill(handle)
 
     def keep_alive(self) -> None:
         with self._roll:
             for handle, greeting in self._hired.values():
-                if ray.wait([greeting], timeout=0)[0]:
-                    handle.greet.remote()
+                if greeting.done():
+                    handle.stay.remote()
 
     def dismiss_all(self) -> None:
-        for name in list(self._hired):
+        for name in reversed(list(self._hired)):  # the queued first, or they would take the room that the others free
             self.dismiss(name)
-        if self._partings:  # a call that is still on its way would end with this process
-            ray.wait(self._partings, num_returns=len(self._partings), timeout=2)
+        wait(self._partings, timeout=2)  # a call that is still on its way would end with this process
 
 
-def _live_nodes() -> dict[str, dict[str, float]]:
-    """The resources of each."""
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+def _future(reference: Any) -> Future[Any]:
+    future: Future[Any] = reference.future()
+    future.add_done_callback(lambda _: reference)  # Ray drops a result that nobody refers to
+    return future
+
+
+def _live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
 class Server(socketserver.ThreadingUnixStreamServer):
@@ -121,7 +142,9 @@ class Call(socketserver.StreamRequestHandler):
         except (RayActorError, ActorUnschedulableError) as error:
             never_began = isinstance(error, ActorDiedError) and error.actor_init_failed
             reply = ("error" if never_began else "died", str(error))
-        except (RayError, OSError, ValueError, KeyError, EOFError, pickle.UnpicklingError) as error:
+        except ConnectionError as error:
+            reply = ("cut off", str(error))
+        except Exception as error:
             reply = ("error", str(error))
         with suppress(ConnectionError):  # the caller was cancelled
             self.wfile.write(pickle.dumps(reply))
@@ -140,7 +163,7 @@ def _knock(address: str) -> None:
 
 
 def main() -> None:
-    address, path = os.environ["RAY_ADDRESS"], Path(sys.argv[1])
+    address, path, owner = os.environ["RAY_ADDRESS"], Path(sys.argv[1]), sys.argv[2]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         _knock(address)
@@ -148,6 +171,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # again, after Ray's own
         server = Server(f"{path}.new", Call)
         server.courier = courier = Courier()
+        courier.dismiss_strays(owner)
         os.rename(f"{path}.new", path)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

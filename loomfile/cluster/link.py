@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from loomfile.model.status import Reason
 from loomfile.process.jobs import Job, probe
 from loomfile.sites.base import OWN_CLUSTER
 from loomfile.sites.machine import Machine
+from loomfile.state.log import write_whole
 
 CONNECT_SECONDS = 60
 CLIENT_TRIES = 3
@@ -46,6 +48,15 @@ class Link:
         self._failure: ClusterError | None = None
         self._connecting = trio.Lock()
 
+    @cached_property
+    def owner(self) -> str:
+        """Begins the name of each of this line's actors. Chance keeps apart two machines that are set up alike."""
+        luck = self._folder.parent / "owner"
+        if not luck.exists():
+            luck.parent.mkdir(exist_ok=True)
+            write_whole(luck, secrets.token_hex(8).encode())
+        return digest(luck.read_text(), str(luck), socket.gethostname())[:12]
+
     async def connect(self) -> None:
         """One try serves every stage."""
         async with self._connecting:
@@ -66,7 +77,7 @@ class Link:
         tries = 0
         while True:
             path = Path(tempfile.mkdtemp(prefix="loom-"), "ray")  # private to the user, since pickles pass through it
-            await self._start(self._folder, "courier", [path], env, tied=True)
+            await self._start(self._folder, "courier", [path, self.owner], env, tied=True)
             try:
                 await self._await_file(path, self._folder, f"cannot reach {self.name}")
                 return path
@@ -93,10 +104,10 @@ class Link:
             await self._await_file(address, self._own, f"cannot start {self.name}")
         return {**env, "RAY_AUTH_TOKEN": token.read_text(), "RAY_ADDRESS": address.read_text()}
 
-    async def _start(self, folder: Path, module: str, paths: list[Path], env: dict[str, str], *, tied: bool) -> None:
+    async def _start(self, folder: Path, module: str, words: list[object], env: dict[str, str], *, tied: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         boot = _BOOT.format(paths=[str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)], module=module)
-        argv = [sys.executable, "-I", "-c", boot, *map(str, paths)]
+        argv = [sys.executable, "-I", "-c", boot, *map(str, words)]
         env = {**env, "RAY_USAGE_STATS_ENABLED": "0"}
         # Ray puts its driver's folder on every worker's sys.path.
         await self._machine.keeper.start(Job(folder, argv, folder, env, merge_stderr=True, tied=tied))
@@ -128,8 +139,10 @@ class Link:
                 await stream.send_all(pickle.dumps((method, arguments)))
                 kind, value = pickle.loads(b"".join([chunk async for chunk in stream]))
         except (OSError, trio.BrokenResourceError, EOFError, pickle.UnpicklingError):
-            hint = f"Ray's own words are in {self._folder / 'stdout'}."
-            raise ClusterError(f"the connection to {self.name} was lost", hint) from None
+            kind, value = "cut off", ""
+        if kind == "cut off":
+            hint = value or f"Ray's own words are in {self._folder / 'stdout'}."
+            raise ClusterError(f"the connection to {self.name} was lost", hint)
         if kind == "died":
             raise Died(value)
         if kind == "error":

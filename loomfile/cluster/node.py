@@ -22,18 +22,35 @@ MIRRORED = ("*", "service-*/stdout", "mailbox/*.question", "mailbox/waiting")
 MIRRORED_BYTES = 2 << 20  # at each look
 
 
+def _home() -> Path:
+    return cache_folder().parent / "node"
+
+
 class Node:
-    def __init__(self, likeness: mirror.Likeness, prefix: str) -> None:
-        self._folder = cache_folder().parent / "node" / digest(likeness)[:16]
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.utime(self._folder)
-        self.line = Line(self._folder / "stages.yaml")
-        self.line.create()
-        self.repo = mirror.open_stand_in(self._folder / "repository", likeness, prefix)
-        self.repo.require_merge_tree()
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        self.folder, self.origin = folder, os.readlink(folder / "origin")
+        self.line = Line(folder / "stages.yaml")
+        self.repo = mirror.stand_in(folder, self.origin, prefix)
         self.workspace = Worktrees(self.repo, self.line.folder)
         self._draft = self.line.folder / "drafts" / os.urandom(6).hex()
-        self._forget_the_old()
+
+    @classmethod
+    def create(cls, likeness: mirror.Likeness, prefix: str) -> "Node":
+        folder = _home() / digest(likeness)[:16]
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.utime(folder)
+        with suppress(FileExistsError):
+            (folder / "origin").symlink_to(likeness.root)
+        mirror.create_stand_in(folder, likeness)
+        node = cls(folder, prefix)
+        node.repo.require_merge_tree()
+        node.line.create()
+        _forget_the_old()
+        return node
+
+    @classmethod
+    def holding(cls, name: str, work: str, prefix: str) -> "Node | None":
+        return cls(_home() / name, prefix) if Line(_home() / name / "stages.yaml").job(work).is_dir() else None
 
     def lacks(self, name: str) -> bool:
         try:
@@ -75,17 +92,30 @@ class Node:
             if not (path := self.line.job(work) / name).exists():
                 write_whole(path, content)
 
-    def _forget_the_old(self) -> None:
-        everything, stamp = self._folder.parent, self._folder.parent / "swept"
-        if stamp.exists() and _days_old(stamp) < 1:
-            return
-        stamp.touch()
-        for pattern in ("*/", "*/.loom/stages/*/*"):
-            for path in list(everything.glob(pattern)):
-                with suppress(OSError):
-                    if _days_old(path) > KEPT_DAYS:
-                        remove(path)
-        remove_abandoned_pools()
+
+def _forget_the_old() -> None:
+    stamp = _home() / "swept"
+    if stamp.exists() and _days_old(stamp) < 1:
+        return
+    stamp.touch()
+    for pattern in ("*/", "*/.loom/stages/*/*"):
+        for path in list(_home().glob(pattern)):
+            with suppress(OSError):
+                if _days_old(path) > KEPT_DAYS:
+                    remove(path)
+    remove_abandoned_pools()
+
+
+def forget(origin: Path) -> int:
+    """What this machine keeps as a node for that repository, unless a stage has it. Returns how many worktrees."""
+    removed = 0
+    for folder in list(_home().glob("*/")):
+        if (folder / "origin").is_symlink() and (node := Node(folder)).origin == str(origin):
+            removed += node.workspace.pool.remove_idle()
+            if node.workspace.pool.is_empty():
+                remove(node.workspace.pool.folder)
+                remove(folder)
+    return removed
 
 
 def _days_old(path: Path) -> float:

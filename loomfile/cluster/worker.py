@@ -28,9 +28,12 @@ from loomfile.workspace.provisions import Provisions
 
 LOOK_SECONDS = 0.1
 LOOKS_PER_CALL = 10
+Reply = tuple[str, Any]
+LEAVING: Reply = ("leaving", None)
 
 
 class Opened(NamedTuple):
+    folder: str  # the name of the repository's
     state: Path  # stands there for the line's folder
     homes: Mapping[str, str]
     secrets: set[Fingerprint]  # the node's own, which its logs may hold
@@ -43,8 +46,8 @@ class Worker:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._keeper = Keeper(env, as_child=False)
         self._keeper.warm()
-        self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self._prepared = False
+        self._replies: SimpleQueue[Reply] = SimpleQueue()
+        self._prepared: str | None = None
         self._running: str | None = None
         self._loop: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
         self._thread = threading.Thread(target=trio.run, args=[self._serve], daemon=True)
@@ -70,19 +73,27 @@ class Worker:
             token.run_sync_soon(calls.cancel_scope.cancel)
         self._thread.join()
 
-    def answer(self, method: str | None, arguments: Sequence[object]) -> tuple[str, Any]:
+    def answer(self, method: str | None, arguments: Sequence[object]) -> Reply:
         """A call's value or error; or a notice on the way there, after which None asks for what follows."""
         replies = self._replies
         if method:
             token, calls = self._loop.result()
             self._replies = replies = SimpleQueue()
-            token.run_sync_soon(calls.start_soon, self._perform, getattr(self, method), arguments, replies.put)
+
+            def begin() -> None:
+                if calls.cancel_scope.cancel_called:
+                    replies.put(LEAVING)
+                else:
+                    calls.start_soon(self._perform, getattr(self, method), arguments, replies.put)
+
+            try:
+                token.run_sync_soon(begin)
+            except trio.RunFinishedError:
+                return LEAVING
         return replies.get()
 
-    async def _perform(
-        self, method: Any, arguments: Sequence[object], reply: Callable[[tuple[str, Any]], None]
-    ) -> None:
-        outcome: tuple[str, Any] = ("error", (Reason.CLUSTER, "it was left alone too long, and has gone", ""))
+    async def _perform(self, method: Any, arguments: Sequence[object], reply: Callable[[Reply], None]) -> None:
+        outcome = LEAVING
         try:
             outcome = ("value", await method(*arguments))
         except LoomError as error:
@@ -94,9 +105,12 @@ class Worker:
             reply(outcome)
 
     async def open(self, likeness: mirror.Likeness, prefix: str) -> Opened:
-        self.node, env = Node(likeness, prefix), self._keeper.env
-        self._machine = Machine(self.node.line, self.node.workspace, self._keeper, self._say)
-        return Opened(self.node.line.folder, self._machine.homes, Mask(secrets_in(env)).fingerprints)
+        return self._open(Node.create(likeness, prefix))
+
+    def _open(self, node: Node) -> Opened:
+        self.node, self._machine = node, Machine(node.line, node.workspace, self._keeper, self._say)
+        secrets = Mask(secrets_in(self._keeper.env)).fingerprints
+        return Opened(node.folder.name, node.line.folder, self._machine.homes, secrets)
 
     def _say(self, message: str, stage: str | None) -> None:
         self._replies.put(("notice", message))
@@ -105,15 +119,19 @@ class Worker:
         self._settle_in(stage, self.node.workspace.pool.take(provisions, files, prefer))
         return self.site.root
 
-    async def resume(self, stage: str, root: str, work: str) -> bool:
-        """Whether this node has that process's files."""
-        if found := self.node.line.job(work).is_dir():
-            self._settle_in(stage, self.node.workspace.resume(root))
-        return found
+    async def resume(self, folder: str, stage: str, root: Path, work: str, prefix: str) -> Opened | None:
+        """None unless this node has that process's files."""
+        if not (node := Node.holding(folder, work, prefix)):
+            return None
+        opened = self._open(node)
+        self._settle_in(stage, node.workspace.resume(str(root)))
+        return opened
 
     def _settle_in(self, stage: str, place: Place) -> None:
         self.site = LocalSite(self._machine, stage, place)
         self.site.pipeline_folder = place.root / self.node.repo.prefix
+        # Python finds in the worktree what was installed from the checkout, if this machine has that too.
+        self.site.told = {"LOOM_CHECKOUT": self.node.origin}
         self.site.tied = True  # once Ray has given this node up, the stage may be running on another
 
     async def on_site(self, method: str, *arguments: object) -> Any:
@@ -129,11 +147,11 @@ class Worker:
         remove(self.node.line.job(order.work))  # an imported run may come to the same number
         self.node.line.job(order.work).mkdir(parents=True)
         await self.site.prepare(order, time_left)
-        self._prepared = True
+        self._prepared = order.work
 
-    async def start(self, work: str, timeout: float | None) -> None:
+    async def start(self, timeout: float | None) -> None:
         await self.site.start(timeout)
-        self._prepared, self._running = False, work
+        self._prepared, self._running = None, self._prepared
 
     async def look(
         self, work: str, sizes: Mapping[str, int], answers: Mapping[str, bytes]
@@ -154,6 +172,7 @@ class Worker:
         change, notices = await self.site.capture(before, artifacts)
         if change.after == before:
             return change, notices, []
+        mirror.refuse_filtered(self.node.repo, self.site.root, change)
         had = {one.blob for one in before.artifacts.values()}
         made = [name for name in mirror.beyond(self.node.repo, change.after, mirror.tops(before)) if name not in had]
         return change, notices, [list(batch) for batch in bundles.in_batches(self.node.repo, made)]

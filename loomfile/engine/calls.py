@@ -76,7 +76,7 @@ class Caller:
             run.versions[which] = await self.cli.version(partial(site.ask, env=placing.variables(run, site, visit.env)))
         self._version = run.versions[which]
         resume = bool(earlier and earlier.conversation and earlier.cli == self.cli.name)
-        if earlier and resume and (site.where, str(site.root)) != (tuple(earlier.site), earlier.place):
+        if earlier and resume and not site.was_site_of(earlier):
             # Some CLIs would go on working in the folder where the conversation began.
             visit.say("its worktree is in use or out of reach, so a new conversation takes over from its last reply")
             resume = False

@@ -5,7 +5,7 @@ engine finds the intent without its `done` and goes through the rest.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +19,7 @@ from loomfile.model.usage import Usage
 from loomfile.model.work import Work
 from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
+from loomfile.process.slots import Slot
 from loomfile.reuse.keys import differences
 from loomfile.sites.base import Site
 from loomfile.sites.local import LocalSite
@@ -27,6 +28,7 @@ from loomfile.state.journal import Journal
 from loomfile.state.line import Line
 from loomfile.state.store import Store
 from loomfile.workspace.base import Workspace
+from loomfile.workspace.pool import cache_folder
 
 if TYPE_CHECKING:
     from loomfile.cluster.cluster import Cluster
@@ -36,6 +38,10 @@ class Adopted(NamedTuple):
     intent: Work
     site: Site
     recorded: trio.Event
+
+
+def slot_for(cli: str) -> Slot:
+    return Slot(cache_folder().parent / "limits", cli)
 
 
 class Jobs:
@@ -99,26 +105,29 @@ class Jobs:
         state = self.journal.state
         for intent in [Work.from_json(state.jobs[work]) for work in sorted(state.open_jobs)]:
             site: Site
+            held = ExitStack()
             if intent.site:
                 from loomfile.cluster.site import RemoteSite
 
                 site = RemoteSite.resume(self.cluster(intent.site[0]), intent, giving_up=self.giving_up)
+                if intent.cli:  # no keeper here has held its place under `limits`
+                    held.enter_context(closing(slot_for(intent.cli))).try_to_start(None)
             else:
                 site = LocalSite(self.machine, intent.stage, self.workspace.resume(intent.place))
             self.adopted[intent.slot] = Adopted(intent, site, trio.Event())
             self.turns.seize(alone=self.workspace.mode == "in-place" and intent.may_edit and intent.kind != "shell")
-            nursery.start_soon(self._take_over, intent, site)
+            held.callback(self.turns.give_back)
+            held.callback(site.release)
+            nursery.start_soon(self._take_over, intent, site, held)
 
-    async def _take_over(self, intent: Work, site: Site) -> None:
-        try:
-            with self.guarded():
-                if recorded := self.store.works.get(intent.id):
-                    await self._done(recorded, site)
-                else:
-                    await self._conclude(intent, site)
-        finally:
-            site.release()
-            self.turns.give_back()
+    async def _take_over(self, intent: Work, site: Site, held: ExitStack) -> None:
+        with held, self.guarded():
+            if recorded := self.store.works.get(intent.id):
+                await self._done(recorded, site)
+            elif (await self._conclude(intent, site)).reason is Reason.LOST:
+                whose = f"its process on {site.host}" if site.host else "its process"
+                again = "" if intent.kind == "shell" or self.giving_up else ", so it has to run again"
+                self.journal.notice(f"{whose} was lost{again}", intent.stage)
         self.adopted.pop(intent.slot).recorded.set()
 
     async def settle(self, slot: str, *, stop: bool) -> None:

@@ -11,7 +11,7 @@ from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import Settings
 
 # Every machine has its own of these, and a script that names one means that machine's.
-OF_THE_MACHINE = re.compile(r"PATH|HOME|USER|LOGNAME|SHELL|HOSTNAME|TERM|LANG|LC_\w+|TZ|XDG_\w+|PYTHONPATH")
+OF_THE_MACHINE = re.compile(r"PATH|HOME|USER|LOGNAME|SHELL|HOSTNAME|TERM|XDG_\w+")
 IN_PLACE = LoomError(
     "a stage cannot run both in place and on a cluster", "Use a git repository and worktrees, or set `runs_on: local`."
 )
@@ -46,11 +46,11 @@ def variables(run: Run, site: Site, own: Mapping[str, str]) -> Mapping[str, str]
     return {**_travelling(run), **own} if site.where else own
 
 
-def less_those_left_behind(run: Run, node: Node, inherited: Mapping[str, str]) -> dict[str, str]:
+def less_those_left_behind(run: Run, whose: str, inherited: Mapping[str, str]) -> dict[str, str]:
     """Of the variables that a script names. Its key must not claim a value that it never saw."""
     travelling = _travelling(run)
     behind = [name for name in sorted(inherited) if name not in travelling and not OF_THE_MACHINE.fullmatch(name)]
     for name in behind:
         cure = f'add `env: {{{name}: "{{{{ env.{name} }}}}"}}` or list it under `secrets`'
-        run.say_once(f"its script names {name}, whose value here stays here; to send it, {cure}", node.path)
+        run.say_once(f"{whose} names {name}, whose value here stays here; to send it, {cure}")
     return {name: value for name, value in inherited.items() if name not in behind}

@@ -9,14 +9,13 @@ from functools import partial
 import trio
 
 from loomfile.engine import placing
+from loomfile.engine.jobs import slot_for
 from loomfile.engine.run import Run
 from loomfile.model.files import Files
 from loomfile.model.work import Work
-from loomfile.process.slots import Slot
 from loomfile.sites.base import Site
 from loomfile.sites.local import LocalSite
 from loomfile.spec.runs_on import Demands
-from loomfile.workspace.pool import cache_folder
 
 QUEUE_LOOK_SECONDS = 0.1
 
@@ -28,39 +27,36 @@ class Seat:
         self._cli: str | None = None
         self._site: Site | None = None
         self._locks: tuple[int, ...] = ()
+        self._last_root = ""
 
     async def take(
         self, files: Files, demands: Demands | None, *, alone: bool, cli: str | None, prefer: Work | None
     ) -> Site:
         """The stage keeps them through all its rounds. `prefer` is a work whose worktree would be best."""
-        run, site = self._run, self._site
-        where, root = (tuple(prefer.site), prefer.place) if prefer else ((), "")
+        run = self._run
+        if self._site and self._site.gone:
+            self.leave()
         if cli and cli != self._cli:
-            where, root = (site.where, str(site.root)) if site and not prefer else (where, root)
             self.leave()
             await self._queue_for(cli)
-        elif site and site.gone:
-            self.leave()
-            return await self.take(files, demands, alone=alone, cli=cli, prefer=prefer)
         if self._site is None:
             if demands and not run.jobs.turns.has_room(alone=False):
-                run.say_once(
-                    f"stages on a cluster count towards `-j {run.jobs.turns.most}`; raise it to run more at once"
-                )
+                most = run.jobs.turns.most
+                run.say_once(f"stages on a cluster count towards `-j {most}`; raise it to run more at once")
             await run.jobs.turns.take(alone=run.in_place and alone)
             self._held.callback(run.jobs.turns.give_back)
-            self._site = await self._find_site(files, demands, where, root)
+            self._site = await self._find_site(files, demands, prefer)
             self._held.callback(self._site.release)
         return self._site
 
-    async def _find_site(self, files: Files, demands: Demands | None, where: tuple[str, ...], root: str) -> Site:
+    async def _find_site(self, files: Files, demands: Demands | None, prefer: Work | None) -> Site:
         run, machine = self._run, self._run.jobs.machine
         if demands:
             from loomfile.cluster.site import RemoteSite
 
-            cluster = run.jobs.cluster(placing.address(run))
-            return await RemoteSite.take(cluster, self._stage, demands, files, where, root)
-        place = await machine.offload(partial(run.workspace.take, files, root))
+            return await RemoteSite.take(run.jobs.cluster(placing.address(run)), self._stage, demands, files, prefer)
+        place = await machine.offload(partial(run.workspace.take, files, prefer.place if prefer else self._last_root))
+        self._last_root = str(place.root)
         return LocalSite(machine, self._stage, place, self._locks)
 
     async def _queue_for(self, cli: str) -> None:
@@ -69,7 +65,7 @@ class Seat:
         room = run.queues.setdefault(cli, trio.Semaphore(min(limit or run.jobs.turns.most, run.jobs.turns.most)))
         await room.acquire()
         self._held.callback(room.release)
-        slot = Slot(cache_folder().parent / "limits", cli)
+        slot = slot_for(cli)
         self._held.callback(slot.close)
         if not slot.try_to_start(limit):
             run.journal.notice(f"queued: the limit is {limit} {cli} at once on this machine", self._stage)

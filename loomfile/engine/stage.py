@@ -126,6 +126,8 @@ async def _instance(visit: Visit, run_graph: RunGraph) -> Result:
         if rejection is None or run.memory.disallowed(rejection, visit.mode):
             return result
         visit.use(rejection)
+        # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
+        run.journal.record("stage", stage=visit.name, status=Status.RUNNING, works=[rejection.id])
         revisions = (*attempt.revisions, Revision(run.line.blobs.read(rejection.text), result))
         attempt = visit.another(slot=f"{slot}~{len(revisions)}", revisions=revisions)
 

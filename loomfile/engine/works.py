@@ -46,7 +46,7 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Seq
         uncached = "it has neither needs nor reads, so it runs in every new run"
     inherited = keys.named_variables(words - visit.env.keys(), run.env)
     if visit.demands:
-        inherited = placing.less_those_left_behind(run, visit.node, inherited)
+        inherited = placing.less_those_left_behind(run, visit.node.path, inherited)
     every = {
         **parts,
         "env": keys.by_name_only(visit.env, run.secret_names),
@@ -169,6 +169,9 @@ async def arrange(run: Run, site: Site, files: Files) -> Files:
     """Returns what a stage will find there."""
     if not run.provisions.setup:
         return await site.arrange(files, None)
+    if site.where:
+        named = keys.words_in(script.code for script in run.provisions.setup) - run.file_env.keys()
+        placing.less_those_left_behind(run, "workspace.setup", keys.named_variables(named, run.env))
     setup = Setup(run.provisions.setup, run.provisions.setup_digest, placing.variables(run, site, run.file_env), run.id)
     return await site.arrange(files, site.here(setup))
 

@@ -23,7 +23,7 @@ class Work(NamedTuple):
     change: Change
 
     place: str = ""  # the worktree that it ran in
-    site: Sequence[str] = ()  # for a worktree on a cluster: its address, and the node's id and name
+    site: Sequence[str] = ()  # for a worktree on a cluster: what finds it again, starting with the address
     artifacts: Sequence[str] = ()  # globs
     cli: str | None = None
     adapter: str | None = None  # the built-in adapter that reads its output

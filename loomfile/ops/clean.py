@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from loomfile.cluster.node import forget
 from loomfile.model.files import Change, Files
 from loomfile.model.work import Work
 from loomfile.state.journal import RunState, read_run
@@ -34,7 +35,8 @@ def clean(line: Line, *, keep: int, may_lose: Callable[[list[str]], bool]) -> Cl
 
 
 def remove_worktrees(line: Line) -> int:
-    return Pool(Repo.open(line.pipeline.parent)).remove_idle()
+    repo = Repo.open(line.pipeline.parent)
+    return Pool(repo).remove_idle() + forget(repo.root)
 
 
 def prune(

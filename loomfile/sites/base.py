@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from loomfile.model.files import Change, Files
+from loomfile.model.work import Work
 from loomfile.process.jobs import End
 from loomfile.spec.shell import Script, Service
 
@@ -52,13 +53,18 @@ class Site(Protocol):
     """A stage has it to itself, and runs one process there at a time. Paths are those of its machine."""
 
     root: Path
-    where: tuple[str, ...]  # what finds it again; nothing on this machine
+    where: tuple[str, ...]  # what finds it again, starting with its cluster's address; nothing on this machine
     host: str  # for people; nothing on this machine
-    gone: bool  # it can run no further process
+
+    @property
+    def gone(self) -> bool:
+        """It can run no further process."""
 
     @property
     def homes(self) -> Mapping[str, str]:
         """Its HOME, and the variables that give a tool a home of its own."""
+
+    def was_site_of(self, work: Work) -> bool: ...
 
     def here(self, value: T) -> T:
         """With the paths of the line's state made valid there."""

@@ -10,6 +10,7 @@ from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change, Files
 from loomfile.model.status import Reason
+from loomfile.model.work import Work
 from loomfile.process.jobs import End, Job, probe
 from loomfile.sites.base import Order, Setup
 from loomfile.sites.machine import Machine, ask, locate, scripted
@@ -34,6 +35,7 @@ class LocalSite:
         self.machine, self.stage, self.place = machine, stage, place
         self.root = place.root
         self.pipeline_folder = machine.workspace.repo.folder
+        self.told: Mapping[str, str] = {}  # variables that its processes get, whatever the place says
         self.tied = False  # its process is stopped if this one dies
         self._locks = (*locks, *place.hold)  # for the keeper, so that they last as long as the process
         self._job: Job | None = None
@@ -42,6 +44,9 @@ class LocalSite:
     @property
     def homes(self) -> Mapping[str, str]:
         return self.machine.homes
+
+    def was_site_of(self, work: Work) -> bool:
+        return work.place == str(self.root) and not work.site
 
     def here(self, value: T) -> T:
         return value
@@ -83,7 +88,7 @@ class LocalSite:
 
     def _environment(self, own: Mapping[str, str]) -> dict[str, str]:
         search_path = own.get("PYTHONPATH", self.machine.keeper.env.get("PYTHONPATH", ""))
-        return {**own, **self.place.environment(search_path), "LOOM_STAGE": self.stage}
+        return {**own, **self.place.environment(search_path), **self.told, "LOOM_STAGE": self.stage}
 
     async def working_folder(self, cwd: str | None) -> Path:
         workspace, top = self.machine.workspace, self.root

@@ -2,25 +2,19 @@
 
 import fcntl
 import os
-import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from loomfile.model.files import Files
+from loomfile.model.files import Change, Files
 from loomfile.workspace.bundles import lines
-from loomfile.workspace.git import Git
+from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.repo import SUBMODULE, Repo
 
 # What decides how a stage commits, and how files turn into blobs.
 SHARED_SETTINGS = r"^(user\.(name|email)|core\.(autocrlf|eol))$"
-OWN_SETTINGS = {
-    "gc.auto": "0",  # no ref keeps the snapshots there
-    # With LFS at work, what a stage wrote would stay on the node, and only a pointer to it come back.
-    **{f"filter.lfs.{name}": "" for name in ("clean", "smudge", "process")},
-    "filter.lfs.required": "false",
-}
+FILTERS = "loom.filters"
 HELD = "refs/loom/held/"
 RECENT_HEADS = 8
 LOOSE_OBJECTS = 100  # as for a fetch: many small packs slow git down
@@ -33,6 +27,7 @@ class Likeness(NamedTuple):
     object_format: str
     settings: tuple[tuple[str, str], ...]
     files: tuple[tuple[str, str], ...]  # in its git folder
+    filters: tuple[str, ...]  # such as LFS, which work only beside the repository
 
 
 def describe(repo: Repo) -> Likeness:
@@ -41,42 +36,73 @@ def describe(repo: Repo) -> Likeness:
             return os.fsdecode(path.read_bytes())
         return ""
 
-    found = (repo.git.optional("config", "-z", "--get-regexp", SHARED_SETTINGS) or "").split("\0")
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git/ignore")
-    ignores = repo.root / (repo.git.optional("config", "--type=path", "core.excludesFile") or usual)
-    files = {name: text(repo.common_dir / name) for name in ("shallow", "info/attributes", "info/exclude")}
-    files["info/exclude"] = f"{text(ignores)}\n{files['info/exclude']}"
-    settings = tuple(entry.partition("\n")[::2] for entry in found if entry)
-    return Likeness(str(repo.root), repo.git("rev-parse", "--show-object-format"), settings, tuple(files.items()))
+    def settings(pattern: str) -> list[tuple[str, str]]:
+        found = repo.git.optional("config", "-z", "--get-regexp", pattern) or ""
+        return [entry.partition("\n")[::2] for entry in found.split("\0") if entry]
+
+    files = {"shallow": text(repo.common_dir / "shallow")}
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
+    for name, key, default in (("exclude", "excludesFile", "ignore"), ("attributes", "attributesFile", "attributes")):
+        users = repo.root / (repo.git.optional("config", "--type=path", f"core.{key}") or usual / default)
+        files |= {f"info/{name}": text(repo.common_dir / "info" / name), key: text(users)}
+    filters = {key.split(".", 1)[1].rpartition(".")[0] for key, _ in settings(r"^filter\..*\.(clean|smudge|process)$")}
+    object_format = repo.git("rev-parse", "--show-object-format")
+    shared = tuple(settings(SHARED_SETTINGS))
+    return Likeness(str(repo.root), object_format, shared, tuple(files.items()), tuple(sorted(filters)))
 
 
-def left_out(repo: Repo, tree: str) -> list[str]:
+def left_out(repo: Repo, tree: str, likeness: Likeness) -> list[str]:
     """Notices of what a worktree here would have, and one on a node has not."""
-    notes = []
-    if any(entry.startswith(SUBMODULE) for entry in repo.listing(tree).values()):
+    notes, listing = [], repo.listing(tree)
+    if any(entry.startswith(SUBMODULE) for entry in listing.values()):
         notes.append("on a node, submodules are empty; `workspace.setup` can fetch them")
-    attributes = [path for path in repo.listing(tree) if posixpath.basename(path) == ".gitattributes"]
-    if attributes and repo.git.optional("grep", "-qF", " filter=", tree, "--", *attributes) is not None:
-        notes.append("on a node, files under LFS or another git filter are as git stores them, such as pointers")
+    if found := _filtered(repo.git, listing, likeness.filters):
+        notes.append(f"on a node, {found[0]} and other files under the git filter {found[1]} are as git stores them")
     return notes
 
 
-def open_stand_in(folder: Path, likeness: Likeness, prefix: str) -> Repo:
-    root = folder / Path(likeness.root).name
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    git, git_dir = Git(root), root / ".git"
-    with (root.parent / f"{root.name}.lock").open("ab") as lock:
+def _filtered(git: Git, paths: Collection[str], filters: Collection[str]) -> tuple[str, str] | None:
+    """The first of these paths that is under one of these filters."""
+    fields = git.fields("check-attr", "-z", "--stdin", "filter", stdin=nul_joined(paths)) if filters and paths else []
+    return next((pair for pair in zip(fields[::3], fields[2::3], strict=True) if pair[1] in filters), None)
+
+
+def refuse_filtered(repo: Repo, worktree: Path, change: Change) -> None:
+    """Such a file would be taken as git stores it: committed in the clear, or garbled in the checkout."""
+    before, after = change[:2]
+    written = {path for path, entry in repo.differences(before.tree, after.tree).items() if not entry.endswith("D")}
+    if after.head and after.head != before.head:
+        written |= repo.touched(before.head, after.head) & repo.listing(after.head).keys()
+    if found := _filtered(Git(worktree), written, repo.git("config", FILTERS).splitlines()):
+        message = f"it wrote {found[0]}, which is under the git filter {found[1]}, and filters do not run on a node"
+        raise GitError(message, "Give this stage `runs_on: local`.")
+
+
+def stand_in(folder: Path, origin: str, prefix: str) -> Repo:
+    root = folder / "repository" / Path(origin).name
+    return Repo(Git(root), root / prefix, root / ".git", root / ".git")
+
+
+def create_stand_in(folder: Path, likeness: Likeness) -> None:
+    repo = stand_in(folder, likeness.root, "")
+    git, git_dir = repo.git, repo.common_dir
+    repo.root.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (git_dir / "ready").exists():
-            git("init", "--quiet", "--template=", f"--object-format={likeness.object_format}")
-            (git_dir / "info").mkdir(exist_ok=True)
-            for name, value in (*likeness.settings, *OWN_SETTINGS.items(), ("core.excludesFile", os.devnull)):
-                git("config", name, value)
-            for name, content in likeness.files:
-                if content:
-                    (git_dir / name).write_bytes(os.fsencode(content))
-            (git_dir / "ready").touch()
-    return Repo(git, root / prefix, git_dir, git_dir)
+        if (git_dir / "ready").exists():
+            return
+        git("init", "--quiet", "--template=", f"--object-format={likeness.object_format}")
+        (git_dir / "info").mkdir(exist_ok=True)
+        for name, content in likeness.files:
+            if content:
+                (git_dir / name).write_bytes(os.fsencode(content))
+        settings = dict(likeness.settings) | {FILTERS: "\n".join(likeness.filters), "gc.auto": "0"}
+        settings |= {f"core.{key}": str(git_dir / key) for key in ("excludesFile", "attributesFile")}
+        for name in ("lfs", *likeness.filters):  # the node may have them, but not their keys and stores
+            settings |= {f"filter.{name}.{key}": "" for key in ("clean", "smudge", "process", "required")}
+        for name, value in settings.items():
+            git("config", name, value)
+        (git_dir / "ready").touch()
 
 
 def held_heads(repo: Repo) -> list[str]:

@@ -79,6 +79,10 @@ class Pool:
                 removed += 1
         return removed
 
+    def is_empty(self) -> bool:
+        """Of worktrees, and of stages that are about to make one."""
+        return all((worktree := self._acquire(slot)) and not worktree.root.exists() for slot in self._slots())
+
     def _slots(self) -> list[Path]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []
         return [self.folder / name for name in sorted(filter(str.isdigit, names), key=int)]

@@ -5,6 +5,8 @@ import re
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -22,6 +24,38 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+class Forward:
+    """As `kubectl port-forward` is. Leaving it cuts every connection."""
+
+    def __init__(self, client_address, port=0):
+        host, target = client_address.removeprefix("ray://").split(":")
+        self.target, self.sockets = (host, int(target)), [socket.create_server(("127.0.0.1", port))]
+        self.port = self.sockets[0].getsockname()[1]
+        self.address = f"ray://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                pair = [self.sockets[0].accept()[0], socket.create_connection(self.target)]
+                self.sockets += pair
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+
+    def __exit__(self, *_):
+        for each in self.sockets:
+            with suppress(OSError), each:
+                each.shutdown(socket.SHUT_RDWR)
 
 
 class Node:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import loomfile
-from tests.cluster.nodes import Cluster, free_port
+from tests.cluster.nodes import Cluster, Forward, free_port
 from tests.e2e.project import until
 
 HOLD = "until test -e $OUT/go; do sleep 0.05; done"
@@ -54,7 +54,9 @@ def test_cancelling_ends_the_whole_tree_on_the_node_and_empties_the_queue(projec
     assert project.json("status")["status"] == "cancelled"
 
 
-def test_a_killed_node_loses_no_finished_work(project, cluster):
+@pytest.mark.parametrize("address", ["address", "client_address"])
+def test_a_killed_node_loses_no_finished_work(project, cluster, address):
+    project.env["RAY_ADDRESS"] = getattr(cluster, address)
     project.pipeline(f"""
         defaults: {{runs_on: {{ray: {{cpus: 0.25}}}}}}
         stages:
@@ -119,6 +121,7 @@ def test_the_next_up_takes_over_after_a_kill(project, cluster, ends):
     engine.kill()
     engine.wait()
     del project.env["RAY_ADDRESS"]  # it looks where they were started
+    project.write(".git/info/exclude", "marks.env\n*.swp\n")  # and in the stand-in that they were started in
     if ends == "while there is no engine":
         go(project)
         until(lambda: not cluster.stages_at_work(), "the workers to give up their room")
@@ -130,6 +133,67 @@ def test_the_next_up_takes_over_after_a_kill(project, cluster, ends):
     assert project.show("agent")["text"] == "before\nafter"
     assert project.show("agent")["files"] == ["made"]
     assert project.show("script")["text"] == "ran"
+
+
+@pytest.mark.parametrize("disk", ["kept", "wiped"])
+def test_a_result_is_found_on_a_node_that_was_restarted_or_else_its_loss_is_said(project, cluster, disk):
+    project.pipeline(f"""
+        stages:
+          agent:
+            runs_on: {{ray: {{resources: {{{disk}: 1}}}}}}
+            cli: fake
+            prompt: "[[sh:echo x >$OUT/agent; {HOLD}; touch made]]"
+    """)
+    node = cluster.add(disk)
+    engine = project.start("up")
+    project.mark("agent")
+    engine.kill()
+    go(project)
+    until(lambda: not cluster.stages_at_work())
+    node.kill()
+    if disk == "wiped":
+        shutil.rmtree(node.home)
+    cluster.add(disk)
+    said = project.loom("up").stderr
+    assert project.show("agent")["files"] == ["made"]
+    assert len(project.calls()) == (1 if disk == "kept" else 2)
+    assert ("was lost, so it has to run again" in said) == (disk == "wiped")
+
+
+def test_an_agent_that_is_taken_over_counts_towards_its_limit(project):
+    project.pipeline(f"""
+        limits: {{fake: 1}}
+        stages:
+          agent: {{for_each: [1, 2], runs_on: ray, cli: fake, prompt: "[[sh:echo x >$OUT/agent; {HOLD}]]"}}
+    """)
+    engine = project.start("up")
+    project.mark("agent")
+    engine.kill()
+    engine.wait()
+    engine = project.start("up")
+    until(lambda: "queued: the limit is 1 fake" in engine.log.read_text())
+    go(project)
+    assert (engine.wait(timeout=60), len(project.calls())) == (0, 2)
+
+
+def test_after_a_broken_connection_the_next_up_takes_over_and_clears_the_queue(project, cluster):
+    project.pipeline(f"""
+        stages:
+          agent: {{for_each: range(8), runs_on: ray, cli: fake, prompt: "[[sh:{HOLD}]]"}}
+    """)
+    with Forward(cluster.client_address) as forward:
+        project.env |= {"RAY_ADDRESS": forward.address, "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "2"}
+        engine = project.start("up")
+        until(lambda: len(project.calls()) == 4)
+    assert engine.wait(timeout=100) == 1
+    assert f"the connection to the Ray cluster at {forward.address} was lost" in engine.log.read_text()
+    with Forward(cluster.client_address, forward.port):
+        engine = project.start("up")
+        until(lambda: "taken over" in engine.log.read_text())
+        go(project)
+        assert engine.wait(timeout=100) == 0, engine.log.read_text()
+        assert len(project.calls()) == 8
+        until(lambda: not cluster.stages_at_work())
 
 
 def test_a_worker_that_dies_on_a_live_node_is_replaced_and_its_process_does_not_run_on(project, cluster):

@@ -3,10 +3,13 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 
 from tests.e2e.project import until
 
+LOGIN = {name: value for name, value in os.environ.items() if re.match("ANTHROPIC_|CLAUDE_|DISABLE_|PATH", name)}
 FAN_OUT = """
 defaults: {runs_on: "{{ vars.where }}"}
 vars: {where: ray}
@@ -109,19 +112,21 @@ def test_only_named_variables_travel_and_both_sides_secrets_are_masked(project):
     project.pipeline("""
         secrets: DEPLOY_WORD
         env: {PLAIN: plain}
+        workspace: {setup: 'echo $TZ'}
         stages:
           look:
             runs_on: ray
             run: echo "$PLAIN ${#DEPLOY_WORD} ${LEFT:-unset} $DEPLOY_WORD $NODES_OWN_TOKEN"; env >$OUT/env
     """)
-    env = {"DEPLOY_WORD": "open-sesame", "LEFT": "behind", "ANTHROPIC_API_KEY": "the-laptops-own"}
+    env = {"DEPLOY_WORD": "open-sesame", "LEFT": "behind", "TZ": "UTC", "ANTHROPIC_API_KEY": "the-laptops-own"}
     done = project.loom("up", env=env)
     assert done.stdout.strip() == "plain 11 unset *** ***"
-    assert "names LEFT, whose value here stays here" in done.stderr
+    assert "look names LEFT, whose value here stays here" in done.stderr
+    assert "workspace.setup names TZ" in done.stderr
     assert "knows-this" not in done.stderr + project.loom("logs").stdout
     seen = (project.outside / "env").read_text()
     assert "the-laptops-own" not in seen
-    assert str(project.home) not in seen
+    assert f"HOME={project.home}" not in seen
 
 
 def test_a_result_made_without_a_variable_does_not_stand_for_one_made_with_it(project):
@@ -224,8 +229,7 @@ def test_ray_client_reaches_the_cluster_from_outside(project, cluster):
 
 
 def test_a_real_cli_runs_on_a_node_with_that_nodes_login(project, cluster, model_requests):
-    login = {name: value for name, value in os.environ.items() if re.match("ANTHROPIC_|CLAUDE_|DISABLE_|PATH", name)}
-    cluster.add("agents", env=login)
+    cluster.add("agents", env=LOGIN)
     project.pipeline("""
         stages:
           build:
@@ -259,3 +263,51 @@ def test_a_node_keeps_no_logs_and_drops_what_is_long_unused(project, cluster):
     (new,) = run()
     assert new != old
     assert len(list(cache.glob("worktrees/*/"))) == 1
+
+
+def test_a_stage_may_not_write_under_a_filter_that_the_node_does_not_run(project):
+    for way in ("clean", "smudge"):
+        project.git("config", f"filter.crypt.{way}", "tr a-z n-za-m")
+    project.write(".gitattributes", "*.enc\tfilter=crypt\n")
+    project.write("old.enc", "password\n")
+    project.pipeline("""
+        defaults: {runs_on: ray}
+        stages:
+          reads: {run: cat old.enc | tee copy.txt}
+          writes: {run: echo password >new.enc}
+    """)
+    project.commit()
+    said = project.loom("up", code=1).stderr
+    assert "old.enc and other files under the git filter crypt are as git stores them" in said
+    assert "it wrote new.enc, which is under the git filter crypt" in said
+    assert project.statuses() == {"reads": "succeeded", "writes": "failed"}
+
+
+def test_on_looms_own_cluster_tests_test_the_worktree_and_clean_leaves_nothing(alone):
+    venv = alone.home / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    next(venv.glob("lib/*/site-packages")).joinpath("app.pth").write_text(f"{alone.root}/src\n")
+    alone.env["PATH"] = f"{venv}/bin:{alone.env['PATH']}"
+    alone.write("src/app.py", "WHOSE = 'the checkouts'\n")
+    alone.pipeline("""
+        stages:
+          test:
+            runs_on: ray
+            run: echo "WHOSE = 'the worktrees'" >src/app.py; python -Bc 'import app; print(app.WHOSE)'
+    """)
+    assert alone.loom("up").stdout.strip() == "the worktrees"
+    assert list(alone.home.glob(".cache/loom/**/app.py"))
+    until(lambda: alone.loom("clean") and not list(alone.home.glob(".cache/loom/*/*/")))
+
+
+def test_on_looms_own_cluster_a_conversation_goes_on_in_a_later_up(alone):
+    alone.env |= LOGIN
+    alone.pipeline("""
+        stages:
+          plan: {runs_on: ray, cli: claude, prompt: "[[say:Plan]]"}
+          gate: {needs: plan, approve: Go?, revise: plan}
+    """)
+    alone.loom("up", code=3)
+    alone.loom("reject", "gate", "-m", "[[say:Again]]")
+    assert "new conversation" not in alone.loom("up", code=3).stderr
+    assert alone.show("plan")["text"] == "Again"

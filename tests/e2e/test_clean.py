@@ -98,3 +98,18 @@ def test_clean_removes_the_worktrees_of_a_repository_that_has_moved(project):
     project.root = project.root.rename(project.home / "moved")
     project.loom("clean")
     assert not old.exists()
+
+
+def test_a_rejection_outlasts_the_run_that_it_was_made_in(project):
+    project.pipeline("""
+        stages:
+          plan: {cli: fake, prompt: "[[1:say:first]] [[2:say:second]]"}
+          gate: {needs: plan, approve: Go?, revise: plan}
+    """)
+    project.loom("up", code=3)
+    project.loom("reject", "gate", "-m", "more")
+    project.loom("up", "--approve", "gate")
+    project.loom("up")
+    project.loom("clean")
+    project.loom("up")
+    assert (project.show("plan")["text"], len(project.calls())) == ("second", 2)
