@@ -88,12 +88,14 @@ class Trail:
         try:
             for _ in range(SEARCHES):
                 hired = None
-                with suppress(Died):
+                try:
                     return await call(hired) if (hired := await self._find()) else None
+                except Died as death:
+                    cause = str(death)
                 if hired is self.hired:  # another task may have found the next one already
                     self.dismiss()
                 await trio.sleep(1)
-            raise ClusterError(f"every worker on the node {self._where.host} dies")
+            raise ClusterError(f"every worker on the node {self._where.host} dies", cause)
         except ClusterError as error:
             if not self.giving_up:
                 up, down = map(self._machine.line.command, ("up", "down"))
