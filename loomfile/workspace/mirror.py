@@ -73,7 +73,8 @@ def refuse_filtered(repo: Repo, worktree: Path, change: Change) -> None:
     written = {path for path, entry in repo.differences(before.tree, after.tree).items() if not entry.endswith("D")}
     if after.head and after.head != before.head:
         written |= repo.touched(before.head, after.head) & repo.listing(after.head).keys()
-    if found := _filtered(Git(worktree), written, repo.git("config", FILTERS).splitlines()):
+    git = Git(worktree, {"GIT_DIR": str(repo.common_dir), "GIT_WORK_TREE": str(worktree)})  # its .git may be gone
+    if found := _filtered(git, written, repo.git("config", FILTERS).splitlines()):
         message = f"it wrote {found[0]}, which is under the git filter {found[1]}, and filters do not run on a node"
         raise GitError(message, "Give this stage `runs_on: local`.")
 

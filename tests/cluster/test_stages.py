@@ -273,7 +273,7 @@ def test_a_stage_may_not_write_under_a_filter_that_the_node_does_not_run(project
     project.pipeline("""
         defaults: {runs_on: ray}
         stages:
-          reads: {run: cat old.enc | tee copy.txt}
+          reads: {run: cat old.enc | tee copy.txt; rm .git}
           writes: {run: echo password >new.enc}
     """)
     project.commit()
