@@ -42,6 +42,8 @@ def _cluster(tmp_path_factory, tools, projects):
     cluster = Cluster(tmp_path_factory.mktemp("nodes").resolve(), tools, projects)
     try:
         cluster.start_head()
+        for name in ("one", "two"):
+            cluster.add(name, env={"NODES_OWN_TOKEN": f"only-{name}-knows-this"})
         yield cluster
     finally:
         cluster.close()
@@ -50,13 +52,10 @@ def _cluster(tmp_path_factory, tools, projects):
 @pytest.fixture
 def cluster(_cluster):
     """A head that takes no stage, and the workers `one` and `two`, with two CPUs each."""
-    for name in ("one", "two"):
-        if name not in _cluster.nodes or _cluster.nodes[name].process.poll() is not None:
-            _cluster.add(name, env={"NODES_OWN_TOKEN": f"only-{name}-knows-this"})
     yield _cluster
     until(lambda: not _cluster.stages_at_work(), "the cluster to be left as it was found")
-    for name in set(_cluster.nodes) - {"head", "one", "two"}:
-        _cluster.nodes.pop(name).kill()
+    if added := set(_cluster.nodes) - {"head", "one", "two"}:
+        _cluster.remove(added)
 
 
 @pytest.fixture

@@ -17,6 +17,12 @@ RAY = str(Path(sys.executable).with_name("ray"))
 # Its own name and processes, and no sight of the projects. Killing `unshare` is a power cut.
 APART = ["setpriv", "--pdeathsig=KILL", "unshare", "--uts", "--mount", "--pid", "--kill-child", "--mount-proc"]
 BOOT = 'hostname "$1"; mount -t tmpfs none "$2"; shift 2; "$@" || echo "Ray has ended"; sleep infinity; exit'
+AWAIT_NODES = """
+import ray, sys, time
+ray.init()
+while sum(node["Alive"] for node in ray.nodes()) != int(sys.argv[1]):
+    time.sleep(0.2)
+"""
 NO_FORK_HANDLERS = {"GRPC_ENABLE_FORK_SUPPORT": "0"}  # with them, Ray Client's server fails now and then
 
 
@@ -125,6 +131,13 @@ class Cluster:
         options = [f"--address={self.address}", f"--num-cpus={cpus}", f'--resources={{"{name}": 100}}']
         self.nodes[name] = Node(self, name, options, env or {}).await_start()
         return self.nodes[name]
+
+    def remove(self, names):
+        """Until Ray has noticed, it would go on placing stages there."""
+        for name in names:
+            self.nodes.pop(name).kill()
+        env = {"HOME": str(self.folder), "RAY_ADDRESS": self.address, "RAY_USAGE_STATS_ENABLED": "0", **self.settings}
+        subprocess.run([sys.executable, "-c", AWAIT_NODES, str(len(self.nodes))], env=env, check=True, timeout=60)
 
     def stages_at_work(self):
         live = [node for node in self.nodes.values() if node.process.poll() is None]
