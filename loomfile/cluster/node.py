@@ -52,6 +52,12 @@ class Node:
     def holding(cls, name: str, work: str, prefix: str) -> "Node | None":
         return cls(_home() / name, prefix) if Line(_home() / name / "stages.yaml").job(work).is_dir() else None
 
+    def setup_folder(self, run: str) -> Path:
+        """Not numbered, since the engine gives out the numbers."""
+        folder = self.line.runs / run / f"setup-{os.urandom(4).hex()}"
+        folder.mkdir(parents=True)
+        return folder
+
     def lacks(self, name: str) -> bool:
         try:
             os.utime(self.line.folder / name)

@@ -108,7 +108,7 @@ class Worker:
         return self._open(Node.create(likeness, prefix))
 
     def _open(self, node: Node) -> Opened:
-        self.node, self._machine = node, Machine(node.line, node.workspace, self._keeper, self._say)
+        self.node, self._machine = node, Machine(node.line, node.workspace, self._keeper, self._say, node.setup_folder)
         secrets = Mask(secrets_in(self._keeper.env)).fingerprints
         return Opened(node.folder.name, node.line.folder, self._machine.homes, secrets)
 
@@ -174,7 +174,7 @@ class Worker:
             return change, notices, []
         mirror.refuse_filtered(self.node.repo, self.site.root, change)
         had = {one.blob for one in before.artifacts.values()}
-        made = [name for name in mirror.beyond(self.node.repo, change.after, mirror.tops(before)) if name not in had]
+        made = [name for name in mirror.beyond(self.node.repo, change.after, bundles.tops(before)) if name not in had]
         return change, notices, [list(batch) for batch in bundles.in_batches(self.node.repo, made)]
 
     async def done(self, work: str) -> None:

@@ -54,7 +54,7 @@ class Jobs:
         self.workspace = workspace
         self.keeper = keeper
         self.turns = turns
-        self.machine = Machine(line, workspace, keeper, journal.notice)
+        self.machine = Machine(line, workspace, keeper, journal.notice, lambda _: line.job(self.new_id()))
         self.adopted: dict[str, Adopted] = {}  # by slot, while they are being followed
         self.clusters: dict[str, Cluster] = {}  # by address
         self.giving_up = False  # on processes in a cluster that cannot be reached

@@ -81,8 +81,7 @@ class LocalSite:
         for script in setup.scripts:
             machine.say(f"setting up: {script.shown.strip().splitlines()[0]}", self.stage)
             job = Job(Path(), (), await self.working_folder(None), env, timeout=SETUP_SECONDS, hold=self.place.hold)
-            folder = machine.line.runs / setup.run / f"setup-{os.urandom(4).hex()}"
-            folder.mkdir(parents=True)
+            folder = machine.setup_folder(setup.run)
             if code := await machine.finish(scripted(job, script, folder)):
                 raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{machine.last_words(folder)}")
 

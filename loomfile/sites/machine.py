@@ -26,12 +26,18 @@ ANSWER_SECONDS = 20
 
 class Machine:
     def __init__(
-        self, line: Line, workspace: Workspace, keeper: Keeper, say: Callable[[str, str | None], None]
+        self,
+        line: Line,
+        workspace: Workspace,
+        keeper: Keeper,
+        say: Callable[[str, str | None], None],
+        setup_folder: Callable[[str], Path],
     ) -> None:
         self.line = line
         self.workspace = workspace
         self.keeper = keeper
         self.say = say  # a message, and the stage that it is about
+        self.setup_folder = setup_folder  # makes one for the logs of a setup command, given the run
         self.ports: set[int] = set()
         self.setting_up: dict[Path, trio.Lock] = defaultdict(trio.Lock)
 

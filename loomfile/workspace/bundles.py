@@ -20,15 +20,19 @@ def descends(repo: Repo, commit: str, ancestor: str) -> bool:
     return repo.git.optional("merge-base", "--is-ancestor", ancestor, commit) is not None
 
 
-def _roots(snapshots: list[Files], head: str | None) -> bytes:
-    named = {name for files in snapshots for name in (files.tree, files.commit, files.head, files.staged) if name}
-    named |= {one.blob for files in snapshots for one in files.artifacts.values()}
-    return lines([*sorted(named), *([f"^{head}", f"^{head}^{{tree}}"] if head else [])])
+def roots(snapshots: Iterable[Files], known: Iterable[str | None], *trees: str) -> bytes:
+    """For `rev-list --stdin`: what snapshots and `trees` need, less what is behind the known commits and trees."""
+    named = {name for files in snapshots for name in (*tops(files), *(one.blob for one in files.artifacts.values()))}
+    return lines([*sorted({*named, *trees}), *(f"^{name}{peel}" for name in known if name for peel in ("", "^{tree}"))])
+
+
+def tops(files: Files) -> list[str]:
+    return [name for name in (files.commit, files.tree, files.head, files.staged) if name]
 
 
 def objects_beyond(repo: Repo, snapshots: list[Files], head: str | None) -> dict[str, str]:
     """Id to path, of all that a clone of `head` lacks, however shallow it is. A commit has no path."""
-    listed = repo.git("rev-list", "--objects", "--stdin", stdin=_roots(snapshots, head))
+    listed = repo.git("rev-list", "--objects", "--stdin", stdin=roots(snapshots, [head]))
     paths = {one.blob: path for files in snapshots for path, one in files.artifacts.items()}
     entries = (line.partition(" ") for line in listed.split("\n") if line)
     return {name: path or paths.get(name, "") for name, _, path in entries}
@@ -66,7 +70,9 @@ def unpack(repo: Repo, data: bytes) -> None:
 
 
 def is_whole(repo: Repo, snapshots: list[Files], head: str | None) -> bool:
-    return not repo.git.attempt("rev-list", "--objects", "--quiet", "--stdin", stdin=_roots(snapshots, head)).returncode
+    return not repo.git.attempt(
+        "rev-list", "--objects", "--quiet", "--stdin", stdin=roots(snapshots, [head])
+    ).returncode
 
 
 def on_trial(repo: Repo, folder: Path) -> Repo:

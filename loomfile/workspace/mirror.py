@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.files import Change, Files
-from loomfile.workspace.bundles import lines
+from loomfile.workspace.bundles import lines, roots
 from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.repo import SUBMODULE, Repo
 
@@ -123,15 +123,9 @@ def missing(repo: Repo, objects: Sequence[str]) -> list[str]:
 
 def beyond(repo: Repo, files: Files, known: Iterable[str], *trees: str) -> list[str]:
     """The objects that a snapshot and `trees` need, less those behind these commits and trees."""
-    wanted = [*tops(files), *trees, *(one.blob for one in files.artifacts.values())]
-    unwanted = [f"^{name}{peel}" for name in known for peel in ("", "^{tree}")]
     # A partial clone is not made to fetch its past.
     options = ("--objects", "--no-object-names", "--missing=allow-promisor", "--stdin")
-    return repo.git("rev-list", *options, stdin=lines([*wanted, *unwanted])).split()
-
-
-def tops(files: Files) -> list[str]:
-    return [name for name in (files.commit, files.tree, files.head, files.staged) if name]
+    return repo.git("rev-list", *options, stdin=roots([files], known, *trees)).split()
 
 
 def receive(repo: Repo, pack: bytes) -> None:

@@ -254,3 +254,12 @@ def test_an_archive_past_a_limit_is_not_unpacked(first, tmp_path, monkeypatch, l
     with pytest.raises(archive.Unfit, match="over the limit"):
         archive.read_archive(first.archive, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_holds_the_logs_of_setup(project):
+    project.pipeline("workspace: {setup: echo from setup}\nstages: {a: {run: echo from a}}")
+    project.loom("up")
+    project.loom("export", project.home / "run.loom")
+    with zipfile.ZipFile(project.home / "run.loom") as archive:
+        logs = {archive.read(name) for name in archive.namelist() if name.endswith("/stdout")}
+    assert logs == {b"from setup\n", b"from a\n"}
