@@ -9,17 +9,16 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import trio
 
 from loomfile.model.digest import digest
-from loomfile.model.errors import MissingExtra, StageError
+from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.process.jobs import Job, probe
-from loomfile.sites.base import OWN_CLUSTER
+from loomfile.sites.base import OWN_CLUSTER, lack_of_ray
 from loomfile.sites.machine import Machine
 from loomfile.state.log import write_whole
 
@@ -69,8 +68,7 @@ class Link:
                 raise
 
     async def _connect(self) -> Path:
-        if not find_spec("ray"):
-            lack = MissingExtra("ray", "runs_on: ray")
+        if lack := lack_of_ray():
             raise ClusterError(lack.message, lack.hint)
         env = await self._start_own() if self.address == OWN_CLUSTER else {"RAY_ADDRESS": self.address}
         await self._machine.keeper.stop(self._folder)  # a dead engine's may be taking its leave

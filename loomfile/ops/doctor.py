@@ -4,7 +4,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 import trio
@@ -12,9 +11,10 @@ import trio
 from loomfile import __version__
 from loomfile.agents.registry import BUILTIN
 from loomfile.engine.clis import Cli
-from loomfile.model.errors import FileError, LoomError, MissingExtra, UsageError
+from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.target import Target
+from loomfile.sites.base import lack_of_ray
 from loomfile.sites.machine import ask
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env
@@ -39,8 +39,8 @@ def examine(target: Target) -> Report:
     clis |= {cli.name: cli for _, choices in needs for cli in choices}
     found = trio.run(_examine_all, clis, names["env"])
 
-    if pipeline and any(map(pipeline.may_leave, pipeline.nodes)) and not find_spec("ray"):
-        problems.append(str(MissingExtra("ray", "runs_on: ray")).replace("\n", ". "))
+    if pipeline and any(map(pipeline.may_leave, pipeline.nodes)) and (lack := lack_of_ray()):
+        problems.append(str(lack).replace("\n", ". "))
     lacking: dict[str, list[str]] = defaultdict(list)
     for node, choices in needs:
         for cli in choices:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import trio
@@ -13,7 +12,7 @@ from loomfile.engine.placing import IN_PLACE
 from loomfile.engine.run import Asker, People, Run
 from loomfile.engine.sitting import sit
 from loomfile.model.digest import digest
-from loomfile.model.errors import LoomError, MissingExtra, UsageError
+from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.decide import refuse_inside_stage
@@ -24,6 +23,7 @@ from loomfile.ops.plan import forecast
 from loomfile.ops.preparation import Preparation
 from loomfile.ops.target import Target
 from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
+from loomfile.sites.base import lack_of_ray
 from loomfile.spec.notify import answering_channels
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.runs_on import Demands
@@ -126,8 +126,8 @@ def _require_tools(prepared: Preparation) -> None:
         asked = isinstance(getattr(node.stage, "runs_on", None), Demands) and not rehearsal
         if asked and prepared.workspace.mode == "in-place":
             raise UsageError(f"{path} cannot run: {IN_PLACE.message}", IN_PLACE.hint)
-        if asked and prepared.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) and not find_spec("ray"):
-            missing[path] = MissingExtra("ray", "runs_on: ray")
+        if asked and prepared.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) and (lack := lack_of_ray()):
+            missing[path] = lack
     for name, expected in forecast(prepared).items() if missing else ():
         if expected.action != "reuse" and (error := missing.get(path_of(name))):
             raise UsageError(f"{name} cannot run: {error.message}", error.hint)

@@ -1,9 +1,11 @@
 """What the engine asks of the site of a stage, on this machine or on a cluster's."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
+from loomfile.model.errors import MissingExtra
 from loomfile.model.files import Change, Files
 from loomfile.model.work import Work
 from loomfile.process.jobs import End
@@ -103,6 +105,10 @@ class Site(Protocol):
         """Its work is recorded, so what it left need not be guarded."""
 
     def release(self) -> None: ...
+
+
+def lack_of_ray() -> MissingExtra | None:
+    return None if find_spec("ray") else MissingExtra("ray", "runs_on: ray")
 
 
 def bash(script: Path) -> tuple[str, ...]:
