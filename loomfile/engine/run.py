@@ -139,8 +139,9 @@ class Run:
     def mask_secrets(self, env: Mapping[str, str]) -> None:
         if new := secrets_in(env, self.secret_names).keys() - self._secrets:
             self._secrets.update(new)
-            hide_secrets(new)
-            if not self.dry:
+            if self.dry:
+                hide_secrets(new)
+            else:
                 learn_secrets(self.line, new)
 
     def say_once(self, message: str, stage: str | None = None) -> None:
