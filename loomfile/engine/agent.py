@@ -20,7 +20,7 @@ from loomfile.reuse import keys
 
 
 async def run_agent(visit: Visit) -> Result:
-    return await Conversation(visit).run()
+    return checks.with_requirement(visit, await Conversation(visit).run())
 
 
 class Conversation:

@@ -1,16 +1,20 @@
-"""An agent's "done" is a claim. These check it: `outputs`, then `writes`, then `verify`."""
+"""An agent's "done" is a claim. These check it: `outputs`, then `writes`, then `verify`, then `require`."""
 
+import json
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from loomfile.engine.names import fields_of
 from loomfile.engine.visit import Visit
 from loomfile.engine.works import Spot, lacking, perform, recall, want
 from loomfile.model.digest import encode
-from loomfile.model.errors import StageError
+from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.files import Change
+from loomfile.model.result import Result
 from loomfile.model.secrets import MASK
-from loomfile.model.status import Reason
+from loomfile.model.status import Reason, Status
 from loomfile.model.work import Work
 from loomfile.sites.base import Command, bash
 
@@ -74,6 +78,28 @@ def check_writes(visit: Visit, change: Change) -> None:
             f"These files were added, changed or deleted, though {scope}. {put_back}\n{_bullets(outside)}",
             "If they belong to the work, widen `writes`; if they are by-products, list them in .gitignore.",
         )
+
+
+def with_requirement(visit: Visit, result: Result) -> Result:
+    """Returns the result, failed if the stage's `require` is false of it. Its text and outputs stay."""
+    condition = getattr(visit.node.stage, "require", None)
+    if condition is None or not result.ok:
+        return result
+    failed = replace(result, status=Status.FAILED, files=visit.inputs.files)
+    context = fields_of(visit.run, result, visit.inside, visit.context)
+    try:
+        if visit.node.source.templates.condition(condition, context):
+            return result
+    except TemplateError as error:
+        return replace(failed, reason=error.reason, error=f"`require` at {error.message}", hint=error.hint)
+    message = f"`require` is false: {str(condition).strip()}"
+    if result.outputs:
+        message += f"\nIts outputs: {MASK(json.dumps(result.outputs, ensure_ascii=False))[:EVIDENCE_BYTES]}"
+    hint = ""
+    if result.reply and not visit.tolerated:
+        again = visit.run.line.command(f"run --stage {shlex.quote(visit.name)}")
+        hint = f"The answer stands until the stage's inputs change. To ask again: {again}"
+    return replace(failed, reason=Reason.REQUIRE, error=message, hint=hint)
 
 
 async def verify(visit: Visit, reply: Work) -> None:

@@ -99,7 +99,8 @@ async def run_group(visit: Visit, run_graph: RunGraph) -> Result:
         try:
             if until is None or visit.node.source.templates.condition(until, Lazy({}, visit.inside, visit.context)):
                 checks.check_writes(visit, result.change)
-                return replace(result, files=visit.files_after(result.change), relays=tuple(finals))
+                result = replace(result, files=visit.files_after(result.change), relays=tuple(finals))
+                return checks.with_requirement(visit, result)
             if number >= granted:
                 granted += _more_rounds(visit, number, parts)
         except StageError as error:

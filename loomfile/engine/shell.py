@@ -34,27 +34,31 @@ async def run_shell(visit: Visit) -> Result:
     attempt = work.attempt if work else 0
     while True:
         work = work or await perform(visit, wanted, why, command, attempt=attempt)
-        try:
-            return _checked(visit, work)
-        except StageError as error:
-            if run.store.marked("closed", work):
-                if run.memory.is_final(work, error.reason, visit.tolerated):
-                    return _failure(visit, error, work)
-                attempt = 0
-            elif error.reason is not Reason.LOST and await retry(visit, error, attempt):
-                attempt += 1
-            else:
-                run.store.mark("closed", [work])
-                return _failure(visit, error, work)
-            work, why = None, f"it failed last time ({error.reason})"
+        result = _checked(visit, work)
+        if result.reason is None:
+            return result
+        if run.store.marked("closed", work):
+            if run.memory.is_final(work, result.reason, visit.tolerated):
+                return result
+            attempt = 0
+        elif result.reason is not Reason.LOST and await retry(visit, StageError(result.reason, result.error), attempt):
+            attempt += 1
+        else:
+            run.store.mark("closed", [work])
+            return result
+        work, why = None, f"it failed last time ({result.reason})"
 
 
 def _checked(visit: Visit, work: Work) -> Result:
     if work.reason:
-        raise error_of(work)
-    outputs, _ = checks.typed_outputs(visit, work)
-    checks.check_writes(visit, work.change)
-    return visit.result(Status.SUCCEEDED, work, outputs=outputs, files=visit.files_after(work.change))
+        return _failure(visit, error_of(work), work)
+    try:
+        outputs, _ = checks.typed_outputs(visit, work)
+        checks.check_writes(visit, work.change)
+    except StageError as error:
+        return _failure(visit, error, work)
+    result = visit.result(Status.SUCCEEDED, work, outputs=outputs, files=visit.files_after(work.change))
+    return checks.with_requirement(visit, result)
 
 
 def _failure(visit: Visit, error: StageError, work: Work) -> Result:

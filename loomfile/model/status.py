@@ -22,6 +22,7 @@ class Reason(StrEnum):
     OUTPUTS = "outputs"
     WRITES = "writes"
     UNTIL = "until"
+    REQUIRE = "require"
     CONFLICT = "conflict"
     DENIED = "denied"
     AUTH = "auth"
@@ -39,4 +40,4 @@ class Reason(StrEnum):
 
 
 # A verdict judges the work, so it would fall the same way again; any other failure is an outage.
-VERDICTS = frozenset({Reason.EXIT, Reason.VERIFY, Reason.OUTPUTS, Reason.WRITES, Reason.UNTIL})
+VERDICTS = frozenset({Reason.EXIT, Reason.VERIFY, Reason.OUTPUTS, Reason.WRITES, Reason.UNTIL, Reason.REQUIRE})

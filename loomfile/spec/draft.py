@@ -51,7 +51,9 @@ class Draft:
         for draft in (self, *self.enclosing()):
             target = draft.siblings.get(name)
             if target is self:
-                hint = "In `handoff`, write `text` or `outputs`. For the last round, write `previous.NAME`."
+                hint = (
+                    "In `handoff` or `require`, write `text` or `outputs`. For the last round, write `previous.NAME`."
+                )
                 raise Problem(f"`{name}` cannot wait for itself", hint)
             if target is draft:
                 raise Problem(f"`{self.name}` is inside `{name}`, so it cannot wait for it")

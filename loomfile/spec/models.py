@@ -95,6 +95,7 @@ class Work(Stage):
     """What agents, shell stages and groups share."""
 
     writes: f.Globs = key("Globs of the files that it may change; [] for none. Default: all.")
+    require: f.Expression = key("An expression over its own result; the stage fails unless it is true.")
     merge: f.Boolean = key("Set to false to keep its file changes from later stages.", True)
     allow_failure: f.Boolean = key("Let later stages, and later items, go on if it fails.", False)
     always: f.Boolean = key("Run however its needs ended, uncached, and pass their failure on.", False)
@@ -132,6 +133,7 @@ class AgentStage(Process):
     fallback: Annotated[tuple[Fallback, ...], BeforeValidator(_one_or_more, Fallback | list[Fallback])] = key(
         "What to try, in order, when the CLI is missing, logged out or out of quota: {cli, model}.", ()
     )
+    recheck: f.Boolean = key("Set to false to keep `verify` from running again on merged files.", True)
     rounds: f.Positive = key("The most replies that the agent gets to pass its checks.", 3)
 
 

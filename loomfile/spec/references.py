@@ -25,7 +25,7 @@ from loomfile.spec.templates import Templates
 _CONTENT = ("text", "outputs", "stderr", "files", "diff", "artifacts")
 _OWN_FIELDS = (*_CONTENT, "status", "ok", "reason", "exit_code")
 FIELDS = (*_OWN_FIELDS, "handoff")
-_EXPRESSIONS = ("if", "until", "for_each")
+_EXPRESSIONS = ("if", "until", "require", "for_each")
 _IN_A_LOOP = "It exists only inside a group that has `until`."
 _WHERE = {
     "item": "It exists only in a stage that has `for_each`.",
@@ -40,7 +40,7 @@ class Scope(NamedTuple):
     names: Collection[str]
     vars: Collection[str]
     stage: Draft | None = None
-    inner: Mapping[str, Draft] = {}  # a group's own stages, in its `until` and `handoff`
+    inner: Mapping[str, Draft] = {}  # a group's own stages, in its `until`, `require` and `handoff`
     previous: Mapping[str, Draft] = {}
 
 
@@ -80,9 +80,9 @@ def _scope(draft: Draft, key: str) -> Scope:
     loop = next((each for each in ([draft] if key == "until" else around) if "until" in each.written), None)
     if loop:
         names += ["round", "previous"]
-    if key == "handoff":
+    if key in ("require", "handoff"):
         names += _OWN_FIELDS
-    inner = draft.inner if key in ("until", "handoff") else {}
+    inner = draft.inner if key in ("until", "require", "handoff") else {}
     return Scope(names, draft.source.file.vars, draft, inner, loop.inner if loop else {})
 
 

@@ -84,6 +84,7 @@ class Settings:
     flags: tuple[str, ...] = ()
     permissions: Permissions = "edit"
     verify: tuple[Script, ...] = ()
+    recheck: bool = True
     rounds: int = 3
     question: str = ""
     choices: tuple[str, ...] = ()
@@ -112,7 +113,7 @@ class WorkspaceSettings(NamedTuple):
         return digest([script.identity for script in self.setup])
 
 
-_RENDERED_ELSEWHERE = {"if", "for_each", "until", "handoff", *models.FLOW_KEYS, *models.Stage.fixed}
+_RENDERED_ELSEWHERE = {"if", "for_each", "until", "require", "handoff", *models.FLOW_KEYS, *models.Stage.fixed}
 _SETTING_NAMES = frozenset(each.name for each in fields(Settings))
 _RENAMED = {"approve": "question", "schema_": "outputs"}
 
