@@ -9,14 +9,14 @@ from functools import cached_property
 from loomfile.engine import checks, prompts
 from loomfile.engine.calls import Caller, Request
 from loomfile.engine.checks import Miss
+from loomfile.engine.keying import make_key, want
 from loomfile.engine.retries import error_of, retry
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import recall, want
+from loomfile.engine.works import recall
 from loomfile.model.errors import StageError
 from loomfile.model.result import Result
 from loomfile.model.status import Status
 from loomfile.model.work import Work
-from loomfile.reuse import keys
 
 
 async def run_agent(visit: Visit) -> Result:
@@ -46,7 +46,7 @@ class Conversation:
     def checks_key(self) -> str:
         own, run = self.settings, self.visit.run
         scripts = [[script.identity for script in group] for group in (own.verify, run.provisions.setup)]
-        return keys.make_key({"checks": [scripts, own.writes, own.rounds]}, run.stand_ins)["checks"]
+        return make_key(self.visit, {"checks": [scripts, own.writes, own.rounds]})["checks"]
 
     async def run(self) -> Result:
         visit = self.visit

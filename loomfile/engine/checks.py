@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from loomfile.engine.keying import want
 from loomfile.engine.names import fields_of
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import Spot, lacking, perform, recall, want
+from loomfile.engine.works import Spot, lacking, perform, recall
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.files import Change
 from loomfile.model.result import Result
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason, Status
-from loomfile.model.work import Work
+from loomfile.model.work import CANNOT_START, Work
 from loomfile.sites.base import Command, bash
 
 EVIDENCE_BYTES = 12_000
-CANNOT_START = (126, 127)
 
 
 class Miss(StageError):

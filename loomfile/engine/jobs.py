@@ -205,7 +205,7 @@ class Jobs:
                 change = so_far
             elif so_far.before != so_far.after:
                 change = self.workspace.chain(so_far, change, work.stage)
-            elif (last := self.store.latest(work.slot)) and not last.reason and not differences(last.key, work.key):
+            elif (last := self.store.latest(work.slot)) and not last.reason and self._same_definition(last, work):
                 change = self.workspace.repeat(last.change, change)
         except StageError as error:
             return work if work.reason else work._replace(reason=error.reason, error=error.message, hint=error.hint)
@@ -214,6 +214,9 @@ class Jobs:
         for notice in notices:
             self.journal.notice(notice, work.stage)
         return work._replace(change=change)
+
+    def _same_definition(self, one: Work, other: Work) -> bool:
+        return not differences(self.store.key_of(one), self.store.key_of(other), ("prompt files", "linked files"))
 
     async def _done(self, work: Work, site: Site) -> None:
         usage = work.usage._asdict() if work.usage != Usage() else None

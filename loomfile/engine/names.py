@@ -1,6 +1,7 @@
 """What templates see. Every field is worked out only when a template asks for it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from loomfile.engine.run import Run, Scope
@@ -106,6 +107,24 @@ def fields_of(run: Run, result: Result, *behind: Mapping[str, Any]) -> Lazy:
     fields["ok"] = lambda: result.ok
     fields["reason"] = lambda: result.reason and str(result.reason)
     return Lazy(fields, *behind)
+
+
+def with_texts_changed(value: Any, change: Callable[[str], str], fields: Sequence[str] | None) -> Any:
+    """Returns stages' results as templates see them, with `change` applied to these fields, or to every text."""
+
+    def field(name: str) -> Any:
+        inner = value[name]
+        if fields and name in fields and isinstance(inner, str):
+            return change(inner)
+        return inner if fields and name in ("outputs", "item") else with_texts_changed(inner, change, fields)
+
+    if isinstance(value, str):
+        return value if fields else change(value)
+    if isinstance(value, list):
+        return [with_texts_changed(inner, change, fields) for inner in value]
+    if isinstance(value, dict):
+        return {name: field(name) for name in value}
+    return Lazy({name: partial(field, name) for name in value}) if isinstance(value, Mapping) else value
 
 
 def results_of(run: Run, results: Mapping[str, Result]) -> dict[str, Lazy]:

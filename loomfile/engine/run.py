@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -18,7 +19,6 @@ from loomfile.model.result import Result
 from loomfile.model.secrets import SECRET_LENGTH, secrets_in
 from loomfile.model.status import Status
 from loomfile.model.work import Work
-from loomfile.reuse.keys import credentials_in
 from loomfile.reuse.recall import Memory
 from loomfile.reuse.selection import Selection
 from loomfile.spec.pipeline import Graph, Pipeline
@@ -118,8 +118,11 @@ class Run:
         self._secrets: set[str] = set()
         self.mask_secrets({**env, **file_env})
         # Text that is no part of any key. Not a short secret, such as a PIN, which also turns up by chance.
-        credentials = [name for name in credentials_in(env, self.secret_names) if len(env[name]) >= SECRET_LENGTH]
-        self.stand_ins = {str(self.line.folder): "LOOM_STATE"} | {env[name]: name for name in sorted(credentials)}
+        secrets = secrets_in(dict(sorted(env.items())), self.secret_names).items()
+        self.stand_ins = {str(self.line.folder): "LOOM_STATE"} | {v: n for v, n in secrets if len(v) >= SECRET_LENGTH}
+        self.environment = memory.environment
+        self.private_parts: dict[str, set[str]] = defaultdict(set)  # of each stage's key: those that hold a secret
+        self.untimed_ids: dict[str, str] = {}  # by envelope id
         self.open_slots = {self.journal.state.jobs[work]["slot"] for work in self.journal.state.open_jobs}
 
         self.forecasts: dict[str, Forecast] = {}
@@ -136,8 +139,18 @@ class Run:
         self.item_totals = Counter[str]()  # of each `for_each` in the file, which fans out once per item around it
         self._said: set[tuple[str, str | None]] = set()
 
+    @cached_property
+    def before_agents(self) -> set[str]:
+        """The stages whose results may reach an agent: those before one, and those in a group with one."""
+        agents = [path for path, node in self.pipeline.nodes.items() if node.kind == "agent"]
+        tops = {path.partition(".")[0] for path in agents}
+        return self.selection.before(agents) | {path for path in self.pipeline.nodes if path.partition(".")[0] in tops}
+
     def mask_secrets(self, env: Mapping[str, str]) -> None:
-        if new := secrets_in(env, self.secret_names).keys() - self._secrets:
+        self.mask_values(secrets_in(env, self.secret_names))
+
+    def mask_values(self, values: Iterable[str]) -> None:
+        if new := set(values) - self._secrets:
             self._secrets.update(new)
             if self.dry:
                 hide_secrets(new)

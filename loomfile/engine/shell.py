@@ -1,9 +1,10 @@
 """A shell stage: a bash script or an argv."""
 
 from loomfile.engine import checks
+from loomfile.engine.keying import want
 from loomfile.engine.retries import error_of, retry
 from loomfile.engine.visit import Visit
-from loomfile.engine.works import Spot, lacking, perform, recall, want
+from loomfile.engine.works import Spot, lacking, perform, recall
 from loomfile.model.errors import StageError
 from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status

@@ -158,6 +158,8 @@ def _close(run: Run, ending: dict[str, Any]) -> None:
         ending["result"] = left = workspace.checkout()
         current = [work for work in run.used.values() if work.id not in run.memory.unsettled]
         run.store.mark("left", current, left.to_json())
+        if replies := [work for work in current if work.kind == "agent"]:
+            run.store.mark("head", replies, workspace.repo.head())
     result: Files | None = ending.get("result")
     workspace.pins.add([*run.snapshots, *([result] if result else [])])
     if result:

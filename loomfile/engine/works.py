@@ -1,7 +1,8 @@
 """How a stage comes by its work: recall it if it stands, else perform it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.errors import StageError
 from loomfile.model.files import Change, Files
 from loomfile.model.status import Reason
-from loomfile.model.work import Work, WorkKind
-from loomfile.reuse import keys
+from loomfile.model.work import Work
+from loomfile.reuse import keys, version_1
 from loomfile.reuse.recall import Wanted
-from loomfile.reuse.selection import Mode, path_of
+from loomfile.reuse.scripts import words_in
+from loomfile.reuse.selection import Mode
 from loomfile.sites.base import Command, Order, Setup, Site, SiteLost
 from loomfile.state.mailbox import Mailbox
 
@@ -30,51 +32,10 @@ class Spot(NamedTuple):
     folder: Path
 
 
-def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Sequence[str] = ()) -> Wanted:
-    """What a work must match: `parts`, and all that any process of this stage depends on."""
-    run, own = visit.run, visit.settings
-    words = keys.words_in([*scripts, *(s.code for service in own.services.values() for s in service if s)])
-    files = run.workspace.current(visit.inputs.files, with_head="git" in words)
-    reads = None if kind == "verify" else own.reads
-    cache = visit.scope.cache if own.cache is None else own.cache
-    uncached = ""
-    if visit.always and not cache:
-        uncached = "it always runs"
-    elif cache is False:
-        uncached = "cache is off"
-    elif kind == "shell" and not cache and not visit.inputs.waited and reads is None:
-        uncached = "it has neither needs nor reads, so it runs in every new run"
-    inherited = keys.named_variables(words - visit.env.keys(), run.env)
-    if visit.demands:
-        inherited = placing.less_those_left_behind(run, visit.node.path, inherited)
-    every = {
-        **parts,
-        "env": keys.by_name_only(visit.env, run.secret_names),
-        "cwd": visit.cwd,
-        "services": {name: [script and script.identity for script in both] for name, both in own.services.items()},
-        "artifacts": own.artifacts,
-        "inherited": keys.by_name_only(inherited, run.secret_names),
-        "head": "git" in words and [files.head, files.staged],
-        "after": visit.always
-        and not cache
-        and [run.journal.state.setbacks, [result.works for result in visit.inputs.waited]],
-        "reads": run.in_place and reads is not None and [reads],
-        "named files": run.workspace.own_files_named(files, [*scripts, *(reads or ())]),
-        **{keys.NEED + path_of(need.stage): need.id for need in visit.inputs.needs},
-    }
-    if kind != "agent":  # an agent's reply outlasts these; its checks do not
-        every["setup"] = [script.identity for script in run.provisions.setup]
-        every["env_file"] = keys.by_name_only(run.env_files, run.secret_names)
-    if kind != "agent" or reads:
-        every["ignored files"] = run.workspace.ignored_digest(reads)
-    run.mask_secrets(visit.env)
-    key = keys.make_key(every, run.stand_ins)
-    return Wanted(kind, visit.name, visit.slot, key, files, reads, visit.mode, visit.tolerated, uncached)
-
-
 async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
     """A work, with the reason if it is stale; or the reason that there is none."""
     run = visit.run
+    _convert_old_keys(visit, wanted)
     if wanted.slot in run.jobs.adopted:
         await _take_over(visit, wanted)
     elif run.dry and wanted.slot in run.open_slots:
@@ -89,9 +50,28 @@ async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
         if run.memory.files_objection(run.store.works[work.id], wanted):
             run.memory.unsettled.add(work.id)
         run.say_once(f"its recorded result is used, though it is stale: {why}", visit.name)
+    elif work.kind == "shell" and (names := run.environment.changed_since(work.key.get("environment"))):
+        changed = keys.files_changed(names)
+        run.say_once(f"{changed} in the environment; this run's finished scripts stand (--restart runs them again)")
     for earlier in (*run.store.conversation(work)[:-1], work):
         visit.use(earlier)
     return work, why
+
+
+def _convert_old_keys(visit: Visit, wanted: Wanted) -> None:
+    """Gives today's key to the slot's works that are current by version 1's rules."""
+    run = visit.run
+    open_job = [run.jobs.adopted[wanted.slot].intent] if wanted.slot in run.jobs.adopted else []
+    if not (old := version_1.unconverted(run.store, [*run.store.in_slot(wanted.slot), *open_job])):
+        return
+    if wanted.kind != "agent":
+        # A script's environment was not recorded, so it runs again, unless that could cost a call or an approval.
+        is_costly = visit.inputs.borrowed or (wanted.kind == "shell" and visit.node.path in run.before_agents)
+        old = [work for work in old if is_costly or work.id in run.memory.of_this_run]
+    converted = version_1.convert(run.store, old, wanted.version_1_key(), wanted.key)
+    if wanted.kind == "shell" and not wanted.uncached and any(w.id not in run.memory.of_this_run for w in converted):
+        again = run.line.command(f"run --stage {shlex.quote(visit.name)}")
+        visit.say(f"an earlier loom did not record its environment, so it is taken to be today's; if not: {again}")
 
 
 async def _take_over(visit: Visit, wanted: Wanted) -> None:
@@ -112,7 +92,8 @@ def _keep(visit: Visit, work: Work, wanted: Wanted) -> Work:
     run.say_once("its reply is kept although files that it reads changed (--keep)", visit.name)
     if run.dry or run.in_place:
         return work
-    kept = work._replace(id=run.jobs.new_id(), key=run.memory.whole_key(wanted), logs=work.logs or work.id)
+    key = run.memory.whole_key(wanted)
+    kept = work._replace(id=run.jobs.new_id(), key=key, key_version=keys.VERSION, logs=work.logs or work.id)
     run.workspace.pins.add([kept.change.before, kept.change.after])
     run.store.add(kept)
     if closed := run.store.marked("closed", work):
@@ -149,6 +130,7 @@ async def perform(
         wanted.slot,
         run.memory.whole_key(wanted),
         so_far._replace(after=before) if so_far else Change.none(before),
+        key_version=keys.VERSION,
         place=str(site.root),
         site=site.where,
         artifacts=visit.settings.artifacts,
@@ -160,6 +142,8 @@ async def perform(
         raise SiteLost(f"its process on {site.host} never started")
     run.memory.made.add(work.id)
     visit.use(work)
+    if "refs" in work.key and (refs := run.workspace.repo.refs_digest()) != work.key["refs"]:
+        run.store.mark("refs", [work], refs)  # a tag that it made does not outdate it
     if work.site and work.reason is Reason.LOST and work.kind != "shell":
         raise SiteLost(f"its process on {site.host} was lost")
     return work
@@ -170,7 +154,7 @@ async def arrange(run: Run, site: Site, files: Files) -> Files:
     if not run.provisions.setup:
         return await site.arrange(files, None)
     if site.where:
-        named = keys.words_in(script.code for script in run.provisions.setup) - run.file_env.keys()
+        named = words_in(script.code for script in run.provisions.setup) - run.file_env.keys()
         placing.less_those_left_behind(run, "workspace.setup", keys.named_variables(named, run.env))
     setup = Setup(run.provisions.setup, run.provisions.setup_digest, placing.variables(run, site, run.file_env), run.id)
     return await site.arrange(files, site.here(setup))

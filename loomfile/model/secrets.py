@@ -15,21 +15,57 @@ from urllib.parse import quote
 
 from loomfile.model.digest import decode, encode
 
-SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIAL|(^|_)((API)?KEY|PASS)(_|$)", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"TOKEN(?!I[SZ])|SECRET(?!AR)|PASS(WORD|WD|PHRASE)|CREDENTIAL|(^|_)((API)?KEY|PASS)(_|$)", re.IGNORECASE
+)
 LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR)$|CREDENTIALS$", re.IGNORECASE)
+# A key may also name a thing, and then it says what the work is.
+IDENTIFIER_NAME = re.compile(
+    r"(^|_)(ISSUE|TICKET|STORY|TASK|BUG|EPIC|PROJECT|CACHE|SORT|PARTITION|OBJECT|FEATURE|FLAG|TRANSLATION)_KEY$",
+    re.IGNORECASE,
+)
+ISSUE_ID = re.compile(r"[A-Z][A-Z0-9]{1,15}-\d{1,7}")
+RANDOM_RUN = re.compile(r"[A-Za-z0-9+=]{20}")
+URL_LOGIN = re.compile(r"://([^\s/:@]*):([^\s/@]+)@")
 SECRET_LENGTH = 8
 PIECE = 16  # long secrets are also known piece by piece, since another program may cut one in the middle
 HIDDEN = b"***"
 
 
 def secrets_in(env: Mapping[str, str], named: Collection[str] = ()) -> dict[str, str]:
-    """Value to name."""
-    return {value: name for name, value in env.items() if value and (name in named or _looks_secret(name, value))}
+    """Value to name. This is the one rule of what a secret is, for masks and for keys."""
+    return {secret: name for name, value in env.items() if (secret := _secret_part(name, value, named))}
 
 
-def _looks_secret(name: str, value: str) -> bool:
-    is_location = value.startswith(("/", "~/", "./")) and LOCATION_NAME.search(name)
-    return len(value) >= SECRET_LENGTH and bool(SECRET_NAME.search(name)) and not is_location
+def without_secrets(env: Mapping[str, str], named: Collection[str] = ()) -> dict[str, str | None]:
+    """Returns the variables with None for each secret, and with the password taken out of each URL."""
+    public: dict[str, str | None] = {}
+    for name, value in env.items():
+        secret = _secret_part(name, value, named)
+        public[name] = (value.replace(secret, "") or None) if secret else value
+    return public
+
+
+def _secret_part(name: str, value: str, named: Collection[str]) -> str:
+    if name in named:
+        return value
+    if len(value) < SECRET_LENGTH:
+        return ""
+    if SECRET_NAME.search(name) and not _is_location(name, value) and not _is_identifier(name, value):
+        return value
+    login = URL_LOGIN.search(value)
+    is_real = login and len(login[2]) >= SECRET_LENGTH and login[2] not in (login[1], "password")
+    return login[2] if login and is_real else ""
+
+
+def _is_location(name: str, value: str) -> bool:
+    return value.startswith(("/", "~/", "./")) and bool(LOCATION_NAME.search(name))
+
+
+def _is_identifier(name: str, value: str) -> bool:
+    if SECRET_NAME.search(name.upper().removesuffix("KEY")):
+        return False
+    return bool(ISSUE_ID.fullmatch(value) or (IDENTIFIER_NAME.search(name) and not RANDOM_RUN.search(value)))
 
 
 class Fingerprint(NamedTuple):

@@ -1,5 +1,6 @@
 """The unit that loom pays for and reuses: one process, or one person's answer."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,10 @@ from loomfile.model.text import Text
 from loomfile.model.usage import Usage
 
 WorkKind = Literal["agent", "shell", "verify", "approval"]
+CANNOT_START = (126, 127)  # exit codes, as bash gives them
+# A CLI that stops at a limit that the stage gave it has not crashed.
+OWN_LIMIT = re.compile(r"\bmax(imum)?[\w -]{0,24}(turns|steps|budget)|error_max_|structured.output", re.IGNORECASE)
+KILLED = (*range(-64, 0), *range(129, 160))
 
 
 class Work(NamedTuple):
@@ -22,6 +27,7 @@ class Work(NamedTuple):
     key: Mapping[str, str]  # a digest for each thing that it depends on
     change: Change
 
+    key_version: int = 1  # of the rules by which the key was made
     place: str = ""  # the worktree that it ran in
     site: Sequence[str] = ()  # for a worktree on a cluster: what finds it again, starting with the address
     artifacts: Sequence[str] = ()  # globs
@@ -58,6 +64,15 @@ class Work(NamedTuple):
     @property
     def run(self) -> str:
         return self.id.partition("/")[0]
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether it exited for a reason that says nothing about the work: a crash, or a program that is missing."""
+        if self.reason is not Reason.EXIT:
+            return False
+        if self.kind == "agent":
+            return not OWN_LIMIT.search(self.error)
+        return self.exit_code in CANNOT_START or self.exit_code in KILLED
 
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = {

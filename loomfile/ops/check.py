@@ -1,9 +1,11 @@
 """`loom check`: does the lock file record a successful run of this pipeline, whose result is this checkout?"""
 
+from loomfile.ops.own_files import own_files
 from loomfile.ops.target import Target
 from loomfile.state.lockfile import read_lock
 from loomfile.workspace.in_place import InPlace
 from loomfile.workspace.repo import Repo
+from loomfile.workspace.scan import with_files
 
 
 def check(target: Target) -> str | None:
@@ -21,10 +23,14 @@ def check(target: Target) -> str | None:
     repo = Repo.open(line.pipeline.parent)
     if repo.git_dir is None:
         line.create()
-    workspace = InPlace(repo, line.folder, pipeline.own_files, writer=False)
-    content = workspace.content_digest(workspace.checkout().tree)
-    if content == lock.get("result"):
+    workspace = InPlace(repo, line.folder, own_files(pipeline), writer=False)
+    tree = workspace.checkout().tree
+    # A stage may have added files that git ignores, which a look at the checkout passes over.
+    written = {path for stage in lock.get("stages", {}).values() for path in stage.get("files", ())}
+    trees = {tree, with_files(repo, tree, written)}
+    digests = {digest(one) for one in trees for digest in (workspace.content_digest, workspace.version_1_digest)}
+    if lock.get("result") in digests:
         return None
-    if content == lock.get("base"):
+    if lock.get("base") in digests:
         return "the run's result has not been applied to this checkout"
     return f"the checkout is not the result of the run in {name}"

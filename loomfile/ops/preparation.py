@@ -8,7 +8,10 @@ from loomfile.model.errors import TemplateError, UsageError
 from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Status
 from loomfile.ops.opening import Options, choose_variables, decide
+from loomfile.ops.own_files import own_files
 from loomfile.process.runner import Keeper
+from loomfile.reuse import version_1
+from loomfile.reuse.environment import Environment
 from loomfile.reuse.recall import Memory
 from loomfile.reuse.selection import Mode, Selection
 from loomfile.spec.pipeline import Pipeline
@@ -16,10 +19,11 @@ from loomfile.spec.settings import file_env, run_limits, workspace_settings
 from loomfile.spec.variables import load_env_files
 from loomfile.state.journal import Journal, last_run
 from loomfile.state.line import Line
-from loomfile.state.log import Record
+from loomfile.state.log import Record, read_log
 from loomfile.state.masks import hide_secrets
 from loomfile.state.store import Store
 from loomfile.workspace.base import Workspace
+from loomfile.workspace.copies import secrets_in_files
 from loomfile.workspace.git import inherited_environment
 from loomfile.workspace.in_place import InPlace
 from loomfile.workspace.repo import Repo
@@ -72,7 +76,7 @@ class Preparation:
 
     def _workspace(self, *, writer: bool) -> Workspace:
         repo, wanted = Repo.open(self.line.pipeline.parent), self.provisions
-        own = [*self.pipeline.own_files, *filter(None, [self.options.rehearse])]
+        own = own_files(self.pipeline, self.options.rehearse)
         if wanted.mode == "worktree" and not repo.git_dir:
             raise UsageError("`workspace.mode` is worktree, and this is not a git repository", "Run `git init`.")
         if wanted.mode == "in-place" or not repo.git_dir:
@@ -81,7 +85,7 @@ class Preparation:
                 return InPlace(repo, self.line.folder, own, writer=writer)
             self.notes.append("rehearsed replies write files, so stages run in worktrees rather than in place")
         repo.require_merge_tree()
-        return Worktrees(repo, self.line.folder, own, wanted.copy, wanted.setup_digest)
+        return Worktrees(repo, self.line.folder, own, wanted.copy, wanted.setup_digest, writer=writer)
 
     def _note_idle_keys(self) -> None:
         keys = [f"workspace.{key}" for key in ("copy", "resolve") if getattr(self.provisions, key)]
@@ -96,7 +100,17 @@ class Preparation:
     def run(self, journal: Journal, store: Store, people: People, *, dry: bool) -> Run:
         options, state, opening = self.options, journal.state, self.opening
         force = options.force or self.rehearsal is not None or state.opening.get("force", False)
-        memory = Memory(store, self.workspace, state.id, force, opening.keep or state.opening.get("keep", False))
+        keep = opening.keep or state.opening.get("keep", False)
+        environment = Environment(self.line.environments, self.env, self.pipeline.secret_names, record=not dry)
+        memory = Memory(store, self.workspace, environment, state.id, state.used, force, keep)
+        last = self.last
+        if (
+            last
+            and "keys" not in last.sitting
+            and last.sitting["mode"] == "worktree"
+            and not last.ending.get("partial")
+        ):
+            version_1.keep_replies_current(store, read_log(self.line.journal(last.id)))
         memory.adopted.update(state.open_jobs)
         memory.made.update(state.open_jobs)
         if self.workspace.mode == "in-place":
@@ -108,7 +122,7 @@ class Preparation:
         if opening.continues and opening.continues.sitting["again"] == opening.continues.again == options.again:
             memory.fresh.update(state.recent if state.status in (Status.WAITING, Status.RUNNING) else ())
         people.carried = {ask["ask"]: ask for ask in state.open_asks.values()}
-        return Run(
+        run = Run(
             self.pipeline,
             Jobs(self.line, journal, store, self.workspace, self.keeper, Turns(options.jobs)),
             memory,
@@ -125,3 +139,7 @@ class Preparation:
             fail_fast=options.fail_fast,
             dry=dry,
         )
+        if isinstance(workspace := self.workspace, Worktrees):
+            run.mask_values(secrets_in_files(workspace.repo.root, workspace.copied, self.pipeline.secret_names))
+            workspace.ignored_digest(None)  # fixes the copies before any stage starts
+        return run

@@ -22,6 +22,7 @@ from loomfile.ops.opening import Options
 from loomfile.ops.plan import forecast
 from loomfile.ops.preparation import Preparation
 from loomfile.ops.target import Target
+from loomfile.reuse import keys
 from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
 from loomfile.sites.base import lack_of_ray
 from loomfile.spec.notify import answering_channels
@@ -74,7 +75,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
             digests = {"pipeline": pipeline.digest, "base": prepared.opening.base_digest}
-            write_lock(line, state, {**digests, "result": state.ending.get("digest")})
+            write_lock(line, state, {**digests, "result": state.ending.get("digest")}, run.private_parts)
         finished = Finished(line, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
         if len(line.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune
@@ -162,6 +163,7 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
         resumes=bool(run.memory.fresh) or None,
         disturbed=opening.disturbed or None,
         again=prepared.options.again,
+        keys=keys.VERSION,
         rehearsal=line.rehearsal,
         mode=workspace.mode,
         prefix=workspace.repo.prefix,

@@ -1,13 +1,14 @@
 """Finding recorded work that still stands. `plan` and `up` both decide here, so they cannot disagree."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loomfile.model.files import Files
 from loomfile.model.status import VERDICTS, Reason
 from loomfile.model.work import Work, WorkKind
+from loomfile.reuse.environment import Environment
 from loomfile.reuse.keys import Key, differences, files_changed
 from loomfile.reuse.selection import Mode
 from loomfile.state.store import Store
@@ -25,6 +26,9 @@ class Wanted(NamedTuple):
     tolerated: bool  # under allow_failure
     uncached: str = ""  # why only this run's own work counts
     fallbacks: Sequence[str] = ()
+    writes: tuple[str, ...] | None = None
+    minds_head: Callable[[], bool] = bool  # asked only once HEAD has moved, since it renders the prompt again
+    version_1_key: Callable[[], Key] = dict
 
 
 class Recalled(NamedTuple):
@@ -37,7 +41,9 @@ class Recalled(NamedTuple):
 class Memory:
     store: Store
     workspace: Workspace
+    environment: Environment
     run: str
+    of_this_run: set[str]  # the works that it has made or reused
     force: bool = False
     keep: bool = False
     made: set[str] = field(default_factory=set)  # by this engine, or taken over by it
@@ -57,7 +63,8 @@ class Memory:
                     return Recalled(laid, kept=lenient)
                 whys.append(why or self._why_unlaid(work, wanted))
         why = whys[0] if whys else "it has not run before"
-        return Recalled(self.last_success(wanted) if wanted.mode is Mode.RECORDED else None, why)
+        takes_stale = wanted.mode is Mode.RECORDED and wanted.kind != "verify"  # an old check says nothing of new files
+        return Recalled(self.last_success(wanted) if takes_stale else None, why)
 
     def whole_key(self, wanted: Wanted) -> Key:
         """With the files, which take longer to digest than to compare. In place, the `left` mark stands for them."""
@@ -96,25 +103,53 @@ class Memory:
             return wanted.uncached
         if self.store.marked("retired", work):
             return "it has run with other inputs since"
-        if changed := differences(work.key, wanted.key):
+        if changed := differences(self.store.key_of(work), wanted.key):
             return ", ".join(changed)
+        if work.id not in self.of_this_run and (why := self.surroundings_changed(work, wanted)):
+            return why
         if work.fallback and work.fallback not in wanted.fallbacks:
             return f"its reply is from {work.fallback}, which is no longer a fallback"
         same_upstream = work.change.before.history == wanted.files.history
         if same_upstream and (lenient or work.id in self.trusted):
             return ""
-        return self.files_objection(work, wanted)
+        return self.files_objection(work, wanted) or self._head_objection(work, wanted)
+
+    def surroundings_changed(self, work: Work, wanted: Wanted) -> str:
+        """Says how the environment, secrets, or branches and tags differ from those that a script ran with."""
+        then, now = self.store.key_of(work), wanted.key
+        if then.get("environment") != now.get("environment"):
+            names = self.environment.changed_since(then.get("environment"))
+            return f"{files_changed(names)} in the environment" if names else "its last environment is not known here"
+        if then.get("secrets") != now.get("secrets"):
+            return "a secret that it may use changed"
+        if now.get("refs") not in (then.get("refs"), self.store.marked("refs", work)):
+            return "a branch or tag changed, and it uses git"
+        return ""
+
+    def _then(self, work: Work) -> Files:
+        """The files on which the work was last known to be current."""
+        if left := self.store.marked("left", work):
+            return Files.from_json(left)
+        return work.change.after._replace(artifacts={}) if self.workspace.mode == "in-place" else work.change.before
+
+    def _head_objection(self, work: Work, wanted: Wanted) -> str:
+        then, now = self._then(work).head, wanted.files.head
+        if self.workspace.mode == "in-place":  # there stages move the user's HEAD, which does not outdate them
+            then = self.store.marked("head", work)
+            now = self.workspace.repo.head() if then and wanted.minds_head() else then
+        if then == now or not wanted.minds_head() or self.workspace.repo.same_commits(then, now):
+            return ""
+        return "HEAD changed, and its prompt speaks of git"
 
     def files_objection(self, work: Work, wanted: Wanted) -> str:
-        workspace, then, now = self.workspace, work.change.before, wanted.files
+        workspace, then, now = self.workspace, self._then(work), wanted.files
         in_place = workspace.mode == "in-place"
-        if in_place:
-            left = self.store.marked("left", work)
-            then = Files.from_json(left) if left else work.change.after._replace(artifacts={})
-            if gone := [path for path in work.change.artifacts if not os.path.lexists(workspace.repo.root / path)]:
-                return f"{gone[0]} is gone"
+        if in_place and (gone := [p for p in work.change.artifacts if not os.path.lexists(workspace.repo.root / p)]):
+            return f"{gone[0]} is gone"
         if (then.tree, then.artifacts) == (now.tree, now.artifacts):
             return ""
+        if overwritten := self._overwritten(work, wanted):
+            return files_changed(overwritten)
         # The digest also sees past a prompt file that has left the pipeline.
         if not in_place and work.key.get("files") == workspace.read_digest(now, wanted.reads):
             return ""
@@ -127,9 +162,18 @@ class Memory:
             if then.artifacts.get(path, ())[:2] != now.artifacts.get(path, ())[:2]
             and workspace.counts(path, wanted.reads)
         ]
-        if in_place and not changed:
-            changed = [path for path in workspace.changed(then.tree, now.tree) if path in work.change.paths]
         return files_changed(changed) if changed else ""
+
+    def _overwritten(self, work: Work, wanted: Wanted) -> list[str]:
+        """The files that it wrote, or names in `writes`, that are neither as it found them nor as it left them."""
+        workspace, then, after = self.workspace, self._then(work), work.change.after
+        if wanted.reads is None or not (work.change.paths or wanted.writes):
+            return []
+        if not (workspace.pins.holds(then) and workspace.pins.holds(after)):
+            return []
+        wrote, named = set(work.change.paths), workspace.globs(wanted.writes or ())
+        changed = [path for path in workspace.changed(then.tree, wanted.files.tree) if path in wrote or path in named]
+        return [path for path in changed if path in workspace.repo.differences(after.tree, wanted.files.tree)]
 
     def _spent(self, work: Work, wanted: Wanted) -> str:
         """A failure is still wanted while it has not been reported, or as a verdict that is tolerated."""
@@ -146,11 +190,11 @@ class Memory:
 
     def is_final(self, work: Work, reason: Reason, tolerated: bool) -> bool:
         """Whether a failure that was reported stands, rather than being tried again."""
-        return work.id in self.made or (tolerated and reason in VERDICTS)
+        return work.id in self.made or (tolerated and reason in VERDICTS and not work.is_outage)
 
     def _lay(self, work: Work, wanted: Wanted) -> Work | None:
         change = self.workspace.lay(work.change, wanted.files, wanted.stage)
-        return None if change is None else work._replace(change=change)
+        return None if change is None else work._replace(change=change, key=self.store.key_of(work))
 
     def _why_unlaid(self, work: Work, wanted: Wanted) -> str:
         before, after = work.change.before, work.change.after

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+from loomfile.model.secrets import secrets_in
 from loomfile.spec.document import merged
 from loomfile.spec.draft import Draft
 from loomfile.spec.places import Map, map_at
 from loomfile.spec.values import plain
 
 _PERSONAL = ("cli", "model", "fallback", "runs_on")
+_PERSONAL_SECTIONS = ("clis", "limits", "budget", "notify")
 _HOLDERS = ("defaults", "stages", "workspace", "resolve")
 
 
@@ -30,9 +32,12 @@ def _stages(drafts: Mapping[str, Draft]) -> dict[str, Any]:
     }
 
 
-def digest(documents: Sequence[Map], used: Iterable[Map], texts: Iterable[str]) -> str:
-    """Comments, layout and the machine's paths do not count; nor does an override's CLI, model or `runs_on`."""
-    shared = reduce(merged, map(_impersonal_file, documents[1:]), documents[0])
+def digest(documents: Sequence[Map], used: Iterable[Map], texts: Iterable[str], secrets: Collection[str]) -> str:
+    """Comments, layout and the machine's paths do not count; nor does an override's CLI, model, `runs_on`
+    or secrets.
+    """
+    overrides = (_impersonal(override, _PERSONAL_SECTIONS, secrets) for override in documents[1:])
+    shared = reduce(merged, overrides, documents[0])
     files = [plain(_without_extensions(each)) for each in (shared, *used)]
     return hashlib.sha256(json.dumps([files, list(texts)]).encode()).hexdigest()
 
@@ -41,18 +46,18 @@ def _without_extensions(written: Map) -> dict[str, Any]:
     return {key: value for key, value in written.items() if value is not None and not key.startswith("x-")}
 
 
-def _impersonal_file(override: Map) -> Map:
-    return _impersonal(override, ("clis", "limits", "budget", "notify"))
-
-
-def _impersonal(written: Map, dropped: Sequence[str]) -> Map:
+def _impersonal(written: Map, dropped: Sequence[str], secrets: Collection[str]) -> Map:
     """The map less the dropped keys, and less whatever held only personal choices."""
     result = map_at(written.place)
     for key, value in written.items():
         if key in dropped:
             continue
-        if isinstance(value, Map) and value and (not dropped or key in _HOLDERS):
-            value = _impersonal(value, () if dropped and key == "stages" else _PERSONAL)
+        if key == "env" and dropped and isinstance(value, Map):  # the digest is committed, and an override is not
+            value = map_at(value.place, {n: v for n, v in value.items() if not secrets_in({n: str(v)}, secrets)})
+            if not value:
+                continue
+        elif isinstance(value, Map) and value and (not dropped or key in _HOLDERS):
+            value = _impersonal(value, () if dropped and key == "stages" else _PERSONAL, secrets)
             if not value:
                 continue
         result[key] = value

@@ -59,12 +59,20 @@ def load(
     graph = build_graph(drafts, root)
     used = [source for source in loader.used.values() if source]
     texts = {path: text for source in (root, *used) for path, text in source.templates.files.items()}
+    nodes = all_nodes(graph)
+    prompt_files = frozenset(
+        node.source.templates.locate(name, node.source.templates.origin(node.written["prompt_file"]))
+        for node in nodes.values()
+        if (name := getattr(node.stage, "prompt_file", None)) and is_literal(name)
+    )
     return Pipeline(
         path=root.path,
         graph=graph,
-        nodes=all_nodes(graph),
+        nodes=nodes,
         own_files=frozenset({*paths, *(source.path for source in used), *texts}),
-        digest=digest(documents, [source.written for source in used], texts.values()),
+        prompt_files=prompt_files,
+        included_files=frozenset(texts) - prompt_files,
+        digest=digest(documents, [source.written for source in used], texts.values(), root.file.secrets),
         config=config(root.written, drafts),
     )
 

@@ -76,6 +76,8 @@ class Pipeline:
     graph: Graph
     nodes: Mapping[str, Node]  # at every depth, by path
     own_files: frozenset[Path]  # absolute: YAML, override, prompt and included files
+    prompt_files: frozenset[Path]  # those of them that `prompt_file` names
+    included_files: frozenset[Path]
     digest: str  # of the definition, less an override file's personal choices of CLI and model
     config: Mapping[str, Any]  # what `loom config` prints
 

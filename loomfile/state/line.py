@@ -31,6 +31,7 @@ class Line:
         self.runs = self.folder / "runs"
         self.results = self.folder / "results.jsonl"
         self.applied = self.folder / "applied.jsonl"
+        self.environments = self.folder / "environments"
         self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
         self.bell = self.folder / "bell"  # a FIFO that a live engine listens to
         self.job = lru_cache(maxsize=64)(self.runs.joinpath)  # a work's folder, by its id

@@ -1,11 +1,14 @@
 """`loom.lock`: what ran and on what, made to be committed. It holds no time, path, reply or secret."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from loomfile.model.errors import UsageError
+from loomfile.model.secrets import MASK
 from loomfile.state.envelope import dump_yaml
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
@@ -13,7 +16,9 @@ from loomfile.state.log import FORMAT, Record, check_format, write_whole
 
 HEADER = "# Written by loom. Commit it; `loom check` compares it with the checkout.\n"
 # These parts of a key differ between machines or commits, or could give a secret away.
-LOCAL_PARTS = frozenset({"head", "env_file", "inherited", "ignored files", "after"})
+LOCAL_PARTS = frozenset(
+    {"head", "refs", "environment", "secrets", "env_file", "inherited", "ignored files", "linked files", "after"}
+)
 
 
 def read_lock(path: Path) -> dict[str, Any] | None:
@@ -37,23 +42,35 @@ def refuse_newer_lock(path: Path) -> None:
         read_lock(path)
 
 
-def write_lock(line: Line, state: RunState, digests: dict[str, str | None]) -> None:
-    stages = {name: _entry(state.stages[name]) for name in state.names()}
+def write_lock(line: Line, state: RunState, digests: dict[str, str | None], private: Mapping[str, set[str]]) -> None:
+    """`private` has the parts of each stage's key that hold a secret, which could be guessed from their digests."""
+    secret_ids = {stage["id"] for stage in state.stages.values() if "id" in stage and _holds_secret(line, stage)}
+    stages = {name: _entry(state.stages[name], private.get(name, set()), secret_ids) for name in state.names()}
     status = "partial" if state.ending.get("partial") and state.status == "succeeded" else str(state.status)
     data = (HEADER + dump_yaml({"version": FORMAT, "status": status, **digests, "stages": stages})).encode()
     if not line.lock_file.exists() or line.lock_file.read_bytes() != data:
         write_whole(line.lock_file, data, drafts=line.folder)
 
 
-def _entry(stage: Record) -> dict[str, Any]:
+def _holds_secret(line: Line, stage: Record) -> bool:
+    if not MASK.fingerprints:
+        return False
+    texts = [stage.get("text", ""), stage.get("handoff", ""), json.dumps(stage.get("outputs"))]
+    return any(MASK.finds(line.blobs.chunks(text)) for at, text in enumerate(texts) if text and text not in texts[:at])
+
+
+def _entry(stage: Record, private: set[str], secret_ids: set[str]) -> dict[str, Any]:
+    key = {part: value for part, value in stage.get("key", {}).items() if part not in LOCAL_PARTS | private}
+    if not secret_ids.isdisjoint(stage.get("parents", ())):
+        key = {part: value for part, value in key.items() if not part.startswith("need:")}
     entry = {
         "status": str(stage["status"]),
         "reason": str(stage.get("reason", "")),
-        "key": {part: value for part, value in stage.get("key", {}).items() if part not in LOCAL_PARTS},
+        "key": key,
         "cli": stage.get("cli"),
         "cli_version": stage.get("version"),
-        "model": stage.get("model"),
-        "envelope": stage.get("id"),
+        "model": stage.get("model") and MASK(stage["model"]),
+        "envelope": None if stage.get("id") in secret_ids else stage.get("id"),
         "files": list(stage.get("change", {}).get("paths", ())),
         "answered_by": stage.get("by"),
     }

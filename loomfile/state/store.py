@@ -5,14 +5,18 @@ A work never changes once written. What is learnt about it later is appended as 
     closed   its verdict was reported, under the checks with this digest
     passed   it passed its checks
     retired  a later execution has overtaken its effects
-    left     in place: the files as they stood when it was last current
+    left     the files as they stood when it was last current, where those are not its own
+    head     in place: HEAD when it was last current
+    refs     a digest of the branches and tags as it left them
+    key      its key by today's rules, if it was recorded under earlier ones
+    applied  its changes reached the checkout or a branch
 
 The verdict of a group whose rounds ran out is kept here too, since the next `loom up` grants more.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,6 +69,9 @@ class Store:
         # A lost shell record costs a rerun; a lost reply costs money, and a lost answer someone's time.
         self._append({"work": work.to_json()}, sync=work.kind in ("agent", "approval"))
         self._index(work)
+
+    def key_of(self, work: Work) -> Mapping[str, str]:
+        return self.marked("key", work) or work.key
 
     def marked(self, mark: str, work: Work) -> Any:
         return self._marks[mark].get(work.id)

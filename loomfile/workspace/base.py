@@ -4,15 +4,18 @@ import hashlib
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
+from stat import S_ISREG
+from typing import NamedTuple, Protocol
 
 from loomfile.model.digest import digest, digest_bytes, encode
 from loomfile.model.files import Change, Files, from_folder
 from loomfile.workspace.globs import Globs, globs
 from loomfile.workspace.pins import Pins
+from loomfile.workspace.reads import ReadSet
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import is_looms_own
 
@@ -50,15 +53,27 @@ class Place(Protocol):
     def release(self) -> None: ...
 
 
+class OwnFiles(NamedTuple):
+    """The files that a pipeline is made of."""
+
+    every: Collection[Path] = ()
+    prompts: Collection[Path] = ()  # those that `prompt_file` names
+    included: Collection[Path] = ()  # by a template; these are as a rule the project's files too
+
+
+NO_FILES = OwnFiles()
+
+
 class Workspace(ABC):
     mode: str
 
-    def __init__(self, repo: Repo, state: Path, own_files: Iterable[Path] = ()) -> None:
+    def __init__(self, repo: Repo, state: Path, own_files: OwnFiles = NO_FILES) -> None:
         self.repo = repo
         self.state = state
         self.pins = Pins(repo, state)
-        resolved = {form for path in own_files for form in (path.resolve(), path.parent.resolve() / path.name)}
-        self.own = {str(path.relative_to(repo.root)) for path in resolved if path.is_relative_to(repo.root)}
+        self.own, self._prompts, included = (_within(repo.root, paths) for paths in own_files)
+        self._uncounted = self.own - included
+        self._read_set = lru_cache(maxsize=16)(lambda tree, reads: ReadSet(self.globs(reads), repo.indirections(tree)))
         self._digests: dict[tuple[str, Sequence[str] | None], str] = {}
 
     @abstractmethod
@@ -106,31 +121,48 @@ class Workspace(ABC):
         return from_folder(path, self.repo.prefix)
 
     def counts(self, path: str, reads: Sequence[str] | None = None) -> bool:
-        """The pipeline's own files count through the definitions that they hold."""
-        return path not in self.own and not is_looms_own(path) and (reads is None or path in self.globs(reads))
+        """Whether the path counts in a key. Pipeline and prompt files count through the definitions that they hold."""
+        return path not in self._uncounted and not is_looms_own(path) and (reads is None or path in self.globs(reads))
 
     def own_files_named(self, files: Files, texts: Sequence[str]) -> dict[str, str | None]:
         """A prompt file may be part of the project too; it is then read like any file by a stage that names it."""
         named = [path for path in self.own if any(self.from_folder(path) in text for text in texts)]
         return {path: self.repo.listing(files.tree).get(path) for path in named}
 
+    def prompt_files_in(self, files: Files, reads: tuple[str, ...] | None) -> dict[str, str | None]:
+        read = [path for path in self._prompts if reads is None or path in self.globs(reads)]
+        return {path: self.repo.listing(files.tree).get(path) for path in read}
+
+    def outside_links_digest(self, files: Files, reads: tuple[str, ...]) -> str:
+        """Of the files that it reads through links and that no snapshot holds: ignored ones, and those elsewhere."""
+        read, listing = self._read_set(files.tree, reads), self.repo.listing(files.tree)
+        links = [link for link, target in read.targets.items() if target not in listing and link in self.globs(reads)]
+        return digest_files(self.repo.root, sorted(links))
+
     def content_digest(self, tree: str, reads: tuple[str, ...] | None = None) -> str:
         if (tree, reads) not in self._digests:
             listing = self.repo.listing(tree) if reads != () else {}
-            if reads is None:  # as `counts` has it, without a call for each file
-                paths = sorted([p for p in listing if p not in self.own and not ("loom" in p and is_looms_own(p))])
-            else:
-                paths = sorted(path for path in listing if self.counts(path, reads))
-            self._digests[tree, reads] = digest_bytes(encode("\0".join([*paths, *map(listing.__getitem__, paths)])))
+            paths: Iterable[str] = listing
+            if reads:
+                paths = filter(self._read_set(tree, reads).__contains__, listing)
+            self._digests[tree, reads] = _digest_entries(listing, paths, self._uncounted)
         return self._digests[tree, reads]
+
+    def version_1_digest(self, tree: str) -> str:
+        """As in a lock file from before included files counted."""
+        return _digest_entries(self.repo.listing(tree), self.repo.listing(tree), self.own)
 
     def read_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
         content = self.content_digest(files.tree, reads)
         artifacts = {path: entry[:2] for path, entry in files.artifacts.items() if self.counts(path, reads)}
         return digest(content, artifacts) if artifacts else content
 
-    def changed(self, old: str, new: str, reads: Sequence[str] | None = None) -> list[str]:
-        return [path for path in self.repo.differences(old, new) if self.counts(path, reads)]
+    def changed(self, old: str, new: str, reads: tuple[str, ...] | None = None) -> list[str]:
+        paths = [path for path in self.repo.differences(old, new) if self.counts(path)]
+        if reads is None or not paths:
+            return paths
+        before, after = self._read_set(old, reads), self._read_set(new, reads)
+        return [path for path in paths if path in before or path in after]
 
     def reads_nothing(self, files: Files, reads: tuple[str, ...]) -> bool:
         return self.read_digest(files, reads) == digest_bytes(b"") and not self.ignored_digest(reads)
@@ -141,14 +173,30 @@ class Workspace(ABC):
         return digest(sorted(entry for entry in locks if not is_looms_own(entry[0])))
 
 
-def digest_files(root: Path, paths: Sequence[str]) -> str:
-    """By content, or by size and time where there are too many to read on every run."""
+def _within(root: Path, paths: Iterable[Path]) -> set[str]:
+    """Those under the root, from there. A link stands for itself and for its target."""
+    resolved = {form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)}
+    return {str(path.relative_to(root)) for path in resolved if path.is_relative_to(root)}
+
+
+def _digest_entries(listing: dict[str, str], paths: Iterable[str], left_out: set[str]) -> str:
+    # As `counts` has it, without a call for each file.
+    counted = sorted([p for p in paths if p not in left_out and not ("loom" in p and is_looms_own(p))])
+    return digest_bytes(encode("\0".join([*counted, *map(listing.__getitem__, counted)])))
+
+
+def digest_files(root: Path, paths: Sequence[str], links_from: Path | None = None) -> str:
+    """By content, or by size and time where there are too many to read on every run.
+
+    If `root` holds copies, `links_from` is the folder of the originals, from which links among them are followed.
+    """
     entries: list[object] = []
     for path in paths:
+        file = links_from / path if links_from and (root / path).is_symlink() else root / path
         with suppress(OSError):
-            stat = (root / path).stat()
+            stat = file.stat()
             if len(paths) > 1000 or stat.st_size > 16 << 20:
                 entries.append((path, stat.st_size, stat.st_mtime_ns))
-            else:
-                entries.append((path, hashlib.sha256((root / path).read_bytes()).hexdigest()))
+            elif S_ISREG(stat.st_mode):
+                entries.append((path, hashlib.sha256(file.read_bytes()).hexdigest()))
     return digest(entries) if entries else ""

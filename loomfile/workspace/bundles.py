@@ -53,11 +53,7 @@ def in_batches(repo: Repo, objects: Iterable[str]) -> list[dict[str, int]]:
 
 def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
     for batch in in_batches(repo, objects):
-        data, at = repo.git.output("cat-file", "--batch", stdin=lines(batch)), 0
-        for name, length in batch.items():
-            at = data.index(b"\n", at) + 1
-            yield name, data[at : at + length]
-            at += length + 1
+        yield from zip(batch, repo.contents(batch), strict=True)
 
 
 def pack(repo: Repo, objects: Iterable[str]) -> bytes:

@@ -3,7 +3,8 @@
 import posixpath
 import warnings
 from collections.abc import Sequence
-from functools import lru_cache
+from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
 
 from loomfile.model.errors import TemplateError
 
@@ -17,6 +18,7 @@ class Globs:
             self.patterns.insert(0, "*")
         # A listed file may have brackets in its name, such as app/[id]/page.tsx.
         self._exact = {posixpath.normpath(prefix + pattern) for pattern in patterns}
+        self._written = (patterns, prefix)
         self._spec = None
         if self.patterns:
             from pathspec import PathSpec
@@ -30,6 +32,19 @@ class Globs:
     def __contains__(self, path: str) -> bool:
         return self._spec is not None and (path in self._exact or self._spec.match_file(path))
 
+    def reaches(self, folder: str) -> bool:
+        """Whether a pattern could match something inside the folder."""
+        return any(_reaches(pattern, folder) for pattern in self.patterns if not pattern.startswith("!"))
+
+    def singles_out(self, path: str) -> bool:
+        """Whether it matches by more than a pattern for everything, such as `**`."""
+        return path in self and path in self._specific
+
+    @cached_property
+    def _specific(self) -> "Globs":
+        written, prefix = self._written
+        return Globs([pattern for pattern in written if pattern.strip("*./") and not pattern.startswith("!")], prefix)
+
     def as_excludes(self) -> list[str]:
         """Options that make `git ls-files --ignored` list at least what matches."""
         return [f"--exclude={pattern}" for pattern in self.patterns if not pattern.startswith("!")]
@@ -38,6 +53,15 @@ class Globs:
 @lru_cache(maxsize=256)
 def globs(patterns: tuple[str, ...], prefix: str) -> Globs:
     return Globs(patterns, prefix)
+
+
+def _reaches(pattern: str, folder: str) -> bool:
+    for step, name in zip(pattern.strip("/").split("/"), folder.split("/"), strict=False):
+        if step == "**":
+            return True
+        if not fnmatchcase(name, step) and name != step.replace("\\", ""):
+            return False
+    return True
 
 
 def _from_top(pattern: str, prefix: str) -> str:

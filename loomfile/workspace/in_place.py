@@ -9,7 +9,7 @@ from pathlib import Path
 
 from loomfile.model.digest import digest
 from loomfile.model.files import Change, Files
-from loomfile.workspace.base import Say, Workspace, digest_files
+from loomfile.workspace.base import NO_FILES, OwnFiles, Say, Workspace, digest_files
 from loomfile.workspace.git import Git
 from loomfile.workspace.globs import Globs
 from loomfile.workspace.repo import Repo, extend
@@ -25,7 +25,7 @@ class InPlace(Workspace):
     mode = "in-place"
     hold: tuple[int, ...] = ()
 
-    def __init__(self, repo: Repo, state: Path, own_files: Iterable[Path] = (), *, writer: bool = True) -> None:
+    def __init__(self, repo: Repo, state: Path, own_files: OwnFiles = NO_FILES, *, writer: bool = True) -> None:
         super().__init__(repo, state, own_files)
         self.root = repo.root
         self._writer = writer
@@ -54,7 +54,7 @@ class InPlace(Workspace):
         return self._seen
 
     def current(self, files: Files, *, with_head: bool = False) -> Files:
-        head = self.repo.git.optional("rev-parse", "--quiet", "--verify", "HEAD") if with_head else None
+        head = self.repo.head() if with_head else None
         return self.checkout()._replace(history=files.history, head=head)
 
     def lay(self, change: Change, files: Files, label: str) -> Change:

@@ -23,7 +23,7 @@ SNAPSHOT_AUTHOR = {
 # Outside git there is often no .gitignore to name these.
 SHADOW_EXCLUDES = "__pycache__/\nnode_modules/\n.venv/\n.DS_Store\n"
 SHADOW = ".loom/files.git"
-SUBMODULE, FOLDER = "160000", "040000"
+SUBMODULE, FOLDER, LINK = "160000", "040000", "120000"
 
 
 class Merge(NamedTuple):
@@ -35,6 +35,13 @@ class Merge(NamedTuple):
 class Comparison(NamedTuple):
     files: dict[str, str]  # path to its new "MODE ID STATUS"
     folders: set[str]  # those that only one of the two trees has
+
+
+class Indirections(NamedTuple):
+    """The entries of a tree whose content is elsewhere."""
+
+    links: Mapping[str, str]  # to their targets, as written
+    submodules: frozenset[str]
 
 
 class Repo:
@@ -52,6 +59,8 @@ class Repo:
         self._no_index = git.with_env(GIT_INDEX_FILE=str(common_dir / "loom-no-index"))
         self.listing = lru_cache(maxsize=4)(self._listing)
         self.folders = lru_cache(maxsize=4)(self._folders)
+        self.indirections = lru_cache(maxsize=4)(self._indirections)
+        self._link_targets: dict[str, str] = {}  # by blob
         self._compared = lru_cache(maxsize=64)(self._compare)
 
     @classmethod
@@ -99,6 +108,23 @@ class Repo:
         crlf = self.git.optional("config", "--type=bool", "core.autocrlf") == "true"
         return ("-c", "core.fileMode=true", *(("-c", "core.autocrlf=input") if crlf else ()))
 
+    def head(self) -> str | None:
+        return self.git.optional("rev-parse", "--quiet", "--verify", "HEAD") if self.git_dir else None
+
+    def refs_digest(self) -> str:
+        """Of the branches and tags, those of remotes included."""
+        refs = ("refs/heads", "refs/tags", "refs/remotes")
+        return digest(self.git("for-each-ref", "--format=%(objectname) %(refname) %(HEAD)", *refs))
+
+    def same_commits(self, one: str | None, other: str | None) -> bool:
+        """Whether two histories differ only in their dates, as when a script has made its commit again."""
+        if not (one and other):
+            return False
+        logs = [
+            self.git.optional("log", "--format=%T %an %B", f"{a}..{b}", "--") for a, b in ((one, other), (other, one))
+        ]
+        return logs[0] is not None and logs[0] == logs[1]
+
     def touched(self, old: str | None, new: str) -> set[str]:
         """The paths that any of the commits from one to the other changes."""
         options = ("-z", "-m", "--root", "--format=", "--name-only", "--no-renames")
@@ -123,6 +149,23 @@ class Repo:
             listing = {path: entry for entry, _, path in entries}
         self._listed = (tree, listing)
         return listing
+
+    def _indirections(self, tree: str) -> Indirections:
+        entries = {path: entry for path, entry in self.listing(tree).items() if entry.startswith((LINK, SUBMODULE))}
+        blobs = {path: entry.split()[2] for path, entry in entries.items() if entry.startswith(LINK)}
+        if unread := list(set(blobs.values()) - self._link_targets.keys()):
+            self._link_targets.update(zip(unread, map(os.fsdecode, self.contents(unread)), strict=True))
+        links = {path: self._link_targets[blob] for path, blob in blobs.items()}
+        return Indirections(links, frozenset(entries.keys() - blobs.keys()))
+
+    def contents(self, blobs: Iterable[str]) -> Iterator[bytes]:
+        """Reads them with one git call, so they have to fit in memory together."""
+        data, at = self.git.output("cat-file", "--batch=%(objectsize)", stdin="\n".join(blobs).encode()), 0
+        while at < len(data):
+            start = data.index(b"\n", at) + 1
+            end = start + int(data[at:start])
+            yield data[start:end]
+            at = end + 1
 
     def _folders(self, tree: str) -> list[str]:
         """Submodules aside. Patched like the listing."""

@@ -156,12 +156,19 @@ def _refuse_bulk(root: Path, paths: list[str]) -> None:
         )
 
 
-def snapshot_checkout(repo: Repo) -> Files:
-    """HEAD, the index, and the files on disk, untracked ones included."""
-    head = repo.git.optional("rev-parse", "--quiet", "--verify", "HEAD") if repo.git_dir else None
+def with_files(repo: Repo, tree: str, paths: Collection[str]) -> str:
+    """Returns the tree with those of these files that it lacks and the checkout has, ignored though they are."""
+    absent = [path for path in paths if path not in repo.listing(tree) and ".." not in path.split("/")]
+    present = [path for path in absent if not is_gone(repo.root, path) and not is_folder(repo.root, path)]
+    return repo.edit_tree(tree, repo.read_artifacts(repo.git, present, {})) if present else tree
+
+
+def snapshot_checkout(repo: Repo, ignored: Collection[str] = ()) -> Files:
+    """HEAD, the index, and the files on disk: untracked ones too, and these ignored ones."""
+    head = repo.head()
     with index_copy(repo) as git:
         staged = git.optional("write-tree")  # there is none in the middle of a conflict
-        tree = scan(git)
+        tree = with_files(repo, scan(git), ignored)
     return Files(tree, repo.commit(tree, "checkout"), head, staged)
 
 

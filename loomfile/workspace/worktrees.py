@@ -5,16 +5,14 @@ from functools import cached_property
 from pathlib import Path
 
 from loomfile.model.files import Change, Files
-from loomfile.workspace import submodules
-from loomfile.workspace.base import Workspace, digest_files
+from loomfile.workspace import copies, submodules
+from loomfile.workspace.base import NO_FILES, OwnFiles, Workspace, digest_files
+from loomfile.workspace.by_products import is_cache
 from loomfile.workspace.pool import Pool
 from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo, extend
 from loomfile.workspace.scan import ignored_paths, is_among, is_looms_own, snapshot_checkout, untracked_matching
 from loomfile.workspace.worktree import Worktree
-
-# Tools make these again for themselves, so a stage that lacks one has not failed for it.
-CACHES = ("__pycache__/", "_cache/", ".cache/", ".idea/", ".vscode/", ".hypothesis/", ".egg-info/")
 
 
 class Worktrees(Workspace):
@@ -24,13 +22,16 @@ class Worktrees(Workspace):
         self,
         repo: Repo,
         state: Path,
-        own_files: Iterable[Path] = (),
+        own_files: OwnFiles = NO_FILES,
         copy: tuple[str, ...] = (),
         setup: str = "",
+        *,
+        writer: bool = True,
     ) -> None:
         super().__init__(repo, state, own_files)
         self.pool = Pool(repo)
         self._copy = copy
+        self._writer = writer
         self._setup = setup  # a digest of the scripts
         self._ignored: dict[tuple[str, ...] | None, str] = {}
         self.base_tree = ""  # files beyond this were made by stages
@@ -40,6 +41,14 @@ class Worktrees(Workspace):
         wanted = self.globs(self._copy)
         found = untracked_matching(self.repo.git, wanted.as_excludes())
         return [path for path in found if path in wanted and path not in self.repo.listing(self.base_tree)]
+
+    @cached_property
+    def copy_source(self) -> Path:
+        """Where the copied files are read from, for keys and worktrees alike."""
+        if not self._writer:
+            return self.repo.root
+        copies.freeze(self.repo.root, self.copied, self.state / "copied")
+        return self.state / "copied"
 
     def checkout(self) -> Files:
         return snapshot_checkout(self.repo)
@@ -102,16 +111,16 @@ class Worktrees(Workspace):
     def resume(self, root: str) -> Worktree:
         return self.pool.resume(root)
 
-    @cached_property
+    @property
     def provisions(self) -> Provisions:
-        return Provisions(self.base_tree, self.copied, self.ignored_digest(None), self._setup, self.repo.root)
+        return Provisions(self.base_tree, self.copied, self.ignored_digest(None), self._setup, self.copy_source)
 
     def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
         if not self._copy:
             return ""
         if reads not in self._ignored:
             paths = [path for path in self.copied if self.counts(path, reads)]
-            self._ignored[reads] = digest_files(self.repo.root, paths)
+            self._ignored[reads] = digest_files(self.copy_source, paths, links_from=self.repo.root)
         return self._ignored[reads]
 
     def release_claims(self, keep: Iterable[Path] = ()) -> None:
@@ -122,7 +131,7 @@ class Worktrees(Workspace):
         return [
             folder
             for folder in self._ignored_folders
-            if not folder.endswith(CACHES) and not any(path.startswith(folder) for path in provided)
+            if not is_cache(folder) and not any(path.startswith(folder) for path in provided)
         ]
 
     @cached_property

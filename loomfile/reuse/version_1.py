@@ -1,0 +1,64 @@
+"""Work that was recorded under version 1 of the keys stays current, so that an upgrade calls no agent.
+
+A key cannot be converted, since it holds only digests. So today's inputs are digested by the old rules too, and a work
+that matches those is marked with today's key.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from loomfile.model.secrets import SECRET_LENGTH
+from loomfile.model.work import Work
+from loomfile.reuse.keys import Key, differences, make_key
+from loomfile.state.log import Record
+from loomfile.state.store import Store
+
+_CREDENTIAL = re.compile(
+    r"(TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIALS?|(API_?|ACCESS_|AUTH_|PRIVATE_|SIGNING_)KEY)(_|$)", re.IGNORECASE
+)
+_ENVIRONMENTS = ("env", "inherited", "env_file")
+
+
+def key_of(parts: Mapping[str, object], env: Mapping[str, str], declared: Collection[str], state: str) -> Key:
+    """Returns the key as version 1 made it. The variables in `parts` have their values, secrets too."""
+
+    def credentials(variables: Mapping[str, str]) -> list[str]:
+        return sorted(
+            name
+            for name, value in variables.items()
+            if name in declared or (len(value) >= SECRET_LENGTH and _CREDENTIAL.search(name))
+        )
+
+    by_name = {
+        part: {**variables, **dict.fromkeys(credentials(variables))}
+        for part, variables in parts.items()
+        if part in _ENVIRONMENTS and isinstance(variables, Mapping)
+    }
+    stand_ins = {state: "LOOM_STATE"} | {
+        env[name]: name for name in credentials(env) if len(env[name]) >= SECRET_LENGTH
+    }
+    return make_key({**parts, **by_name}, stand_ins)
+
+
+def unconverted(store: Store, works: Iterable[Work]) -> list[Work]:
+    return [work for work in works if work.key_version == 1 and not store.marked("key", work)]
+
+
+def convert(store: Store, works: Iterable[Work], old: Key, new: Key) -> list[Work]:
+    """Marks those works that have the old key with the new one, and returns them."""
+    matching = [work for work in works if not differences(work.key, old)]
+    for work in matching:
+        files = {"files": work.key["files"]} if "files" in work.key else {}
+        store.mark("key", [work], {**new, **files})
+    return matching
+
+
+def keep_replies_current(store: Store, events: Iterable[Record]) -> None:
+    """Marks the replies that a run under version 1 reused as current on that run's files.
+
+    More files count now, and one that changed before the upgrade would otherwise outdate them.
+    """
+    for event in events:
+        if event["event"] == "result" and event.get("reused") and event.get("cli"):
+            works = [store.works[work] for work in event.get("works", ()) if work in store.works]
+            store.mark("left", (work for work in works if work.kind == "agent"), event["change"]["before"])

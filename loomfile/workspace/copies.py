@@ -1,0 +1,75 @@
+"""The ignored files that `workspace.copy` brings: one fixed copy for a command, and the secrets in them."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import StringIO
+from pathlib import Path
+
+from loomfile.model.secrets import secrets_in
+from loomfile.workspace.by_products import is_by_product
+
+LARGEST_SETTINGS_FILE = 1 << 20
+# `name = value`, `"name": "value"` and the like, as in JSON, YAML, TOML, INI and .npmrc.
+_SETTING = re.compile(
+    r"""(?<![\w-])([\w-]{1,100})["']?[ \t]*[:=][ \t]*(?=("(?:[^"\\\n]|\\.)*")|'([^'\n]*)'|([^\s"'(),;]+)(?!\S))"""
+)
+_NETRC = re.compile(r"\bpassword[ \t]+(\S+)")
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----([\w\s+/=:,]*)-")
+
+
+def freeze(checkout: Path, paths: Sequence[str], folder: Path) -> None:
+    """Makes `folder` hold these files as they are now, so that an edit during the run changes no key and no copy."""
+    wanted = set(paths)
+    for parent, folders, files in os.walk(folder, topdown=False):
+        for path in (Path(parent, name) for name in (*files, *folders)):
+            if path.is_dir() and not path.is_symlink():
+                with suppress(OSError):  # it is not empty
+                    path.rmdir()
+            elif str(path.relative_to(folder)) not in wanted:
+                path.unlink()
+    for path in paths:
+        with suppress(FileNotFoundError):  # the user has just deleted it
+            if not _is_copy(folder / path, checkout / path):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).unlink(missing_ok=True)
+                shutil.copy2(checkout / path, folder / path, follow_symlinks=False)
+
+
+def _is_copy(copy: Path, original: Path) -> bool:
+    if not os.path.lexists(copy):
+        return False
+    ours, theirs = copy.lstat(), original.lstat()
+    same = (ours.st_size, ours.st_mtime_ns, ours.st_mode) == (theirs.st_size, theirs.st_mtime_ns, theirs.st_mode)
+    return same and ours.st_ctime_ns > theirs.st_ctime_ns
+
+
+def secrets_in_files(root: Path, paths: Sequence[str], declared: set[str]) -> set[str]:
+    """Returns the values that would be secrets in a variable of the same name. Dependencies' code is passed over."""
+    found: set[str] = set()
+    for path in paths:
+        with suppress(OSError):
+            if not is_by_product(path) and (root / path).stat().st_size <= LARGEST_SETTINGS_FILE:
+                text = (root / path).read_text("utf-8-sig", errors="replace")
+                for name, value in _settings(Path(path).name, text):
+                    found.update(secrets_in({name: value}, declared))
+    return found
+
+
+def _settings(file: str, text: str) -> Iterator[tuple[str, str]]:
+    if "env" in file.split(".") or file.startswith(".env"):
+        from dotenv import dotenv_values
+
+        yield from ((name, value) for name, value in dotenv_values(stream=StringIO(text)).items() if value)
+    elif re.search(r"(?i)token|secret|password|key", file) and len(text.split()) == 1:  # a file that is one value
+        yield "SECRET", text.strip()
+    if file.endswith("netrc"):
+        yield from (("PASSWORD", value) for value in _NETRC.findall(text))
+    yield from (("PRIVATE_KEY", body.strip()) for body in _PRIVATE_KEY.findall(text))
+    for name, quoted, single_quoted, bare in _SETTING.findall(text):
+        with suppress(ValueError):
+            value = json.loads(quoted) if quoted else single_quoted or bare
+            yield re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name), value
