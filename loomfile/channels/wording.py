@@ -14,6 +14,7 @@ from loomfile.state.answers import Answer
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.views.words import committed_warning
 from loomfile.workspace.repo import Repo
 
 MOST_LISTED = 10
@@ -82,7 +83,7 @@ class Wording:
 
     def _read(self, ask: Record) -> list[str]:
         handoffs = _some([self._handoff(each) for each in ask.get("handoffs", ())], "handoffs")
-        return [_question(ask), *handoffs, self._changes(ask) if "files" in ask else ""]
+        return [_question(ask), committed_warning(ask), *handoffs, self._changes(ask) if "files" in ask else ""]
 
     def _handoff(self, handoff: Record) -> str:
         try:

@@ -17,21 +17,20 @@ if TYPE_CHECKING:
 @command("diff")
 @click.argument("stage", required=False)
 @click.option("--stat", is_flag=True, help="Only the files and their counts of lines.")
+@click.option("--from-base", is_flag=True, help="All that the run changed, whatever the checkout holds now.")
 @reading_options
-def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
-    """Print the run's file changes, or one stage's, as a patch."""
+def diff(target: Target, stage: str | None, stat: bool, from_base: bool, as_json: bool) -> None:
+    """Print what `loom apply` would change, or what one stage changed."""
     from loomfile.model.secrets import MASK
+    from loomfile.ops.diff import diff as compare
     from loomfile.ops.inspect import relative
-    from loomfile.ops.results import trees_to_compare
     from loomfile.views.console import emit, emit_json, say
-    from loomfile.workspace.repo import Repo
 
     line, state = read(target)
-    trees = trees_to_compare(line, state, stage)
-    repo = Repo.holding(line.pipeline.parent, *trees)
+    repo, trees, notes = compare(line, state, stage, from_base=from_base)
     patch = repo.diff(*trees, *(("--stat",) if stat else ()))
-    if stage is None and state.status != "succeeded":
-        say(f"loom: the run has not succeeded ({state.status}); these are its changes so far")
+    for note in notes:
+        say(f"loom: {note}")
     if MASK.spans(patch):
         say(f"loom: a secret is masked in this patch, so it is not exact; `{line.command('apply')}` is")
     if as_json:
@@ -47,25 +46,33 @@ def diff(target: Target, stage: str | None, stat: bool, as_json: bool) -> None:
 @click.option(
     "--unfinished",
     is_flag=True,
-    help="Take the successful stages' changes from a run that has not succeeded.",
+    help="Take the successful stages' and items' changes from a run that has not succeeded.",
 )
+@click.option("--force", is_flag=True, help="Apply it even if it takes away work of yours.")
+@click.option("--undo", is_flag=True, help="Take the last apply back.")
 @reading_options
-def apply(target: Target, branch: str | None, unfinished: bool, as_json: bool) -> None:
+def apply(target: Target, branch: str | None, unfinished: bool, force: bool, undo: bool, as_json: bool) -> None:
     """Merge the run's result into the checkout, wholly or not at all."""
-    from loomfile.ops import results
+    from loomfile.ops import apply as applying
     from loomfile.views import closing
     from loomfile.views.console import emit_json, say
 
     line = target.line_to_read()
+    if undo:
+        if branch is not None or unfinished or force:
+            raise UsageError("--undo takes the last apply back, so it goes with no --branch, --unfinished or --force")
+        applied, paths = applying.undo(line, target.run, say)
+        if as_json:
+            return emit_json({"run": applied.run, "files": paths, "branch": applied.branch or None})
+        return closing.undone(applied, paths)
     if line.rehearsal and not target.rehearsal:
         raise UsageError(
             "there is only a rehearsal, whose changes were scripted", "To apply them anyway, add --rehearsal."
         )
-    paths = results.apply(line, target.run, branch=branch, unfinished=unfinished, say=say)
+    paths = applying.apply(line, target.run, branch=branch, unfinished=unfinished, force=force, say=say)
     if as_json:
-        emit_json({"files": paths, "branch": branch if paths else None})
-    else:
-        closing.applied(paths, branch)
+        return emit_json({"files": paths, "branch": branch if paths else None})
+    return closing.applied(paths, branch)
 
 
 @command("check")

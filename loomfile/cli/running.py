@@ -33,9 +33,13 @@ reuse_options = options(
     click.option("--restart", is_flag=True, help="Start a new run, even if the last is unfinished."),
 )
 keep_option = click.option("--keep", is_flag=True, help="Keep agents' replies though files changed. Checks still run.")
+replace_option = click.option(
+    "--replace", is_flag=True, help="Start from before the applied result, so that the new one replaces it."
+)
 running_options = options(
     var_option,
     keep_option,
+    replace_option,
     click.option("-j", "--jobs", type=click.IntRange(1), default=8, show_default=True, help="Most stages at once."),
     click.option("-d", "--detach", is_flag=True, help="Print the run's id and return; the run goes on by itself."),
     click.option("--fail-fast", is_flag=True, help="Stop the other branches when a stage fails."),
@@ -57,6 +61,7 @@ running_options = options(
 @var_option
 @reuse_options
 @keep_option
+@replace_option
 @json_option
 def plan(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Say what `loom up` would run and reuse, and why."""
@@ -144,7 +149,7 @@ def make_current(
         closing.next_steps(line, state, applying=asked.apply)
     try:
         if asked.apply and not code:
-            from loomfile.ops.results import apply
+            from loomfile.ops.apply import apply
             from loomfile.views.console import say
 
             closing.applied(apply(line, state.id, unfinished=True, say=say))

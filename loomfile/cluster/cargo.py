@@ -12,6 +12,7 @@ import trio
 
 from loomfile.cluster.cluster import Cluster, Hired
 from loomfile.model.files import Change, Files
+from loomfile.sites.base import Kept
 from loomfile.workspace import bundles, mirror
 from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
@@ -78,8 +79,8 @@ class Cargo:
                 await there(mirror.hold_head, files.head)
 
 
-async def fetch_change(hired: Hired, repo: Repo, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
-    change, notices, batches = await hired.call_within(FETCH_SECONDS, "capture", before, artifacts)
+async def fetch_change(hired: Hired, repo: Repo, before: Files, kept: Kept) -> tuple[Change, list[str]]:
+    change, notices, batches = await hired.call_within(FETCH_SECONDS, "capture", before, kept)
     for batch in batches:
         pack = await hired.call_within(FETCH_SECONDS, "on_repo", bundles.pack, batch)
         await trio.to_thread.run_sync(mirror.receive, repo, pack)

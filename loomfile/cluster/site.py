@@ -12,7 +12,7 @@ from loomfile.cluster.trail import Trail, Where
 from loomfile.model.files import Change, Files
 from loomfile.model.work import Work
 from loomfile.process.jobs import End
-from loomfile.sites.base import Order, Setup, SiteLost
+from loomfile.sites.base import Kept, Order, Setup, SiteLost
 from loomfile.spec.runs_on import Demands
 
 T = TypeVar("T")
@@ -137,8 +137,8 @@ class RemoteSite:
     async def stop(self, work: str) -> End:
         return await self._followed.stop()
 
-    async def capture(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
-        return await self._followed.capture(before, artifacts)
+    async def capture(self, before: Files, kept: Kept) -> tuple[Change, list[str]]:
+        return await self._followed.capture(before, kept)
 
     async def disturb(self) -> None:
         await self._followed.attempt("on_site", "disturb")

@@ -1,7 +1,7 @@
 """Following a process on a node. The node's disk knows how it went, whatever becomes of the worker that started it."""
 
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from loomfile.model.errors import LoomError, StageError
 from loomfile.model.files import Change, Files
 from loomfile.model.status import Reason
 from loomfile.process.jobs import LOST, End
+from loomfile.sites.base import Kept
 
 T = TypeVar("T")
 
@@ -61,9 +62,9 @@ class Trail:
             await self._call("on_site", "stop", self._work)
         return await self.wait()
 
-    async def capture(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
+    async def capture(self, before: Files, kept: Kept) -> tuple[Change, list[str]]:
         repo = self._machine.workspace.repo
-        if captured := await self._insist(lambda hired: fetch_change(hired, repo, before, artifacts)):
+        if captured := await self._insist(lambda hired: fetch_change(hired, repo, before, kept)):
             return captured
         raise StageError(Reason.LOST, f"its node, {self._where.host}, was lost before its changes were fetched")
 

@@ -18,7 +18,7 @@ from loomfile.model.secrets import Fingerprint, Mask, secrets_in
 from loomfile.model.status import Reason
 from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
-from loomfile.sites.base import Order
+from loomfile.sites.base import Kept, Order
 from loomfile.sites.local import LocalSite
 from loomfile.sites.machine import Machine
 from loomfile.workspace import bundles, mirror
@@ -167,9 +167,9 @@ class Worker:
                 break
         return news, end if is_all else None
 
-    async def capture(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str], list[list[str]]]:
+    async def capture(self, before: Files, kept: Kept) -> tuple[Change, list[str], list[list[str]]]:
         """With the objects that it made, in batches."""
-        change, notices = await self.site.capture(before, artifacts)
+        change, notices = await self.site.capture(before, kept)
         if change.after == before:
             return change, notices, []
         mirror.refuse_filtered(self.node.repo, self.site.root, change)

@@ -4,6 +4,7 @@ Each reply is recorded before it is checked, under a key that leaves the checks 
 stops, the next one picks the conversation up at its last reply.
 """
 
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 
 from loomfile.engine import checks, prompts
@@ -18,14 +19,17 @@ from loomfile.model.result import Result
 from loomfile.model.status import Status
 from loomfile.model.work import Work
 
+Verify = Callable[[Visit, Work], Awaitable[None]]
+
 
 async def run_agent(visit: Visit) -> Result:
     return checks.with_requirement(visit, await Conversation(visit).run())
 
 
 class Conversation:
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: Visit, verify: Verify = checks.verify) -> None:
         self.visit = visit
+        self.verify = verify
         self.settings = own = visit.settings
         self.store = visit.run.store
         self.caller = caller = Caller(visit)
@@ -51,8 +55,8 @@ class Conversation:
     async def run(self) -> Result:
         visit = self.visit
         work, self.why = await recall(visit, self.wanted)
-        if work and self.why:  # stale, and taken as it was recorded
-            return self._success(work)
+        if work and self.why:
+            return await self._stale(work)
         if work:
             self.round, self.attempt = work.round, work.attempt
             self.caller.stay_with(work)
@@ -76,12 +80,25 @@ class Conversation:
                 return visit.failure(miss, work)
             work = following
 
-    async def _checked(self, work: Work) -> Result:
+    async def _stale(self, work: Work) -> Result:
+        """Checks a reply to other inputs, taken by `loom run --stage`. A miss cannot go back to that conversation."""
+        try:
+            await self._check(work)
+        except StageError as error:
+            error.message = f"its recorded reply is stale ({self.why}), and {error.message}"
+            error.hint = f"`{self.visit.run.line.command('up')}` calls it with today's inputs."
+            return self.visit.failure(error, work)
+        return self._success(work)
+
+    async def _check(self, work: Work) -> None:
         if work.reason:
             raise error_of(work)
         checks.typed_outputs(self.visit, work)
         checks.check_writes(self.visit, work.change)
-        await checks.verify(self.visit, work)
+        await self.verify(self.visit, work)
+
+    async def _checked(self, work: Work) -> Result:
+        await self._check(work)
         self.store.mark("closed", [work], self.checks_key)
         self.store.mark("passed", [work])
         return self._success(work)
@@ -114,7 +131,7 @@ class Conversation:
             self.round = self.attempt = 0
         self.why = f"its recorded reply failed ({error.reason})"
         if isinstance(error, Miss) and self.round < rounds:
-            visit.require_go_ahead(self.why)
+            visit.require_go_ahead(self.why, paid=True)
             visit.say(f"{error.headline}; sending it back (reply {self.round + 1} of {rounds})")
             return await self._ask(work, error.evidence)
         if not work.reason and not isinstance(error, Miss):

@@ -68,7 +68,7 @@ class Caller:
 
     async def ask(self, wanted: Wanted, request: Request) -> Work:
         visit, run, earlier = self.visit, self.visit.run, request.earlier
-        visit.require_go_ahead(request.why)
+        visit.require_go_ahead(request.why, paid=True)
         if run.dry or self.scripted:
             return await self._call(wanted, request, resume=False)
         site = await self._site_with_cli(earlier)
@@ -190,6 +190,7 @@ class Caller:
             fallback=str(choice) if self.index else None,
             version=self._version,
             ticket=ticket,
+            writes=visit.writes,
             schema=schema,
             parent=earlier.id if earlier else None,
             round=request.round,

@@ -12,7 +12,7 @@ from loomfile.engine.visit import Visit
 from loomfile.engine.works import Spot, lacking, perform, recall
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError, TemplateError
-from loomfile.model.files import Change
+from loomfile.model.files import Change, Files
 from loomfile.model.result import Result
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason, Status
@@ -103,13 +103,22 @@ def with_requirement(visit: Visit, result: Result) -> Result:
 
 
 async def verify(visit: Visit, reply: Work) -> None:
-    """All the commands run in one process, so that one may use what another built."""
+    try:
+        await verify_files(visit, reply.change.after, "checking its recorded reply", reply.logs or reply.id)
+    except Miss as miss:
+        if reply.notices:  # a file that was left out is a likely cause
+            miss.evidence += f"\n\nAbout your changes:\n{_bullets(reply.notices)}"
+        raise
+
+
+async def verify_files(visit: Visit, files: Files, purpose: str, reply: str | None = None) -> None:
+    """Raises unless `verify` passes. All the commands run in one process, so that one may use what another built."""
     run, scripts = visit.run, visit.settings.verify
     if not scripts:
         return
-    parts = {"verify": [script.identity for script in scripts], "reply": reply.logs or reply.id}
+    parts = {"verify": [script.identity for script in scripts], "reply": reply}
     wanted = want(visit, "verify", parts, [script.code for script in scripts])
-    wanted = wanted._replace(slot=f"{wanted.slot}/verify", files=run.workspace.current(reply.change.after))
+    wanted = wanted._replace(slot=f"{wanted.slot}/verify", files=run.workspace.current(files))
 
     def command(spot: Spot) -> Command:
         files: dict[str, bytes] = {}
@@ -123,7 +132,7 @@ async def verify(visit: Visit, reply: Work) -> None:
 
     work, why = await recall(visit, wanted)
     if work is None:
-        work = await perform(visit, wanted, f"checking its recorded reply: {why}", command)
+        work = await perform(visit, wanted, f"{purpose}: {why}", command)
     if not work.reason:
         return
     run.store.mark("closed", [work])

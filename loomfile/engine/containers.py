@@ -7,8 +7,7 @@ from typing import Any
 
 import trio
 
-from loomfile.engine import checks, handoffs
-from loomfile.engine.joins import join
+from loomfile.engine import checks, handoffs, joins, rechecks
 from loomfile.engine.names import Lazy, Stages, results_of
 from loomfile.engine.run import Inputs, Run, Scope
 from loomfile.engine.turns import Clock
@@ -90,16 +89,22 @@ async def run_group(visit: Visit, run_graph: RunGraph) -> Result:
         results = [this.results[name] for name in this.graph.nodes]
         parts += results
         status, cause = standing(results, visit.tolerated)
-        files = await join(visit, [r.files for r in finals], this.inputs.files) if not cause else cause.change.after
+        files = (
+            await joins.join(visit, [r.files for r in finals], this.inputs.files) if not cause else cause.change.after
+        )
         result = _summed(visit, status, cause, parts, stages=this.results, change=_change(visit, parts, files))
         visit.inside = {**this.names, "stages": Stages(run, this, None), "vars": visit.names["vars"]}
         result = replace(result, text=handoffs.gather(run.line.blobs, finals, "text"))
         if cause:
-            return replace(result, relays=(cause,) if cause.ended else None)
+            return replace(
+                result, relays=(cause,) if cause.ended else None, finished_parts=_finished_stages(visit, this)
+            )
         try:
             if until is None or visit.node.source.templates.condition(until, Lazy({}, visit.inside, visit.context)):
                 checks.check_writes(visit, result.change)
                 result = replace(result, files=visit.files_after(result.change), relays=tuple(finals))
+                if run.in_place:  # there its files are those of whichever part came last
+                    run.lineage.set(result.files, run.lineage.last_writers(files))
                 return checks.with_requirement(visit, result)
             if number >= granted:
                 granted += _more_rounds(visit, number, parts)
@@ -107,6 +112,15 @@ async def run_group(visit: Visit, run_graph: RunGraph) -> Result:
             return replace(result, status=Status.FAILED, reason=error.reason, error=error.message, hint=error.hint)
         previous = results_of(run, this.results)
         scope = scope._replace(inputs=scope.inputs.following(result)._replace(files=files))
+
+
+def _finished_stages(visit: Visit, scope: Scope) -> tuple[Files, ...]:
+    """What `loom apply --unfinished` takes of a group: nothing, if the group has a check of its own."""
+    own, stage = visit.settings, visit.node.stage
+    if not own.merge or own.writes is not None or stage.until is not None or "require" in visit.node.written:
+        return ()
+    parts = (files for name in scope.graph.nodes for files in scope.results[name].finished_parts)
+    return (*(result.files for result in joins.furthest(scope.graph, scope.results)), *parts)
 
 
 def _more_rounds(visit: Visit, number: int, parts: Sequence[Result]) -> int:
@@ -140,6 +154,7 @@ def _inner_scope(visit: Visit) -> Scope:
         cwd=visit.cwd,
         runs_on=visit.runs_on,
         cache=outer.cache if own.cache is None else own.cache,
+        writes=visit.writes,
         tolerated=visit.tolerated,
         always=visit.always,
         clocks=(*outer.clocks, Clock(own.timeout)) if own.timeout else outer.clocks,
@@ -204,12 +219,15 @@ async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
         )
     each = [replace(result, item=item) for result, item in zip(each, items, strict=True)]
     status, cause = standing(each, visit.scope.tolerated)
+    finished = tuple(result.files for result in each if result.ok)
     if cause:  # for `loom diff` alone
         files = cause.change.after
-    elif not flow.sequential:
-        files = await join(visit, [result.files for result in each], files)
+    elif flow.sequential:
+        files = await joins.checked(visit, joins.Merged(files, _overtaken_checks(visit, finished)))
+    else:
+        files = await joins.join(visit, [result.files for result in each], files)
     leftovers = [result for result in each if result.status in (Status.FAILED, Status.REJECTED)]
-    fields: dict[str, Any] = {"files": files} if not cause else {}
+    fields: dict[str, Any] = {"finished_parts": finished} if cause else {"files": files}
     if leftovers and (not cause or cause.ended):
         names = ", ".join(handoffs.short_name(result) for result in leftovers[:10])
         status, cause = Status.FAILED, leftovers[0]
@@ -219,6 +237,15 @@ async def fan_out(visit: Visit, run_instance: RunInstance) -> Result:
     text = handoffs.gather(run.line.blobs, each, "text")
     change = _change(visit, each, files)
     return _summed(visit, status, cause, each, each=tuple(each), relays=tuple(each), text=text, change=change, **fields)
+
+
+def _overtaken_checks(visit: Visit, items: Sequence[Files]) -> list[Visit]:
+    """For items that ran one by one: the stages whose `verify` has not run on what the last item left."""
+    lineage = visit.run.lineage
+    given = lineage.last_writers(visit.inputs.files)
+    writers = list(dict.fromkeys(one for files in items for one in lineage.last_writers(files) if one not in given))
+    last = joins.checking_stages(lineage.last_writers(items[-1])) if items else []
+    return rechecks.beyond(joins.checking_stages(writers), last)
 
 
 async def _one_by_one(visits: list[Visit], inputs: Inputs, run_instance: RunInstance) -> tuple[list[Result], Files]:

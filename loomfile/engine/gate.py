@@ -6,8 +6,9 @@ from dataclasses import replace
 import trio
 
 from loomfile.engine import handoffs
+from loomfile.engine.keying import make_key, untimed_id, version_1_key
 from loomfile.engine.people import await_answer, close_ask
-from loomfile.engine.run import Forecast
+from loomfile.engine.run import Forecast, Run
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.engine.works import arrange
 from loomfile.model.digest import digest
@@ -16,15 +17,19 @@ from loomfile.model.files import Change
 from loomfile.model.result import Result
 from loomfile.model.status import Reason, Status
 from loomfile.model.work import Work
-from loomfile.reuse import keys
+from loomfile.reuse import keys, version_1
 from loomfile.reuse.selection import Mode, path_of
 from loomfile.sites.local import LocalSite
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
 
 
 async def run_gate(visit: Visit) -> Result:
-    run, key = visit.run, _shown(visit)
-    answered = next((work for work in run.store.in_slot(visit.slot) if work.key == key), None)
+    run, committed = visit.run, _committed_work(visit)
+    key, old_key = _shown(visit, committed)
+    if old_key:
+        version_1.convert(run.store, version_1.unconverted(run.store, run.store.in_slot(visit.slot)), old_key, key)
+    answered = next((work for work in run.store.in_slot(visit.slot) if run.store.key_of(work) == key), None)
+    answered = answered and answered._replace(key=key)
     if answered and not run.memory.disallowed(answered, visit.mode):
         if answered.id in run.memory.made or (answered.approved and answered.run == run.id):
             return _verdict(visit, answered)
@@ -33,30 +38,63 @@ async def run_gate(visit: Visit) -> Result:
             return replace(_verdict(visit, answered), borrowed=visit.inputs.borrowed | {visit.slot})
     forecast = run.people.must_ask.get(visit.slot) or Forecast("run", _why_ask(visit, key))
     ask_id = _ask_id(visit, key)
+    if old_key and (old_id := _ask_id(visit, old_key)) in run.people.carried:
+        ask_id = old_id
     if ask_id not in run.people.carried:
-        visit.require_go_ahead(forecast.why)
+        visit.require_go_ahead(forecast.why, paid=_has_other_needs(visit, key))
     visit.forecast = forecast
     if run.dry:
         if answered and answered.approved:
             return _verdict(visit, answered)
+        run.people.would_ask = True
         raise Unsettled(forecast.why)
-    answer = await _ask(visit, ask_id, forecast.why)
+    answer = await _ask(visit, ask_id, forecast.why, committed)
     if answer is None:
         return visit.result(Status.WAITING)
     return _verdict(visit, _record(visit, key, ask_id, answer))
 
 
-def _shown(visit: Visit) -> dict[str, str]:
-    run, files = visit.run, visit.inputs.files
-    parts = {
+def _shown(visit: Visit, committed: list[str]) -> tuple[dict[str, str], keys.Key | None]:
+    """Returns the key of what the gate shows, and version 1's key if an answer under that may stand for this."""
+    run, workspace, files = visit.run, visit.run.workspace, visit.inputs.files
+    needs = {keys.NEED + path_of(need.stage): need for need in visit.inputs.needs}
+    question = {
         "question": visit.settings.question,
         "choices": visit.settings.choices,
         "revision": [result.slot.rpartition(".")[2] for result in _revisable(visit)],
-        # In place the folder also holds what later stages and other branches have done.
-        "shown files": files.history if run.in_place else run.workspace.read_digest(files, None),
-        **{keys.NEED + path_of(need.stage): need.id for need in visit.inputs.needs},
     }
-    return keys.make_key(parts, run.stand_ins)
+    changed = {} if run.in_place else workspace.repo.differences(run.base.tree, files.tree)
+    further = {
+        "pipeline files": {path: entry for path, entry in changed.items() if not workspace.counts(path)},
+        "committed files": committed,
+    }
+    # In place the folder also holds what later stages and other branches have done.
+    shown = {"shown files": files.history if run.in_place else workspace.read_digest(files, None)}
+    key = make_key(visit, question | shown | further | {part: untimed_id(run, need) for part, need in needs.items()})
+    has_old = run.people.carried or version_1.unconverted(run.store, run.store.in_slot(visit.slot))
+    if any(further.values()) or not has_old:
+        return key, None
+    if not run.in_place:
+        shown = {"shown files": workspace.with_artifacts(workspace.version_1_digest(files.tree), files)}
+    return key, version_1_key(run, question | shown | {part: need.id for part, need in needs.items()})
+
+
+def _committed_work(visit: Visit) -> list[str]:
+    """The user's uncommitted files that stages have committed: the diff hides them, and a push would publish them."""
+    run, repo = visit.run, visit.run.workspace.repo
+    if not run.in_place:
+        return repo.committed_work(run.base, visit.inputs.files.head)
+    opening = run.journal.state.opening
+    return (
+        repo.committed_work(run.base._replace(head=opening["head"] or None), repo.head()) if "head" in opening else []
+    )
+
+
+def _has_other_needs(visit: Visit, key: keys.Key) -> bool:
+    """Whether a need's result differs from that at its last answer, so that the agents after it are not current."""
+    last = visit.run.store.latest(visit.slot)
+    then = visit.run.store.key_of(last) if last else {}
+    return any(part.startswith(keys.NEED) and then.get(part, now) != now for part, now in key.items())
 
 
 def _revisable(visit: Visit) -> list[Result]:
@@ -70,11 +108,11 @@ def _why_ask(visit: Visit, key: dict[str, str]) -> str:
     last = visit.run.store.latest(visit.slot)
     if last is None:
         return "it has not been answered"
-    changed = ", ".join(keys.differences(last.key, key))
+    changed = ", ".join(keys.differences(visit.run.store.key_of(last), key))
     return changed or visit.run.memory.disallowed(last, visit.mode) or "it has no yes in this run"
 
 
-def _ask_id(visit: Visit, key: dict[str, str]) -> str:
+def _ask_id(visit: Visit, key: keys.Key) -> str:
     asks, attempt = visit.run.journal.state.asks, 0
     edits = visit.run.journal.state.disturbances if visit.run.in_place else 0  # the user's, while it waited
     while asks.get(ask_id := digest(visit.slot, key, attempt, edits), {}).get("closed"):
@@ -82,7 +120,7 @@ def _ask_id(visit: Visit, key: dict[str, str]) -> str:
     return ask_id
 
 
-async def _ask(visit: Visit, ask_id: str, why: str) -> Answer | None:
+async def _ask(visit: Visit, ask_id: str, why: str, committed: list[str]) -> Answer | None:
     run, own = visit.run, visit.settings
     carried = run.people.carried.get(ask_id)
     asks = run.journal.state.asks
@@ -107,6 +145,7 @@ async def _ask(visit: Visit, ask_id: str, why: str) -> Answer | None:
         handoffs=[{"stage": need.stage, "text": need.handoff} for need in visit.inputs.needs if need.handoff],
         base=run.base.tree,
         files=shown.to_json(),
+        committed=[run.workspace.from_folder(path) for path in committed] or None,
         folder=folder,
         deadline=carried.get("deadline") if carried else own.timeout and time.time() + own.timeout,
         answered=answer is not None,
@@ -163,12 +202,13 @@ def _record(visit: Visit, key: dict[str, str], ask_id: str, answer: Answer) -> W
         visit.slot,
         key,
         Change.none(visit.inputs.files),
+        key_version=keys.VERSION,
         text=answer.message,
         structured={"choice": answer.choice} if answer.choice else None,
         reason=Reason.TIMEOUT if answer.timed_out else None,
         by=answer.by or None,
         approved=answer.approved,
-        revises=[rejection_key(result) for result in _revisable(visit)] if sends_back else (),
+        revises=[name for result in _revisable(visit) for name in _rejection_keys(run, result)] if sends_back else (),
     )
     run.store.add(work)
     run.memory.made.add(work.id)
@@ -177,8 +217,14 @@ def _record(visit: Visit, key: dict[str, str], ask_id: str, answer: Answer) -> W
     return work
 
 
-def rejection_key(result: Result) -> str:
-    return f"{result.slot} {result.id}"
+def _rejection_keys(run: Run, result: Result) -> list[str]:
+    """A group whose scripts print other times when they run again is still the one that was rejected."""
+    return list(dict.fromkeys(f"{result.slot} {one}" for one in (result.id, untimed_id(run, result))))
+
+
+def rejection_of(run: Run, result: Result) -> Work | None:
+    rejections = run.store.rejections
+    return next(filter(None, map(rejections.get, _rejection_keys(run, result))), None) if rejections else None
 
 
 def _verdict(visit: Visit, work: Work) -> Result:

@@ -21,7 +21,7 @@ from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
 from loomfile.process.slots import Slot
 from loomfile.reuse.keys import differences
-from loomfile.sites.base import Site
+from loomfile.sites.base import Kept, Site
 from loomfile.sites.local import LocalSite
 from loomfile.sites.machine import Machine
 from loomfile.state.journal import Journal
@@ -197,7 +197,9 @@ class Jobs:
     async def _capture(self, work: Work, site: Site) -> Work:
         so_far = work.change
         try:
-            change, notices = await site.capture(so_far.after, work.artifacts)
+            kept = Kept(work.artifacts, work.writes if work.kind == "agent" else None)
+            change, notices = await site.capture(so_far.after, kept)
+            work = work._replace(notices=tuple(notices) if work.kind == "agent" else ())
             if change.paths and self.workspace.mode == "in-place" and self._beside_writers.get(work.id):
                 notices.append(
                     "files changed while it ran beside a stage that may write; they are put down to that one"

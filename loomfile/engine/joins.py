@@ -1,104 +1,102 @@
-"""Where branches meet: their files are merged, and `workspace.resolve` has an agent settle conflicts."""
+"""Where branches meet: their files are merged, and the checks of what was merged run on the result."""
 
-import shlex
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from loomfile.engine.agent import run_agent
-from loomfile.engine.run import Inputs
-from loomfile.engine.turns import Clock
+from loomfile.engine import rechecks, resolver
+from loomfile.engine.checks import Miss
+from loomfile.engine.lineage import Writer
 from loomfile.engine.visit import Visit
 from loomfile.model.digest import digest
-from loomfile.model.errors import StageError
+from loomfile.model.errors import JoinError, StageError
 from loomfile.model.files import Files
+from loomfile.model.result import Result
 from loomfile.model.status import Reason
-from loomfile.reuse.selection import Mode
-from loomfile.spec.settings import Settings, agent_settings
-from loomfile.spec.shell import Script
+from loomfile.spec.pipeline import Graph
 from loomfile.workspace.joins import Conflict, combine, merge_histories, merge_trees
 
-RESOLVE_PROMPT = """\
-{conflict}, working side by side. Settle the conflict so that the intent of both is kept.
 
-The files are:
-{paths}
-
-Where they hold conflict markers, each side is labelled with its stage. A file without markers was \
-deleted, renamed or replaced on one side. Leave no marker, and change nothing that the conflict does not call for."""
+class Merged(NamedTuple):
+    files: Files
+    unchecked: Sequence[Visit]  # the stages whose `verify` has to run on them
 
 
 async def join(visit: Visit, sides: Sequence[Files], start: Files) -> Files:
-    """`start` is what every side began from."""
-    run, distinct = visit.run, list[Files]()
-    seen = set()
-    for side in sides:
-        identity = (
-            side.commit,
-            side.head,
-            side.staged,
-            side.history,
-            digest(side.artifacts) if side.artifacts else "",
-        )
-        if side != start and identity not in seen:
-            seen.add(identity)
-            distinct.append(side)
+    """Merges and checks. `start` is what every side began from."""
+    return await checked(visit, await merge(visit, sides, start))
+
+
+async def merge(visit: Visit, sides: Sequence[Files], start: Files) -> Merged:
+    run, distinct = visit.run, _distinct(sides, start)
+    writers = run.lineage.last_of_all(distinct or [start])
+    is_new = writers[1:] and all(set(writers) != set(run.lineage.last_writers(side)) for side in distinct or [start])
+    unchecked = checking_stages(writers) if is_new else []
     if run.in_place:
-        return start._replace(history=merge_histories(*distinct) or start.history)
-    joined = distinct[0] if distinct else start
-    for side in distinct[1:]:
-        tree = merge_trees(run.workspace.repo, joined, side)
-        if isinstance(tree, Conflict):
-            tree = await _resolve(visit, tree, joined)
-        joined = combine(run.workspace.repo, joined, side, tree, start, lambda said: run.say_once(said, visit.name))
-    return joined
+        files = start._replace(history=merge_histories(*distinct) or start.history)
+    else:
+        files = distinct[0] if distinct else start
+        for side in distinct[1:]:
+            tree = merge_trees(run.workspace.repo, files, side)
+            if isinstance(tree, Conflict):
+                writers.append(Writer(await _settled(visit, tree, files)))
+                tree = writers[-1].result.change.after.tree
+            files = combine(run.workspace.repo, files, side, tree, start, lambda said: run.say_once(said, visit.name))
+    run.lineage.set(files, writers)
+    return Merged(files, unchecked)
 
 
-async def _resolve(visit: Visit, conflict: Conflict, ours: Files) -> str:
-    run = visit.run
-    see_both = f"Both sides are kept: see `{run.line.command('diff STAGE')}`."
-    if run.provisions.resolve is None:
+def checking_stages(writers: Sequence[Writer]) -> list[Visit]:
+    return list(dict.fromkeys(stage for writer in writers for stage in writer.checked_by))
+
+
+async def checked(visit: Visit, merged: Merged) -> Files:
+    """Returns the merged files once they pass, as `workspace.resolve` has mended them if it had to."""
+    run, (files, stages) = visit.run, merged
+    try:
+        await rechecks.recheck(visit, stages, files)
+    except StageError as error:
+        message = f"the changes of {rechecks.listed(stages)} were merged with others, and then {error.message}"
+        if not isinstance(error, Miss):
+            raise JoinError(error.reason, message, error.hint) from None
+        if run.provisions.resolve is None or run.in_place:
+            mend = "" if run.in_place else ", or have an agent mend the merge with `workspace.resolve`"
+            hint = (
+                f"Each passed on its own files, and is kept. Order the stages with `needs`{mend}. "
+                "For a check that is not meant to hold after a merge, set `recheck: false`."
+            )
+            raise JoinError(Reason.VERIFY, message, hint) from None
+        result = await resolver.mend(visit, stages, files, error)
+        if not result.ok:
+            raise JoinError(Reason.VERIFY, f"{message}\n{result.stage} could not mend that: {result.error}") from None
+        run.add_writer(Writer(result, run.lineage.last_writers(files), tuple(stages)))
+        return result.files
+    return files
+
+
+def furthest(graph: Graph, results: Mapping[str, Result]) -> list[Result]:
+    """Returns the last stages that ended well on each branch: the final ones, if all went well."""
+    passed = {name for name in graph.nodes if results[name].ended and not results[name].blocks}
+    passed -= {waited for name in passed for waited in graph.nodes[name].waits}
+    return [results[name] for name in graph.nodes if name in passed]
+
+
+def _distinct(sides: Sequence[Files], start: Files) -> list[Files]:
+    by_content: dict[object, Files] = {}
+    for side in sides:
+        if side != start:
+            artifacts = digest(side.artifacts) if side.artifacts else ""
+            by_content.setdefault((side.commit, side.head, side.staged, side.history, artifacts), side)
+    return list(by_content.values())
+
+
+async def _settled(visit: Visit, conflict: Conflict, ours: Files) -> Result:
+    see_both = f"Both sides are kept: see `{visit.run.line.command('diff STAGE')}`."
+    if visit.run.provisions.resolve is None:
         hint = f"{see_both} Order them with `needs`, or have an agent settle it with `workspace.resolve`."
-        raise StageError(Reason.CONFLICT, str(conflict), hint)
-    marked = Files(conflict.tree, run.workspace.repo.commit(conflict.tree, "conflict"), ours.head)
-    inputs = Inputs(marked, borrowed=visit.inputs.borrowed, unsure=visit.inputs.unsure)
-    sides = f"{conflict.ours} with {conflict.theirs}"
-    name = "resolve-" + digest(sides, conflict.paths)[:6]
-    node = replace(visit.node, name=name, path=name, kind="agent", source=run.pipeline.graph.source, graph=None)
-    agent = Visit(run, run.top._replace(inputs=inputs, always=visit.always), node, inputs)
-    agent.settings = _settings(agent, conflict)
-    agent.mode = Mode.PASSIVE if visit.mode is Mode.PASSIVE else Mode.NORMAL
-    agent.clock = Clock(agent.settings.timeout)
-    # Several stages may meet the same conflict; the first pays, and the others reuse.
-    async with run.locks[name]:
-        run.say_once(f"{conflict}; {agent.settings.cli} is asked to settle it", name)
-        try:
-            result = await run_agent(agent)
-        finally:
-            agent.seat.leave()
-            if agent.forecast:
-                run.forecast(name, agent.forecast)
-    run.report(result)
+        raise JoinError(Reason.CONFLICT, str(conflict), hint)
+    result = await resolver.settle(visit, conflict, ours)
     if not result.ok:
-        raise StageError(Reason.CONFLICT, f"{conflict}, and {name} could not settle it: {result.error}", see_both)
-    if run.dry and agent.forecast:
-        visit.inputs = visit.inputs._replace(unsure=visit.inputs.unsure | {name})
-    return result.change.after.tree
-
-
-def _settings(agent: Visit, conflict: Conflict) -> Settings:
-    run = agent.run
-    assert run.provisions.resolve
-    paths = [run.workspace.from_folder(path) for path in conflict.paths]
-    check = (
-        f"for file in {shlex.join(paths)}; do\n"
-        """  if [ -f "$file" ] && grep -nHE '^(<<<<<<<|>>>>>>>) ' -- "$file"; then exit 1; fi\n"""
-        "done"
-    )
-    cli, model = run.provisions.resolve
-    return agent_settings(
-        prompt=RESOLVE_PROMPT.format(conflict=conflict, paths="\n".join(f"- {path}" for path in paths)),
-        cli=cli,
-        model=model,
-        reads=tuple(f"./{path}" for path in paths) or None,
-        verify=(Script(check, (), "look for conflict markers"),),
-    )
+        raise JoinError(
+            Reason.CONFLICT, f"{conflict}, and {result.stage} could not settle it: {result.error}", see_both
+        )
+    return result

@@ -162,7 +162,7 @@ def _speaks_of_git(visit: Visit) -> bool:
 
 def _rendered_with(visit: Visit, change: Callable[[str], str], fields: Sequence[str] | None) -> Settings:
     """Renders the stage again, with `change` applied to these fields of other stages' results, or to all."""
-    if visit.node.path not in visit.run.pipeline.nodes:  # loom's own agents have no template
+    if visit.is_resolver:  # it has no template
         return visit.settings
     context = visit.context
     names = [name for name in ("stages", "previous", *(() if fields else ("diff",))) if name in context]

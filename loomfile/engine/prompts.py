@@ -12,6 +12,7 @@ WHOLE_ANSWER = "Then give your whole final answer again: only your last reply is
 def opening(visit: Visit) -> list[str]:
     sections = [visit.settings.prompt]
     sections += handoffs.for_prompt(visit.run, visit.name, visit.inputs.needs, visit.node.quotes, sections[0])
+    sections += filter(None, [visit.evidence])
     sections += map(sent_back, visit.scope.feedback)
     if writes := checks.allowed_writes(visit):
         sections.append(f"Change only files that match: {', '.join(writes)}")

@@ -25,7 +25,7 @@ async def retry(visit: Visit, error: StageError, attempt: int) -> bool:
     worth_it = error.reason in PASSING_OUTAGES or (any_failure and error.reason not in NEVER_RETRIED)
     if attempt >= times or not worth_it or any(clock.left <= 0 for clock in visit.scope.clocks):
         return False
-    visit.require_go_ahead(f"it failed last time ({error.reason})")
+    visit.require_go_ahead(f"it failed last time ({error.reason})", paid=visit.node.kind == "agent")
     if delay is None:
         delay = FIRST_BACKOFF_SECONDS * 4 ** min(attempt, 2) if error.reason in PASSING_OUTAGES else 0
     if not visit.run.dry:

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import trio
 
 from loomfile.engine.jobs import Jobs
+from loomfile.engine.lineage import Lineage, Writer
+from loomfile.engine.trial import Trial
 from loomfile.engine.turns import Clock
 from loomfile.model.files import Files
 from loomfile.model.result import Result
@@ -27,6 +29,7 @@ from loomfile.spec.settings import Limits, WorkspaceSettings
 from loomfile.state.answers import Answer
 from loomfile.state.log import Record
 from loomfile.state.masks import hide_secrets, learn_secrets
+from loomfile.workspace.steps import Step
 
 if TYPE_CHECKING:
     from loomfile.engine.rehearsal import Rehearsal
@@ -50,6 +53,7 @@ class People:
     channels: Sequence[str] = ()  # those that can take an answer
     carried: Mapping[str, Record] = field(default_factory=dict)  # asks that were open when this engine began
     must_ask: dict[str, Forecast] = field(default_factory=dict)  # gates whose earlier yes will not do, by slot
+    would_ask: bool = False  # in a plan: a gate has no answer
     rung: trio.Event = field(default_factory=trio.Event)
     listening: dict[Path, tuple[str, str, trio.CancelScope]] = field(default_factory=dict)
     someone_runs: trio.Event = field(default_factory=trio.Event)
@@ -79,6 +83,8 @@ class Run:
         memory: Memory,
         *,
         base: Files,
+        origin: Files,
+        expected: Sequence[Step],
         variables: Mapping[str, Any],
         env: Mapping[str, str],
         env_files: Mapping[str, str],
@@ -95,6 +101,9 @@ class Run:
         self.jobs = jobs
         self.memory = memory
         self.base = base
+        self.origin = origin  # the checkout
+        self.trial = Trial(selection, expected)
+        self.lineage = Lineage()
         self.env = env  # inherited, with env_file's
         self.env_files = env_files
         self.file_env = file_env
@@ -169,6 +178,26 @@ class Run:
         if result.change.digest:
             self.snapshots += [result.change.before, result.change.after]
 
+    def add_writer(self, writer: Writer) -> None:
+        result = writer.result
+        self.lineage.set(result.files, [writer])
+        if self.trial.is_open:
+            differences = self.workspace.repo.differences(result.change.before.tree, result.change.after.tree)
+            self.trial.confirm(Step.of(result.stage, differences))
+
+    def move_to_checkout(self, why: str) -> None:
+        """Makes the next walk of the graph begin from the checkout, and not from the base of an applied run."""
+        base = self.origin
+        self.base, self.top = base, self.top._replace(inputs=Inputs(base))
+        self.trial, self.lineage = Trial(self.selection), Lineage()
+        self.stale, self.first_failure = False, ""
+        self.used.clear()
+        self.forecasts.clear()
+        self.people.must_ask.clear()
+        self.workspace.start_from(base)
+        self.journal.notice(why)
+        self.journal.record("base", base=base.to_json(), base_digest=self.workspace.content_digest(base.tree), why=why)
+
     def forecast(self, stage: str, forecast: Forecast) -> None:
         """A stage is met once in each round; the costliest meeting counts."""
         order = ("reuse", "maybe", "run")
@@ -210,6 +239,7 @@ class Scope(NamedTuple):
     outer: tuple[Scope, str] | None = None  # the graph around it, and the group's name there
     cwd: str | None = None
     cache: bool | None = None
+    writes: tuple[str, ...] = ()
     runs_on: RunsOn = "local"
     tolerated: bool = False
     always: bool = False

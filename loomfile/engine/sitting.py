@@ -4,21 +4,16 @@ import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import trio
 
-from loomfile.engine.containers import standing
 from loomfile.engine.graph import run_graph
 from loomfile.engine.jobs import Jobs
-from loomfile.engine.joins import join
+from loomfile.engine.outcome import outcome_of
 from loomfile.engine.people import hear_questions
 from loomfile.engine.run import Run
-from loomfile.engine.visit import Unsettled, Visit
-from loomfile.model.errors import StageError
 from loomfile.model.files import Files
-from loomfile.model.result import Result
 from loomfile.model.status import Status
 from loomfile.reuse.selection import Mode
 from loomfile.state.answers import read_answer
@@ -93,7 +88,7 @@ async def sit(run: Run, *, continued: bool, beside: Callable[[], Awaitable[None]
 
 async def _go_as_far_as_possible(run: Run, continued: bool) -> dict[str, Any]:
     while True:
-        outcome = await _outcome(run, *await _evaluate(run), continued)
+        outcome = await _walk(run, continued)
         asks = run.journal.state.open_asks.values()
         answered_meanwhile = any(read_answer(run.line, run.id, ask["ask"]) for ask in asks)
         if outcome["status"] is not Status.WAITING or not answered_meanwhile:
@@ -101,44 +96,20 @@ async def _go_as_far_as_possible(run: Run, continued: bool) -> dict[str, Any]:
 
 
 async def foresee_all(run: Run) -> None:
-    await _outcome(run, *await _evaluate(run), continued=False)
+    await _walk(run, continued=False)
 
 
-async def _evaluate(run: Run) -> tuple[list[Result], list[Result]]:
-    """Every top-level result, and the furthest that ended: the final stages, if all went well."""
-    scope, _ = await run_graph(run, run.top)
-    nodes = run.pipeline.graph.nodes
-    passed = {name for name, result in scope.results.items() if result.ended and not result.blocks}
-    passed -= {waited for name in passed for waited in nodes[name].waits}
-    return [scope.results[name] for name in nodes], [scope.results[name] for name in nodes if name in passed]
-
-
-async def _outcome(run: Run, results: list[Result], finals: list[Result], continued: bool) -> dict[str, Any]:
-    status, _ = standing(results)
-    partial = status is Status.PENDING or run.stale
-    if partial and status in (Status.PENDING, Status.SUCCEEDED):
-        # A run that was under way stays open for the rest of its stages.
-        status = Status.PENDING if continued else Status.SUCCEEDED
-    outcome: dict[str, Any] = {"status": status, "partial": partial or None, "finals": [r.stage for r in finals]}
-    stages, targets = run.journal.state.stages, run.selection.targets
-    if run.selection.fresh and all(
-        stages.get(name, {}).get("status") not in (None, "pending", "waiting") for name in targets
-    ):
-        outcome["again"] = "up"  # `loom run` once more would pay for them again
-    if run.in_place:
-        return outcome
-    node = replace(next(iter(run.pipeline.graph.nodes.values())), name="result", path="result")
-    visit = Visit(run, run.top, node, run.top.inputs)
-    complete = status in (Status.SUCCEEDED, Status.PENDING)
-    visit.mode = Mode.NORMAL if complete else Mode.PASSIVE
-    try:
-        outcome["result"] = await join(visit, [result.files for result in finals], run.base)
-    except StageError as error:
-        outcome |= {"reason": error.reason, "error": error.message, "hint": error.hint}
-        outcome["status"] = Status.FAILED if complete else status
-    except Unsettled:
-        outcome["error"] = "the changes so far conflict"
-    return outcome
+async def _walk(run: Run, continued: bool) -> dict[str, Any]:
+    """Walks the graph, and once more if the trial of an old base has held stages back or has failed."""
+    while True:
+        run.trial.deferred.clear()
+        scope, _ = await run_graph(run, run.top)
+        outcome = await outcome_of(run, scope.results, continued=continued)
+        if why := run.trial.objection(waiting=bool(run.journal.state.open_asks) or run.people.would_ask):
+            run.move_to_checkout(f"{why}, so the run works on today's checkout (--replace redoes the applied result)")
+        elif run.trial.holds_stages_back or not run.trial.deferred:
+            return outcome
+        run.forecasts.clear()
 
 
 async def _settle_strays(run: Run) -> None:

@@ -7,12 +7,12 @@ from functools import partial
 
 import trio
 
-from loomfile.engine import containers, handoffs
+from loomfile.engine import containers, handoffs, joins
 from loomfile.engine.agent import run_agent
 from loomfile.engine.containers import RunGraph
 from loomfile.engine.forecast import foresee
-from loomfile.engine.gate import rejection_key, run_gate
-from loomfile.engine.joins import join
+from loomfile.engine.gate import rejection_of, run_gate
+from loomfile.engine.lineage import Writer
 from loomfile.engine.names import fields_of
 from loomfile.engine.run import Forecast, Inputs, Run, Scope
 from loomfile.engine.shell import run_shell
@@ -59,22 +59,25 @@ async def run_stage(run: Run, scope: Scope, node: Node, run_graph: RunGraph) -> 
         if blocker and not visit.flow.always:
             visit.mode = Mode.PASSIVE  # an `always` stage further on gets its files, but no agent is paid to merge them
             with suppress(StageError, Unsettled):
-                await join_needs()
+                await merge_needs()
             return _held_up(visit, blocker)
         if unended:
             return _held_up(visit, unended)
         try:
-            await join_needs()
+            files = await joins.checked(visit, await merge_needs())
+            visit.inputs = visit.inputs._replace(files=files)
         except StageError as conflict:
             if not visit.flow.always:
                 raise
-            visit.say(f"{conflict.headline}; it runs all the same, on one side's files")
+            where = ", on one side's files" if conflict.reason is Reason.CONFLICT else ""
+            visit.say(f"{conflict.headline}; it runs all the same{where}")
             return visit.failure(conflict, works=(await go_on()).works)
         return await go_on()
 
-    async def join_needs() -> None:
-        files = await join(visit, [result.files for result in waited], given.files)
-        visit.inputs = visit.inputs._replace(files=files)
+    async def merge_needs() -> joins.Merged:
+        merged = await joins.merge(visit, [result.files for result in waited], given.files)
+        visit.inputs = visit.inputs._replace(files=merged.files)
+        return merged
 
     async def go_on() -> Result:
         if needs and all(need.status is Status.SKIPPED for need in needs) and not visit.flow.always:
@@ -122,14 +125,26 @@ async def _instance(visit: Visit, run_graph: RunGraph) -> Result:
             finally:
                 visit.forecast = visit.forecast or attempt.forecast
         result = _with_handoff(attempt, result)
-        rejection = run.store.rejections.get(rejection_key(result)) if run.store.rejections and result.ok else None
+        rejection = rejection_of(run, result) if result.ok else None
         if rejection is None or run.memory.disallowed(rejection, visit.mode):
+            if result.ok and node.kind != "group":
+                _trace(attempt, result)
             return result
         visit.use(rejection)
         # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
         run.journal.record("stage", stage=visit.name, status=Status.RUNNING, works=[rejection.id])
         revisions = (*attempt.revisions, Revision(run.line.blobs.read(rejection.text), result))
         attempt = visit.another(slot=f"{slot}~{len(revisions)}", revisions=revisions)
+
+
+def _trace(visit: Visit, result: Result) -> None:
+    """Records who last wrote the files that a stage hands on."""
+    run, own = visit.run, visit.settings
+    earlier = run.lineage.last_writers(visit.inputs.files)
+    if result.change.paths and (own.merge or run.in_place):
+        run.add_writer(Writer(result, earlier, (visit,) if own.verify and own.recheck else (), visit.writes))
+    else:
+        run.lineage.set(result.files, earlier)
 
 
 async def _leaf(visit: Visit) -> Result:
@@ -192,8 +207,7 @@ async def _settled(visit: Visit, body: Callable[[Visit], Awaitable[Result]], *, 
             for gate in unsettled.asks_again:
                 run.people.must_ask.setdefault(gate, Forecast("run", f"{visit.name} has to run ({unsettled.why})"))
         failed = result.status in (Status.FAILED, Status.REJECTED)
-        # A conflict is never tolerated: the stages after it would go on without one side.
-        stands = failed and (not visit.flow.allow_failure or _holds_conflict(result))
+        stands = failed and (not visit.flow.allow_failure or _failed_at_join(result))
         if result.ended and not result.handoff and (failed or result.each):
             result = replace(result, handoff=handoffs.default_handoff(run.line.blobs, result))
         if stands or blocked or result.status in (Status.BLOCKED, Status.CANCELLED):
@@ -206,7 +220,8 @@ async def _settled(visit: Visit, body: Callable[[Visit], Awaitable[Result]], *, 
     return result
 
 
-def _holds_conflict(result: Result) -> bool:
+def _failed_at_join(result: Result) -> bool:
+    """That is never tolerated: the stages after it would go on without one side."""
     if result.each is not None:
         return any(one.blocks for one in result.each)
-    return result.reason is Reason.CONFLICT and result.stages is None and not result.cli
+    return result.at_join

@@ -11,7 +11,7 @@ from loomfile.engine.placing import may_leave
 from loomfile.engine.run import Forecast, Inputs, Run, Scope
 from loomfile.engine.seat import Seat
 from loomfile.engine.turns import Clock
-from loomfile.model.errors import StageError
+from loomfile.model.errors import JoinError, StageError
 from loomfile.model.files import Change, Files
 from loomfile.model.result import Result
 from loomfile.model.status import Status
@@ -50,6 +50,7 @@ class Visit:
         self.revisions: tuple[Revision, ...] = ()
         self.behind: Result | None = None  # an earlier item that holds this one up
         self.inside: Mapping[str, Any] = {}  # a group's last round, for `until` and `handoff`
+        self.evidence = ""  # added to the prompt, and no part of the key
         self.works: dict[str, Work] = {}
         self.forecast: Forecast | None = None  # set once it is known to run
         self.clock = Clock(None)
@@ -113,6 +114,15 @@ class Visit:
         return self.runs_on if may_leave(self.run, self.node, self.settings) else None
 
     @property
+    def is_resolver(self) -> bool:
+        return self.node.kind == "agent" and self.node.path not in self.run.pipeline.nodes
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """Its own globs, or else those of the nearest group around it that has any."""
+        return self.settings.writes or self.scope.writes
+
+    @property
     def may_write(self) -> bool:
         return self.settings.writes != () and self.settings.permissions != "read-only"
 
@@ -129,9 +139,9 @@ class Visit:
             self.forecast = Forecast("run", why)
             self.run.journal.record("stage", stage=self.name, status=Status.RUNNING, why=why)
 
-    def require_go_ahead(self, why: str) -> None:
-        """Nothing runs, and nobody is asked, on the strength of a yes from an earlier run."""
-        if self.mode is Mode.PASSIVE:
+    def require_go_ahead(self, why: str, *, paid: bool = False) -> None:
+        """Raises unless the stage may run now. Nothing runs, and nobody is asked, on a yes from an earlier run."""
+        if self.mode is Mode.PASSIVE or not self.run.trial.admits(self.name, paid=paid):
             raise Unsettled(why)
         if self.inputs.borrowed and not self.always and not self.run.dry:
             raise Unsettled(why, self.inputs.borrowed)
@@ -159,7 +169,8 @@ class Visit:
         return Result(self.name, status, slot=self.slot, **(given | fields))
 
     def failure(self, error: StageError, work: Work | None = None, **fields: Any) -> Result:
-        return self.result(Status.FAILED, work, reason=error.reason, error=error.message, hint=error.hint, **fields)
+        fields |= {"reason": error.reason, "error": error.message, "hint": error.hint}
+        return self.result(Status.FAILED, work, at_join=isinstance(error, JoinError), **fields)
 
     def files_after(self, change: Change) -> Files:
         if self.run.in_place:

@@ -53,6 +53,8 @@ async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
     elif work.kind == "shell" and (names := run.environment.changed_since(work.key.get("environment"))):
         changed = keys.files_changed(names)
         run.say_once(f"{changed} in the environment; this run's finished scripts stand (--restart runs them again)")
+    for notice in work.notices:
+        run.say_once(notice, visit.name)
     for earlier in (*run.store.conversation(work)[:-1], work):
         visit.use(earlier)
     return work, why

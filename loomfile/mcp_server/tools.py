@@ -13,17 +13,16 @@ import trio
 from pydantic import Field
 
 from loomfile.mcp_server.replies import json_page, page, text_page
+from loomfile.model.digest import encode
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.status import Status
 from loomfile.ops import decide, inspect, ps
 from loomfile.ops.ask import ask as put_question
-from loomfile.ops.results import trees_to_compare
+from loomfile.ops.diff import diff
 from loomfile.ops.target import Target
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.line import Line
 from loomfile.views.asking import describe
 from loomfile.views.logs import JobLog, prefixed
-from loomfile.workspace.repo import Repo
 
 LONGEST_WAIT = 45  # some clients give up on a call after 60 s
 LOOK_SECONDS = 0.25
@@ -117,13 +116,11 @@ class Tools:
         return json_page(inspect.show(line, state, stage), offset)
 
     async def diff(self, run: Run = None, stage: str | None = None, stat: bool = False, offset: Offset = 0) -> str:
-        """A run's file changes as a patch, or one stage's. They reach the checkout only by `loom apply`."""
-        line, state = self._read(run)
-        trees = trees_to_compare(line, state, stage)
-        patch = Repo.holding(line.pipeline.parent, *trees).diff(*trees, *["--stat"] * stat)
-        unfinished = stage is None and state.status is not Status.SUCCEEDED
-        notice = f"The run has not succeeded ({state.status}); these are its changes so far.\n" * unfinished
-        return page([notice.encode(), patch or b"No file changed."], offset)
+        """What `loom apply` would change in the checkout, as a patch; or what one stage changed."""
+        repo, trees, notes = diff(*self._read(run), stage)
+        patch = repo.diff(*trees, *["--stat"] * stat)
+        notices = "".join(f"{note[0].upper()}{note[1:]}.\n" for note in notes)
+        return page([encode(notices), patch or b"No file changed."], offset)
 
     async def cancel(self, run: Annotated[str, Field(min_length=1, description="The run's id")]) -> str:
         """Stop a run and all its processes. Finished work is kept, and `start` continues it."""

@@ -77,6 +77,10 @@ class StageError(LoomError):
         return self.message.strip().partition("\n")[0].rstrip(":")
 
 
+class JoinError(StageError):
+    """Branches conflict, or fail their checks once merged. `allow_failure` does not cover it: a side would be lost."""
+
+
 class TemplateError(StageError):
     """A template could not be rendered, or gave a value that its key does not take."""
 

@@ -1,13 +1,18 @@
 """The files that a stage sees, and what it did to them, as git object ids."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
 def from_folder(path: str, prefix: str) -> str:
     """A path from the top of the workspace, as it is written from the pipeline's folder."""
     return posixpath.relpath(f"/{path}", f"/{prefix}") if prefix else path
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """Lists the first few, and counts the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 class Artifact(NamedTuple):

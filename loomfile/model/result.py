@@ -31,6 +31,8 @@ class Result:
     exit_code: int | None = None
     stderr: Text = ""
     blocks: bool = False  # stages that need it cannot start
+    at_join: bool = False  # it failed where branches meet
+    finished_parts: tuple[Files, ...] = ()  # of a fan-out or group that did not succeed: what its other parts made
 
     reused: bool = False
     key: Mapping[str, str] = field(default_factory=dict)

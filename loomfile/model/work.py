@@ -31,6 +31,7 @@ class Work(NamedTuple):
     place: str = ""  # the worktree that it ran in
     site: Sequence[str] = ()  # for a worktree on a cluster: what finds it again, starting with the address
     artifacts: Sequence[str] = ()  # globs
+    writes: Sequence[str] = ()  # an agent's globs, under which ignored files travel too
     cli: str | None = None
     adapter: str | None = None  # the built-in adapter that reads its output
     model: str | None = None
@@ -51,6 +52,7 @@ class Work(NamedTuple):
     reason: Reason | None = None
     error: str = ""
     hint: str = ""
+    notices: Sequence[str] = ()  # about its files, for whoever reuses it
     seconds: float = 0.0
     usage: Usage = Usage()
     conversation: str | None = None

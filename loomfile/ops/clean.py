@@ -10,9 +10,11 @@ from typing import NamedTuple
 from loomfile.cluster.node import forget
 from loomfile.model.files import Change, Files
 from loomfile.model.work import Work
+from loomfile.ops.apply import replies_in
+from loomfile.reuse.environment import forget_environments
+from loomfile.state.applied import Applied, read_applied, rewrite_applied
 from loomfile.state.journal import RunState, read_run
 from loomfile.state.line import Line, is_live
-from loomfile.state.log import read_log, rewrite_log
 from loomfile.state.store import Store
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import GitError
@@ -52,7 +54,7 @@ def prune(
     states = [read_run(line, run) for run in line.run_ids()]
     recent = {state.id for state in states[::-1][:keep]}
     recent |= {state.id for state in states if state.id == line.current() and (keep or state.open_jobs)}
-    unapplied = _unapplied(line, states, recent)
+    unapplied = _unapplied(line, store, states, recent)
     spared = [] if unapplied and may_lose(unapplied) else unapplied
     kept = [state for state in states if state.id in recent or state.id in spared]
     if line.current() not in {state.id for state in kept}:
@@ -60,10 +62,9 @@ def prune(
 
     works = _works_to_keep(store, kept, replies) if kept else []
     store.keep_only(works)
-    applied = read_log(line.applied)
-    standing = [record for record in applied if "base" in record][-1:] if kept else []
-    if applied:
-        rewrite_log(line.applied, [r for r in applied if r in standing or r["run"] in recent])
+    applied = _applies_to_keep(line, recent) if kept else []
+    if line.applied.exists():
+        rewrite_applied(line, applied)
 
     # A result that is still current keeps its logs, in the folder of the run that made it.
     logs = {work for state in kept if state.id in recent for work in state.used}
@@ -71,31 +72,42 @@ def prune(
         _empty(line, run, logs, journal=run in spared)
     snapshots = [files for work in works for files in _snapshots_of_work(store, work)]
     snapshots += [files for state in kept for files in _snapshots_of_run(state)]
-    snapshots += [Files.from_json(record[side]) for record in standing for side in ("base", "result")]
+    snapshots += [files for one in applied for files in one.snapshots]
     Pins(repo, line.folder).keep_only(snapshots)
     _drop_blobs(line, kept)
+    forget_environments(line.environments, (store.key_of(work).get("environment") for work in works))
+    if not kept:
+        remove(line.folder / "copied")
     _drop_objects(line, repo)
     remove_abandoned_pools()
     return Cleaned([state.id for state in states if state not in kept], spared)
 
 
-def _unapplied(line: Line, states: list[RunState], recent: set[str]) -> list[str]:
-    """Runs with an agent's changes that are in no newer run, and were neither applied nor put on a branch."""
-    landed = {record["tree"] for record in read_log(line.applied)}
-    elsewhere: set[str] = set()
+def _applies_to_keep(line: Line, recent: set[str]) -> list[Applied]:
+    """Those of the recent runs, the last one, and the last that can serve as a base or be taken back."""
+    log = read_applied(line)
+    lasts = [log[-1:], [one for one in log if one.base][-1:], [one for one in log if one.after or one.branch][-1:]]
+    return [one for one in log if one.run in recent or [one] in lasts]
+
+
+def _unapplied(line: Line, store: Store, states: list[RunState], recent: set[str]) -> list[str]:
+    """Runs with an agent's changes, checked or not, that are in no newer run, no checkout and no branch."""
+    log = [one for one in read_applied(line) if not one.started]
+    states = [state for state in states if state.sitting and state.sitting["mode"] != "in-place" and not line.rehearsal]
+    unmarked = {one.tree for one in log if one.replies is None}  # version 1 marked no reply as applied
+    for state in states:
+        if state.result and state.result.tree in unmarked:
+            store.mark("applied", (store.works[work] for work in replies_in(state, store)))
+    elsewhere = {work.change.digest for work in store.works.values() if store.marked("applied", work)}
     found = []
     for state in reversed(states):
-        if not state.sitting or state.sitting["mode"] == "in-place" or line.rehearsal:
-            continue
-        changes = {stage["change"].get("digest") for stage in state.stages.values() if stage.get("cli")} - {
-            None,
-            "",
-        }
-        if state.id not in recent and not (state.result and state.result.tree in landed):
-            # A script's changes can be had again for nothing, so they count only in the last run.
-            last = state.id == line.current() and state.result and state.result.tree != state.base.tree
-            if changes - elsewhere or last:
-                found.append(state.id)
+        works = (store.works[work] for work in state.used if work in store.works)
+        changes = {work.change.digest for work in works if work.kind == "agent" and work.change.paths}
+        # A script's changes can be had again for nothing, so they count only in the last run.
+        result = state.result.tree if state.result and state.id == line.current() else None
+        is_last = result not in (None, state.base.tree, state.origin.tree, *(one.tree for one in log))
+        if state.id not in recent and (changes - elsewhere or is_last):
+            found.append(state.id)
         elsewhere |= changes
     return found[::-1]
 

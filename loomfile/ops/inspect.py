@@ -54,7 +54,7 @@ def status(line: Line, state: RunState) -> dict[str, Any]:
                 )
     for name, ask in state.open_asks.items():
         answer = read_answer(line, state.id, ask["ask"])
-        stages[name] |= {key: ask.get(key) for key in ("question", "choices", "folder")}
+        stages[name] |= {key: ask.get(key) for key in ("question", "choices", "committed", "folder")}
         stages[name]["answer"] = answer and answer._asdict()
     run_status = state.status
     at_work = any(state.jobs[work]["stage"] not in state.open_asks for work in state.open_jobs)
@@ -113,6 +113,7 @@ def show(line: Line, state: RunState, name: str) -> dict[str, Any]:
         "by",
         "question",
         "choices",
+        "committed",
         "folder",
     )
     return shown | {key: stage[key] for key in facts if key in stage}

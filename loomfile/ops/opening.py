@@ -1,7 +1,7 @@
 """Whether `loom up` continues the last run or starts a new one, and on which files and vars."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,13 +10,16 @@ from loomfile.model.digest import digest
 from loomfile.model.errors import UsageError
 from loomfile.model.files import Files
 from loomfile.model.status import Status
+from loomfile.ops.apply import ignored_applied
 from loomfile.reuse.keys import files_changed
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.variables import bind_vars
+from loomfile.state.applied import read_applied
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
-from loomfile.state.log import read_log
 from loomfile.workspace.base import Workspace
+from loomfile.workspace.scan import is_looms_own
+from loomfile.workspace.steps import Step, steps_of
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Options:
     force: bool = False
     restart: bool = False
     keep: bool = False
+    replace: bool = False
     jobs: int = 8
     fail_fast: bool = False
     wait: bool = False
@@ -51,14 +55,27 @@ class Variables(NamedTuple):
     as_before: bool  # the last run's
 
 
+class Start(NamedTuple):
+    """The files that stages start from. After an apply they may be those that the applied run began with."""
+
+    base: Files
+    applied: Sequence[Step] = ()  # the changes that the checkout has beyond the base
+    expected: Sequence[Step] = ()  # the base serves only if these are made again with no agent call
+    replaces: bool = False  # the result is to take the place of the applied one
+
+
 class Opening(NamedTuple):
     continues: RunState | None
-    base: Files
+    start: Start
     origin: Files
     base_digest: str
     notes: list[str]
     keep: bool
     disturbed: bool = False  # the checkout has changed under a run that goes on
+
+    @property
+    def base(self) -> Files:
+        return self.start.base
 
 
 def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options, env: Mapping[str, str]) -> Variables:
@@ -88,12 +105,15 @@ def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options
 
 
 def decide(line: Line, workspace: Workspace, last: RunState | None, variables: Variables, options: Options) -> Opening:
-    now, keep, notes = workspace.checkout(), options.keep, []
+    now, keep, notes = workspace.checkout(ignored_applied(line, workspace.repo)), options.keep, []
     in_place = workspace.mode == "in-place"
+    if in_place and options.replace:
+        raise UsageError("--replace redoes an applied result, and in place nothing is applied")
     changed = _changed_since(workspace, last, now) if last else []
     if last and last.status is not Status.SUCCEEDED:
         paused = last.status in (Status.WAITING, Status.RUNNING)
-        if options.restart or options.force or (options.rehearse and not paused):
+        anew = options.restart or options.force or (options.replace and not last.sitting.get("replaces"))
+        if anew or (options.rehearse and not paused):
             notes.append(f"run {last.id} is left unfinished")
         elif not variables.as_before:
             notes.append(f"the vars differ from those of run {last.id}, which is left unfinished")
@@ -107,21 +127,23 @@ def decide(line: Line, workspace: Workspace, last: RunState | None, variables: V
                     else "it goes on with the files it began with"
                 )
                 notes.append(f"{files_changed(changed)} in the checkout; {where} (--restart takes up the change)")
-            return Opening(last, last.base, last.origin, last.sitting["base_digest"], notes, keep, bool(changed))
+            return Opening(last, _start_of(last), last.origin, last.sitting["base_digest"], notes, keep, bool(changed))
+        elif not changed and in_place:
+            return Opening(last, Start(last.base), last.base, last.sitting["base_digest"], notes, keep)
         elif not changed:
-            as_it_was = last.sitting["base_digest"] == last.sitting["origin_digest"]
-            base = last.base if in_place else now if as_it_was else _base_for(line, workspace, now, variables, [])
-            return Opening(last, base, base if in_place else now, last.sitting["base_digest"], notes, keep)
+            start = _start_for(line, workspace, now, last, variables, options, continuing=True, notes=[])
+            return Opening(last, start, now, workspace.content_digest(start.base.tree), notes, keep)
         else:
             notes.append(f"{files_changed(changed)} since run {last.id}, so this is a new run, with its vars")
-            paid = any(stage.get("cli") for stage in last.stages.values())
-            keep = keep or bool(paid and options.offer_keep and options.offer_keep(files_changed(changed)))
+            keep = keep or bool(
+                _has_replies(last) and options.offer_keep and options.offer_keep(files_changed(changed))
+            )
     if in_place:  # what the last run left stands for its base, so that the lock file stays as it is
         same = last and not changed and last.sitting["mode"] == workspace.mode
         base_digest = last.sitting["base_digest"] if last and same else workspace.content_digest(now.tree)
-        return Opening(None, now, now, base_digest, notes, keep)
-    base = now if options.restart else _base_for(line, workspace, now, variables, notes)
-    return Opening(None, base, now, workspace.content_digest(base.tree), notes, keep)
+        return Opening(None, Start(now), now, base_digest, notes, keep)
+    start = _start_for(line, workspace, now, last, variables, options, continuing=False, notes=notes)
+    return Opening(None, start, now, workspace.content_digest(start.base.tree), notes, keep)
 
 
 def _changed_since(workspace: Workspace, last: RunState, now: Files) -> list[str]:
@@ -134,23 +156,72 @@ def _changed_since(workspace: Workspace, last: RunState, now: Files) -> list[str
     return workspace.changed(then.tree, now.tree) if workspace.pins.holds(then) else ["files"]
 
 
-def _base_for(line: Line, workspace: Workspace, now: Files, variables: Variables, notes: list[str]) -> Files:
-    """A checkout that equals an applied result stands for that run's base."""
-    for applied in reversed(read_log(line.applied)):
-        if "base" not in applied or applied["vars"] != digest(variables.values):
+def _has_replies(state: RunState) -> bool:
+    return any(stage.get("cli") for stage in state.stages.values()) or any("cli" in j for j in state.jobs.values())
+
+
+def _start_of(state: RunState) -> Start:
+    applied, expected = ([Step(*step) for step in state.sitting.get(name, ())] for name in ("applied", "expected"))
+    return Start(state.base, applied, expected, state.sitting.get("replaces", False))
+
+
+def _start_for(
+    line: Line,
+    workspace: Workspace,
+    now: Files,
+    last: RunState | None,
+    variables: Variables,
+    options: Options,
+    *,
+    continuing: bool,
+    notes: list[str],
+) -> Start:
+    """Returns today's checkout, unless that is an applied result whose stages may all be current."""
+    if (options.restart or options.force) and not options.replace:
+        return Start(now)
+    if (found := _applied_base(line, workspace, now, variables)) is None:
+        if options.replace:
+            notes.append("--replace has nothing to replace: the checkout is not an applied result of these vars")
+        return Start(now)
+    run, base, applied = found
+    start = Start(base, applied, () if options.replace else applied, options.replace)
+    if last and not options.replace and (continuing or _is_unchanged_since(workspace, last, now, variables)):
+        # Agents were paid on the files that the last run chose, so that choice holds.
+        if last.base.tree == last.origin.tree:
+            if _has_replies(last) or (continuing and last.opening.get("force")):
+                return Start(now)
+        elif last.sitting.get("replaces") or last.sitting.get("expected") != last.sitting.get("applied", []):
+            made = sorted(steps_of(workspace.repo, last.result)) if last.result and not continuing else ()
+            start = start._replace(expected=made, replaces=last.sitting.get("replaces", False))
+    then = "and the result will replace it" if start.replaces else "while their results are current"
+    notes.append(f"the checkout holds the result of run {run}, so stages start from where that run did, {then}")
+    return start
+
+
+def _is_unchanged_since(workspace: Workspace, last: RunState, now: Files, variables: Variables) -> bool:
+    """Whether the vars and every file, the pipeline's too, are as the last run found them."""
+    if last.sitting["vars_digest"] != digest(variables.values) or last.sitting["mode"] != workspace.mode:
+        return False
+    held = all(map(workspace.pins.holds, filter(None, (last.origin, last.result))))
+    return held and all(map(is_looms_own, workspace.repo.differences(last.origin.tree, now.tree)))
+
+
+def _applied_base(
+    line: Line, workspace: Workspace, now: Files, variables: Variables
+) -> tuple[str, Files, list[Step]] | None:
+    """If the checkout equals an applied result: that run, its base with today's pipeline files, and its changes."""
+    repo = workspace.repo
+    for applied in reversed(read_applied(line)):
+        base, result = applied.base, applied.result
+        if not (base and result) or applied.started or applied.vars != digest(variables.values):
             continue
-        base, result = Files.from_json(applied["base"]), Files.from_json(applied["result"])
         if not (workspace.pins.holds(base) and workspace.pins.holds(result)):
             continue
-        if applied["digest"] == workspace.content_digest(now.tree) or not workspace.changed(result.tree, now.tree):
-            break
-    else:
-        return now
-    notes.append(
-        f"the checkout holds the result of run {applied['run']}, so stages start from where that run did "
-        "(--restart builds on it instead)"
-    )
-    repo = workspace.repo
-    own = {path: entry.split() for path, entry in repo.differences(result.tree, now.tree).items()}
-    tree = repo.edit_tree(base.tree, own) if own else base.tree
-    return base._replace(tree=tree, commit=repo.commit(tree, "checkout"))
+        since = repo.differences(result.tree, now.tree)
+        only_own = all(path in workspace.own or is_looms_own(path) for path in since)
+        if only_own or applied.digest == workspace.content_digest(now.tree):  # a prompt file may have been dropped
+            own = {path: entry.split() for path, entry in since.items()}
+            tree = repo.edit_tree(base.tree, own) if own else base.tree
+            base = base._replace(tree=tree, commit=repo.commit(tree, "checkout"))
+            return applied.run, base, sorted(steps_of(repo, result))
+    return None

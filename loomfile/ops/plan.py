@@ -1,6 +1,7 @@
 """`loom plan`: the engine, with nothing run and nothing recorded."""
 
 import re
+from collections.abc import Sequence
 
 import trio
 
@@ -10,7 +11,8 @@ from loomfile.ops.opening import Options
 from loomfile.ops.preparation import Preparation
 from loomfile.ops.target import Target
 from loomfile.reuse.selection import Selection, path_of
-from loomfile.state.journal import Journal, RunState, read_run
+from loomfile.state.journal import Journal, Listener, RunState, read_run
+from loomfile.state.log import Record
 from loomfile.state.store import Store
 
 
@@ -18,14 +20,20 @@ def plan(target: Target, options: Options) -> tuple[dict[str, Forecast], list[st
     line = target.line()
     line.create()
     prepared = Preparation(target.load(), line, options, dry=True)
-    return forecast(prepared), prepared.notes + prepared.opening.notes
+    notes = prepared.notes + prepared.opening.notes
+
+    def note(event: Record) -> None:
+        if event["event"] == "base":
+            notes.append(event["why"])
+
+    return forecast(prepared, [note]), notes
 
 
-def forecast(prepared: Preparation) -> dict[str, Forecast]:
+def forecast(prepared: Preparation, listeners: Sequence[Listener] = ()) -> dict[str, Forecast]:
     line, last = prepared.line, prepared.opening.continues
     inherited = ({"event": "job", "time": 0, "work": job} for job in prepared.inherited_jobs())
     state = read_run(line, last.id) if last else RunState("plan", inherited)
-    run = prepared.run(Journal(state, None), Store(line.results), People(), dry=True)
+    run = prepared.run(Journal(state, None, listeners), Store(line.results), People(), dry=True)
     trio.run(foresee_all, run)
     forecasts = {name: run.forecasts[name] for name in state.names() if name in run.forecasts} | run.forecasts
     if run.in_place:

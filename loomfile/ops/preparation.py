@@ -19,7 +19,7 @@ from loomfile.spec.settings import file_env, run_limits, workspace_settings
 from loomfile.spec.variables import load_env_files
 from loomfile.state.journal import Journal, last_run
 from loomfile.state.line import Line
-from loomfile.state.log import Record, read_log
+from loomfile.state.log import Record
 from loomfile.state.masks import hide_secrets
 from loomfile.state.store import Store
 from loomfile.workspace.base import Workspace
@@ -61,8 +61,8 @@ class Preparation:
         self.opening = decide(line, self.workspace, self.last, self.variables, options)
         if self.opening.continues:  # the results and open approvals of the run's other stages stand
             self.selection.others = Mode.PASSIVE
+        self.workspace.start_from(self.opening.base)
         if isinstance(self.workspace, Worktrees):
-            self.workspace.base_tree = self.opening.base.tree
             self.notes += self.workspace.unseen(self.opening.origin)
             if self.provisions.copy and not self.workspace.copied:
                 self.notes.append("workspace.copy matches no ignored file")
@@ -103,14 +103,8 @@ class Preparation:
         keep = opening.keep or state.opening.get("keep", False)
         environment = Environment(self.line.environments, self.env, self.pipeline.secret_names, record=not dry)
         memory = Memory(store, self.workspace, environment, state.id, state.used, force, keep)
-        last = self.last
-        if (
-            last
-            and "keys" not in last.sitting
-            and last.sitting["mode"] == "worktree"
-            and not last.ending.get("partial")
-        ):
-            version_1.keep_replies_current(store, read_log(self.line.journal(last.id)))
+        if self.last:
+            version_1.keep_replies_current(store, self.line, self.last)
         memory.adopted.update(state.open_jobs)
         memory.made.update(state.open_jobs)
         if self.workspace.mode == "in-place":
@@ -127,6 +121,8 @@ class Preparation:
             Jobs(self.line, journal, store, self.workspace, self.keeper, Turns(options.jobs)),
             memory,
             base=opening.base,
+            origin=opening.origin,
+            expected=opening.start.expected,
             variables=self.variables.values,
             env=self.env,
             env_files=self.env_files,

@@ -74,7 +74,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         for stage, _ in people.in_advance:
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
-            digests = {"pipeline": pipeline.digest, "base": prepared.opening.base_digest}
+            digests = {"pipeline": pipeline.digest, "base": state.sitting["base_digest"]}
             write_lock(line, state, {**digests, "result": state.ending.get("digest")}, run.private_parts)
         finished = Finished(line, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
         if len(line.run_ids()) > KEPT_RUNS * 1.2:
@@ -144,7 +144,9 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
     journal = Journal(RunState(run), line.journal(run), listeners)
     declared = list(prepared.variables.values)
     flags = {"force": prepared.options.force, "keep": opening.keep, "rehearsal": line.rehearsal}
-    journal.record("run", run=run, declared=declared, **flags)
+    repo = prepared.workspace.repo
+    head = repo.head() or "" if repo.git_dir and prepared.workspace.mode == "in-place" else None  # else in the base
+    journal.record("run", run=run, declared=declared, head=head, **flags)
     for job in prepared.inherited_jobs():
         journal.record("job", work=job)
     return journal
@@ -169,6 +171,9 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
         prefix=workspace.repo.prefix,
         base=opening.base.to_json(),
         base_digest=opening.base_digest,
+        applied=opening.start.applied,
+        expected=opening.start.expected,
+        replaces=opening.start.replaces,
         origin=opening.origin.to_json(),
         origin_digest=workspace.content_digest(opening.origin.tree),
         vars=prepared.variables.given,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from loomfile.model.digest import digest_bytes
+from loomfile.model.files import some_of
 from loomfile.model.text import without_places
 
 Key = Mapping[str, str]
@@ -67,5 +68,4 @@ def _explain(part: str, in_both: bool) -> str:
 
 
 def files_changed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - 3} more" if paths[3:] else ""
-    return f"{', '.join(paths[:3])}{more} changed"
+    return f"{some_of(paths)} changed"

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from loomfile.model.errors import UsageError
 from loomfile.spec.pipeline import Node, Pipeline
+from loomfile.spec.syntax import is_template
 
 
 class Mode(Enum):
@@ -49,6 +50,7 @@ class Selection:
         chosen = {path_of(target) for target in targets}
         self._groups = {group for path in chosen for group in enclosing(path)}
         self._after = self._inside(self._reach(chosen | self._groups, self._dependents)) if downstream else set()
+        self._needed: dict[frozenset[str], set[str]] = {}
         self._before = self.before(chosen | self._after) | chosen
 
     def mode(self, instance: str) -> Mode:
@@ -57,11 +59,36 @@ class Selection:
         path = path_of(instance)
         if any(_covers(target, instance) for target in self.targets):
             return Mode.FRESH if self.fresh else Mode.NORMAL
+        if self._is_other_item(instance):
+            return Mode.PASSIVE
         if path in self._after or path in self._groups:
             return Mode.NORMAL
         if path in self._before or any(group in self._before for group in enclosing(path)):
             return Mode.RECORDED if self.fresh else Mode.NORMAL
         return self.others
+
+    def _is_other_item(self, instance: str) -> bool:
+        """Whether it belongs to another item than a target does, and no other target needs it."""
+        rest = frozenset(target for target in self.targets if not self._runs_apart(target, instance))
+        if len(rest) == len(set(self.targets)):
+            return False
+        if rest not in self._needed:
+            self._needed[rest] = self.before(map(path_of, rest))
+        is_around = any(_covers(instance, target) for target in rest)
+        return not is_around and path_of(instance) not in self._needed[rest]
+
+    def _runs_apart(self, target: str, instance: str) -> bool:
+        """`x[1]` does not need `x[0]`, unless the items run one by one."""
+        path = ""
+        for wanted, part in zip(target.split("."), instance.split("."), strict=False):
+            if path_of(wanted) != path_of(part):
+                return False
+            path = f"{path}.{path_of(part)}".lstrip(".")
+            if wanted != part and "[" in wanted and "[" in part:
+                node = self._nodes[path]  # a template is not rendered yet, so it may come out true
+                is_sequential = node.stage.sequential or is_template(node.written.get("sequential"))
+                return not is_sequential or _index(part) > _index(wanted)
+        return False
 
     def is_leaf(self, instance: str) -> bool:
         node = self._nodes.get(path_of(instance))
@@ -101,6 +128,10 @@ class Selection:
 
 def _sibling(node: Node, name: str) -> str:
     return node.path.removesuffix(node.name) + name
+
+
+def _index(part: str) -> int:
+    return int(part[part.index("[") + 1 : -1])
 
 
 def _covers(target: str, instance: str) -> bool:

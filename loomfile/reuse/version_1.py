@@ -10,7 +10,9 @@ from collections.abc import Collection, Iterable, Mapping
 from loomfile.model.secrets import SECRET_LENGTH
 from loomfile.model.work import Work
 from loomfile.reuse.keys import Key, differences, make_key
-from loomfile.state.log import Record
+from loomfile.state.journal import RunState
+from loomfile.state.line import Line
+from loomfile.state.log import read_log
 from loomfile.state.store import Store
 
 _CREDENTIAL = re.compile(
@@ -34,10 +36,8 @@ def key_of(parts: Mapping[str, object], env: Mapping[str, str], declared: Collec
         for part, variables in parts.items()
         if part in _ENVIRONMENTS and isinstance(variables, Mapping)
     }
-    stand_ins = {state: "LOOM_STATE"} | {
-        env[name]: name for name in credentials(env) if len(env[name]) >= SECRET_LENGTH
-    }
-    return make_key({**parts, **by_name}, stand_ins)
+    stand_ins = {env[name]: name for name in credentials(env) if len(env[name]) >= SECRET_LENGTH}
+    return make_key({**parts, **by_name}, {state: "LOOM_STATE"} | stand_ins)
 
 
 def unconverted(store: Store, works: Iterable[Work]) -> list[Work]:
@@ -53,12 +53,14 @@ def convert(store: Store, works: Iterable[Work], old: Key, new: Key) -> list[Wor
     return matching
 
 
-def keep_replies_current(store: Store, events: Iterable[Record]) -> None:
+def keep_replies_current(store: Store, line: Line, last: RunState) -> None:
     """Marks the replies that a run under version 1 reused as current on that run's files.
 
     More files count now, and one that changed before the upgrade would otherwise outdate them.
     """
-    for event in events:
+    if "keys" in last.sitting or last.sitting["mode"] != "worktree" or last.ending.get("partial"):
+        return
+    for event in read_log(line.journal(last.id)):
         if event["event"] == "result" and event.get("reused") and event.get("cli"):
             works = [store.works[work] for work in event.get("works", ()) if work in store.works]
             store.mark("left", (work for work in works if work.kind == "agent"), event["change"]["before"])

@@ -47,6 +47,13 @@ class Order(NamedTuple):
     direct_stdout: bool
 
 
+class Kept(NamedTuple):
+    """Globs of the files to take from a process although git may ignore them."""
+
+    artifacts: Sequence[str]
+    writes: Sequence[str] | None  # None for a script, whose ignored files are dropped without a notice
+
+
 class SiteLost(Exception):
     """The machine went away, and what it was doing for the stage is safe to do again."""
 
@@ -95,7 +102,7 @@ class Site(Protocol):
 
     async def stop(self, work: str) -> End: ...
 
-    async def capture(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
+    async def capture(self, before: Files, kept: Kept) -> tuple[Change, list[str]]:
         """What has changed since `before`, and notices about it."""
 
     async def disturb(self) -> None:

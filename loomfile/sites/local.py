@@ -12,7 +12,7 @@ from loomfile.model.files import Change, Files
 from loomfile.model.status import Reason
 from loomfile.model.work import Work
 from loomfile.process.jobs import End, Job, probe
-from loomfile.sites.base import Order, Setup
+from loomfile.sites.base import Kept, Order, Setup
 from loomfile.sites.machine import Machine, ask, locate, scripted
 from loomfile.state.mailbox import VARIABLE as MAILBOX
 from loomfile.state.mailbox import Mailbox
@@ -149,11 +149,12 @@ class LocalSite:
     async def stop(self, work: str) -> End:
         return await self.machine.keeper.stop(self.machine.line.job(work))
 
-    async def capture(self, before: Files, artifacts: Sequence[str]) -> tuple[Change, list[str]]:
-        globs, notices = self.machine.workspace.globs(artifacts) if artifacts else None, list[str]()
-        return await self.machine.offload(
-            partial(self.place.capture, before, self.stage, globs, notices.append)
-        ), notices
+    async def capture(self, before: Files, kept: Kept) -> tuple[Change, list[str]]:
+        globs, notices = self.machine.workspace.globs, list[str]()
+        artifacts = globs(kept.artifacts) if kept.artifacts else None
+        writes = None if kept.writes is None else globs(kept.writes)
+        capture = partial(self.place.capture, before, self.stage, artifacts, writes, notices.append)
+        return await self.machine.offload(capture), notices
 
     async def disturb(self) -> None:
         self.place.disturb()

@@ -77,6 +77,9 @@ class RunState:
                 self.recent = self.recent if event.get("resumes") else set()
                 self.disturbances += event.get("disturbed", False)
                 self.sitting, self.ending, self.status = event, {}, Status.RUNNING
+            case "base":
+                moved = {name: event[name] for name in ("base", "base_digest")}
+                self.sitting = {**self.sitting, **moved, "applied": [], "expected": [], "replaces": False}
             case "stages":
                 self._declare(event["parent"], event["names"])
                 self.waits.update({name: event.get("waits", {}).get(name, []) for name in event["names"]})

@@ -12,7 +12,7 @@ from loomfile.state.line import Line
 from loomfile.state.log import Record
 from loomfile.views.console import paint, say, tell
 from loomfile.views.progress import Progress
-from loomfile.views.words import indented, inert
+from loomfile.views.words import committed_warning, indented, inert
 from loomfile.workspace.repo import Repo
 
 SHOWN_HANDOFF = 16 * 1024
@@ -31,6 +31,8 @@ def describe(line: Line, ask: Record) -> str:
         sections.append(f"Changes so far (in full: {whole}):\n{indented(stat)}")
     else:
         sections.append("No file has changed so far.")
+    if warning := committed_warning(ask):
+        sections[-1] += f"\n{warning}"
     if "folder" in ask:
         sections[-1] += f"\nTry it in {ask['folder']}"
     return "\n\n".join([*sections, f"{ask['stage']} asks: {ask['question'].strip()}"])

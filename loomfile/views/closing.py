@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from loomfile.model.status import Status
+from loomfile.state.applied import Applied
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.views.console import emit, say
@@ -48,3 +49,10 @@ def applied(paths: Sequence[str], branch: str | None = None) -> None:
         say(f"Committed {count(len(paths), 'changed file')} to the new branch {branch}.")
     else:
         say(f"Applied {count(len(paths), 'changed file')} to the checkout, uncommitted.")
+
+
+def undone(apply: Applied, paths: Sequence[str]) -> None:
+    if apply.branch:
+        say(f"Took back the apply of run {apply.run}: deleted the branch {apply.branch}, at {apply.commit[:12]}.")
+    else:
+        say(f"Took back the apply of run {apply.run}: {count(len(paths), 'file')} changed in the checkout.")

@@ -16,7 +16,7 @@ from loomfile.state.line import Line
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.graph import mermaid
 from loomfile.views.outline import of_run, spent_on, tally, walk, was_reused
-from loomfile.views.words import cost, count, duration, first_line
+from loomfile.views.words import committed_warning, cost, count, duration, first_line
 from loomfile.workspace.repo import Repo
 
 SIGNS = {"succeeded": "✅", "failed": "❌", "rejected": "❌", "waiting": "✋", "running": "⏳", "cancelled": "🛑"}
@@ -94,7 +94,8 @@ def _questions(line: Line, state: RunState) -> Iterator[Block]:
     asks = list(state.open_asks.values())
     for ask in asks[:MOST_EXPLAINED]:
         choices = f"\nChoices: {', '.join(ask['choices'])}" if ask["choices"] else ""
-        question = _quoted(line, state, ask["question"] + choices, EVIDENCE_BYTES, "show", ask["stage"])
+        text = f"{ask['question']}{choices}\n{committed_warning(ask)}".rstrip()
+        question = _quoted(line, state, text, EVIDENCE_BYTES, "show", ask["stage"])
         yield _fenced(f"### {_code(ask['stage'])} asks", question)
     if more := asks[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more approval')} waiting: see the table.")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from loomfile.model.files import some_of
 from loomfile.model.secrets import MASK
 from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
@@ -63,3 +64,10 @@ def table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
 
     cells = [[inert(str(cell)) for cell in row] for row in rows]
     return tabulate(cells, headers, tablefmt="plain", disable_numparse=True)
+
+
+def committed_warning(ask: Mapping[str, Any]) -> str:
+    """Names the user's uncommitted files that stages have committed, if there are any."""
+    if not (paths := ask.get("committed")):
+        return ""
+    return f"A stage has committed uncommitted work of yours, which a push would publish: {some_of(paths, 30)}"

@@ -21,7 +21,7 @@ from loomfile.state.store import Store
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.logs import JobLog
 from loomfile.views.outline import spent_on, was_reused
-from loomfile.views.words import cost, count, duration
+from loomfile.views.words import committed_warning, cost, count, duration
 from loomfile.workspace.repo import Repo
 
 Part = dict[str, Any]
@@ -146,6 +146,8 @@ class Details:
             yield self._text(f"From {handoff['stage']}", chunks(handoff["text"]), "show", handoff["stage"], "prose")
         if "files" in ask:
             yield from self._diff("Changes so far", ask["stage"], (ask["base"], ask["files"]["tree"]))
+        if warning := committed_warning(ask):
+            yield _part("Uncommitted work of yours", warning, "prose")
         if "folder" in ask:
             yield _part("Try it in", ask["folder"])
 

@@ -35,8 +35,8 @@ class Place(Protocol):
     def enter(self, files: Files) -> Files:
         """Put these files there, if it is loom's to arrange. Returns what a stage will find."""
 
-    def capture(self, before: Files, label: str, artifacts: Globs | None, say: Say) -> Change:
-        """What has changed since `before`."""
+    def capture(self, before: Files, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
+        """What has changed since `before`. `writes` is given for an agent: the ignored files that travel."""
 
     def disturb(self) -> None:
         """A process has run there whose changes are to be dropped."""
@@ -77,8 +77,8 @@ class Workspace(ABC):
         self._digests: dict[tuple[str, Sequence[str] | None], str] = {}
 
     @abstractmethod
-    def checkout(self) -> Files:
-        """The user's files as they are now."""
+    def checkout(self, ignored: Collection[str] = ()) -> Files:
+        """The user's files as they are now. `ignored` names files that `loom apply` wrote, though git ignores them."""
 
     @abstractmethod
     def current(self, files: Files, *, with_head: bool = False) -> Files:
@@ -106,6 +106,9 @@ class Workspace(ABC):
     def repeat(self, earlier: Change, change: Change) -> Change:
         """The change of a stage that ran again with the same definition and needs."""
         return change
+
+    def start_from(self, base: Files) -> None:  # noqa: B027
+        """Tells it the files that the run begins with."""
 
     def release_claims(self, keep: Iterable[Path] = ()) -> None:  # noqa: B027
         """Free every place that this line has claimed, but for these owners'."""
@@ -153,7 +156,9 @@ class Workspace(ABC):
         return _digest_entries(self.repo.listing(tree), self.repo.listing(tree), self.own)
 
     def read_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
-        content = self.content_digest(files.tree, reads)
+        return self.with_artifacts(self.content_digest(files.tree, reads), files, reads)
+
+    def with_artifacts(self, content: str, files: Files, reads: tuple[str, ...] | None = None) -> str:
         artifacts = {path: entry[:2] for path, entry in files.artifacts.items() if self.counts(path, reads)}
         return digest(content, artifacts) if artifacts else content
 

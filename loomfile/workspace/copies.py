@@ -25,12 +25,12 @@ def freeze(checkout: Path, paths: Sequence[str], folder: Path) -> None:
     """Makes `folder` hold these files as they are now, so that an edit during the run changes no key and no copy."""
     wanted = set(paths)
     for parent, folders, files in os.walk(folder, topdown=False):
-        for path in (Path(parent, name) for name in (*files, *folders)):
-            if path.is_dir() and not path.is_symlink():
+        for old in (Path(parent, name) for name in (*files, *folders)):
+            if old.is_dir() and not old.is_symlink():
                 with suppress(OSError):  # it is not empty
-                    path.rmdir()
-            elif str(path.relative_to(folder)) not in wanted:
-                path.unlink()
+                    old.rmdir()
+            elif str(old.relative_to(folder)) not in wanted:
+                old.unlink()
     for path in paths:
         with suppress(FileNotFoundError):  # the user has just deleted it
             if not _is_copy(folder / path, checkout / path):

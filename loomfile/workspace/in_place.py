@@ -13,7 +13,7 @@ from loomfile.workspace.base import NO_FILES, OwnFiles, Say, Workspace, digest_f
 from loomfile.workspace.git import Git
 from loomfile.workspace.globs import Globs
 from loomfile.workspace.repo import Repo, extend
-from loomfile.workspace.scan import ignored_paths, index_copy, scan, untracked_matching
+from loomfile.workspace.scan import ignored_paths, index_copy, is_gone, record, scan, untracked_matching
 
 QUICK_LOOK_ENTRIES = 300  # past this git is the faster way to see that nothing changed
 CLOCK_TICK_NS = 20_000_000  # a file can change twice within one tick of the file system's clock
@@ -31,6 +31,7 @@ class InPlace(Workspace):
         self._writer = writer
         self._cleanup = ExitStack()
         self._seen: Files | None = None
+        self._index_time = 0
         self._stats: list[object] | None = None
         self._ignored: Collection[str] = ()  # at the start: a stage that rewrites .gitignore must not expose `.env`
 
@@ -42,9 +43,9 @@ class InPlace(Workspace):
         (self.state / "index.lock").unlink(missing_ok=True)
         return self.repo.git.with_env(GIT_INDEX_FILE=str(self.state / "index"))
 
-    def checkout(self) -> Files:
+    def checkout(self, ignored: Collection[str] = ()) -> Files:
         stats = _quick_look(self.root)
-        if self._seen is None or stats is None or stats != self._stats:
+        if self._take_forced_files() or self._seen is None or stats is None or stats != self._stats:
             tree = scan(self._git, self._ignored)
             if self._seen is None:
                 self._ignored = frozenset(ignored_paths(self._git)[0])
@@ -52,6 +53,18 @@ class InPlace(Workspace):
                 self._seen = Files(tree, self.repo.commit(tree, "checkout"))
             self._stats = stats
         return self._seen
+
+    def _take_forced_files(self) -> bool:
+        """Has snapshots hold the ignored files that a stage has put in the user's index. Says whether it looked."""
+        if self.repo.git_dir is None:
+            return False
+        last, self._index_time = self._index_time, _change_time(self.repo.git_dir / "index")
+        if self._seen is None or last == self._index_time:
+            return False
+        forced = self.repo.git.fields("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+        if new := [path for path in forced if path not in self.repo.listing(self._seen.tree)]:
+            record(self._git, [], [path for path in new if not is_gone(self.root, path)])
+        return True
 
     def current(self, files: Files, *, with_head: bool = False) -> Files:
         head = self.repo.head() if with_head else None
@@ -95,7 +108,7 @@ class InPlace(Workspace):
     def enter(self, files: Files) -> Files:
         return self.current(files)
 
-    def capture(self, before: Files, label: str, artifacts: Globs | None, say: Say) -> Change:
+    def capture(self, before: Files, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         now = self.checkout()
         changed = self.repo.differences(before.tree, now.tree)
         if artifacts is None:
@@ -122,6 +135,13 @@ class InPlace(Workspace):
 
     def release(self) -> None:
         pass
+
+
+def _change_time(file: Path) -> int:
+    try:
+        return file.stat().st_ctime_ns
+    except FileNotFoundError:
+        return 0
 
 
 def _quick_look(root: Path) -> list[object] | None:

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.model.files import Files
+from loomfile.model.files import Files, some_of
 from loomfile.workspace.base import Say
 from loomfile.workspace.git import GitError
 from loomfile.workspace.repo import Merge, Repo
@@ -17,7 +17,7 @@ class Conflict(NamedTuple):
     tree: str  # both sides, between conflict markers
 
     def __str__(self) -> str:
-        where = ", ".join(self.paths[:10]) + (f" and {len(self.paths) - 10} more" if self.paths[10:] else "")
+        where = some_of(self.paths, 10)
         return f"{self.ours} and {self.theirs} made conflicting changes to {where or 'the same folder'}"
 
 
@@ -74,7 +74,7 @@ def _merge_git_state(repo: Repo, ours: Files, theirs: Files, base: Files) -> tup
     if not (ours.head and theirs.head) or ours.head == theirs.head:
         return ours.head or theirs.head, None
     for older, newer in ((ours, theirs), (theirs, ours)):
-        if repo.git.optional("merge-base", "--is-ancestor", str(older.head), str(newer.head)) is not None:
+        if repo.descends(str(newer.head), str(older.head)):
             return newer.head, newer.staged
     merge = repo.merge(ours.head, theirs.head)
     # Where the commits conflict, the merged files show how that was settled, as uncommitted changes.

@@ -8,56 +8,50 @@ from pathlib import Path
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Files
 from loomfile.workspace.base import Say
-from loomfile.workspace.git import Git
-from loomfile.workspace.repo import SNAPSHOT_AUTHOR, Repo
-from loomfile.workspace.scan import snapshot_checkout
+from loomfile.workspace.git import Git, nul_joined
+from loomfile.workspace.repo import SNAPSHOT_AUTHOR, Merge, Repo
 from loomfile.workspace.undo import Undo
 
 
-def apply_to_checkout(repo: Repo, base: Files, origin: Files, result: Files, retry: str, say: Say) -> list[str]:
-    """As uncommitted changes, wholly or not at all. Returns the paths that changed."""
-    undo = Undo(repo)
-    with undo.locked() as lock:
-        if undo.recover():
-            say("An earlier apply was interrupted half-way, so your files were first put back as they were.")
-        old, new = _before_and_after(repo, base, origin, result, retry)
-        if patch := repo.diff(old, new, "-p", "--binary", "--no-renames"):
-            with undo.on_failure(old, new, retry):
-                (file := undo.folder / "patch").write_bytes(patch)  # a pipe would end early if loom were killed
-                git = Git(repo.root, repo.git.env, (lock,))
-                done = git.attempt("apply", "--whitespace=nowarn", "--no-ignore-whitespace", str(file))
-                if done.returncode or b"unable to unlink" in done.stderr:  # of which git only warns
-                    why = signal.strsignal(-done.returncode) if done.returncode < 0 else os.fsdecode(done.stderr)
-                    raise LoomError(
-                        f"git could not write the changes, so nothing was applied: {why}".strip(),
-                        "Clear that and retry.",
-                    )
-    return list(repo.differences(old, new))
-
-
-def _before_and_after(repo: Repo, base: Files, origin: Files, result: Files, retry: str) -> tuple[str, str]:
-    """The checkout's tree, and what it is to become."""
-    now = snapshot_checkout(repo)
-    # The checkout may have held an earlier result when the run began. Where the user has taken that back
-    # since, this one is applied afresh.
+def merge_into(repo: Repo, now: Files, base: Files, origin: Files, result: Files) -> Merge:
+    """Returns what the checkout is to become. `origin` is what it held when the run began."""
+    # That may have been an earlier result. Where the user has taken it back since, this one is applied afresh.
     earlier = repo.differences(origin.tree, base.tree)
     undone = {
         path: entry.split() for path, entry in earlier.items() if path not in repo.differences(base.tree, now.tree)
     }
-    merge = repo.transplant(repo.edit_tree(origin.tree, undone) if undone else origin.tree, result.tree, now.tree)
-    if not merge.clean:
-        raise LoomError(
-            f"the run and your checkout both changed {', '.join(merge.conflicts)}; nothing was applied",
-            f"Put the run's changes on a branch with `{retry} --branch NAME`, or undo yours and apply again.",
-        )
-    changes = repo.differences(now.tree, merge.tree)
-    for path in changes:
-        if obstacle := _obstacle(repo.root, path, changes):
-            raise LoomError(
-                f"{obstacle}; nothing was applied",
-                f"Clear that and apply again, or put the run's changes on a branch with `{retry} --branch NAME`.",
-            )
-    return now.tree, merge.tree
+    return repo.transplant(repo.edit_tree(origin.tree, undone) if undone else origin.tree, result.tree, now.tree)
+
+
+def obstacle(repo: Repo, old: str, new: str) -> str | None:
+    """Says what keeps the checkout from being changed from one tree to the other."""
+    changes = repo.differences(old, new)
+    return next(filter(None, (_obstacle(repo.root, path, changes) for path in changes)), None)
+
+
+def write(repo: Repo, lock: int, old: str, new: str, retry: str) -> None:
+    """Changes the checkout from one tree to the other, wholly or not at all. `lock` is from `Undo.locked`."""
+    undo = Undo(repo)
+    if patch := repo.diff(old, new, "-p", "--binary", "--no-renames"):
+        with undo.on_failure(old, new, retry):
+            (file := undo.folder / "patch").write_bytes(patch)  # a pipe would end early if loom were killed
+            git = Git(repo.root, repo.git.env, (lock,))
+            done = git.attempt("apply", "--whitespace=nowarn", "--no-ignore-whitespace", str(file))
+            if done.returncode or b"unable to unlink" in done.stderr:  # of which git only warns
+                why = signal.strsignal(-done.returncode) if done.returncode < 0 else os.fsdecode(done.stderr)
+                raise LoomError(
+                    f"git could not write the changes, so nothing was applied: {why}".strip(),
+                    "Clear that and retry.",
+                )
+
+
+def ignored_in_checkout(repo: Repo, paths: list[str]) -> list[str]:
+    """Those of these files that git neither tracks nor would add."""
+    if not paths or repo.git_dir is None:
+        return []
+    git = Git(repo.root, repo.git.env, options=("--no-literal-pathspecs",))  # which `check-ignore` refuses
+    found = git.attempt("check-ignore", "-z", "--stdin", stdin=nul_joined(f"./{path}" for path in paths))
+    return [path.removeprefix("./") for path in os.fsdecode(found.stdout).split("\0")[:-1]]
 
 
 def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
@@ -87,7 +81,7 @@ def commit_to_branch(
         raise UsageError(f"`{branch}` is not a valid branch name")
     if repo.git.optional("rev-parse", "--quiet", "--verify", ref) or repo.git.optional("symbolic-ref", "HEAD") == ref:
         raise UsageError(f"the branch {branch} exists already", "Name a new one.")
-    start = _tree_of(repo, base.head)
+    start = repo.tree_of(base.head)
     merge = repo.transplant(base.tree, result.tree, start)
     if not merge.clean:
         raise LoomError(
@@ -101,7 +95,7 @@ def commit_to_branch(
     if tip and tip != base.head and (why := _objection_to_commits(repo, base, tip, result)):
         say(f"The stages' commits {why}, so their changes go on the branch as one commit.")
         tip = base.head
-    if _tree_of(repo, tip) != merge.tree:
+    if repo.tree_of(tip) != merge.tree:
         git = repo.git
         if git.optional("var", "GIT_AUTHOR_IDENT") is None or git.optional("var", "GIT_COMMITTER_IDENT") is None:
             git = git.with_env(**{name: value for name, value in SNAPSHOT_AUTHOR.items() if "DATE" not in name})
@@ -112,13 +106,8 @@ def commit_to_branch(
 
 
 def _objection_to_commits(repo: Repo, base: Files, tip: str, result: Files) -> str | None:
-    if base.head and repo.git.optional("merge-base", "--is-ancestor", base.head, tip) is None:
+    if repo.leaves_history(base.head, tip):
         return "do not build on the commit that the run began at"
-    start, touched = _tree_of(repo, base.head), repo.touched(base.head, tip)
-    if any(touched & repo.differences(start, tree).keys() for tree in (base.tree, base.staged or start)):
+    if repo.committed_work(base, tip):
         return "hold uncommitted work of yours"
-    return "hold artifacts" if touched & result.artifacts.keys() else None
-
-
-def _tree_of(repo: Repo, commit: str | None) -> str:
-    return repo.git("rev-parse", f"{commit}^{{tree}}") if commit else repo.git("mktree")
+    return "hold artifacts" if repo.touched(base.head, tip) & result.artifacts.keys() else None

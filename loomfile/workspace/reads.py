@@ -40,7 +40,7 @@ class ReadSet:
 
     def _route(self, link: str) -> list[str]:
         """The links and the submodule that it passes through, and last the path where it ends."""
-        route, path = [], link
+        route, path = list[str](), link
         while len(route) < MOST_HOPS and (hop := next((p for p in _prefixes(path) if p in self._links), None)):
             route.append(hop)
             path = posixpath.normpath(posixpath.join(posixpath.dirname(hop), self._links[hop]) + path[len(hop) :])

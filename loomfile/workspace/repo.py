@@ -120,10 +120,27 @@ class Repo:
         """Whether two histories differ only in their dates, as when a script has made its commit again."""
         if not (one and other):
             return False
-        logs = [
-            self.git.optional("log", "--format=%T %an %B", f"{a}..{b}", "--") for a, b in ((one, other), (other, one))
-        ]
+        ranges = (f"{one}..{other}", f"{other}..{one}")
+        logs = [self.git.optional("log", "--format=%T %an %B", commits, "--") for commits in ranges]
         return logs[0] is not None and logs[0] == logs[1]
+
+    def descends(self, commit: str, ancestor: str) -> bool:
+        return self.git.optional("merge-base", "--is-ancestor", ancestor, commit) is not None
+
+    def leaves_history(self, before: str | None, after: str | None) -> bool:
+        """Whether HEAD went from one commit to another that does not build on it."""
+        return bool(before) and before != after and not (before and after and self.descends(after, before))
+
+    def tree_of(self, commit: str | None) -> str:
+        return self.git("rev-parse", f"{commit}^{{tree}}") if commit else self.git("mktree")
+
+    def committed_work(self, base: Files, tip: str | None) -> list[str]:
+        """Returns the files that were uncommitted in `base`, and that the commits from there to `tip` hold."""
+        if not tip or tip == base.head:
+            return []
+        start = self.tree_of(base.head)
+        uncommitted = {path for tree in (base.tree, base.staged or start) for path in self.differences(start, tree)}
+        return sorted(self.touched(base.head, tip) & uncommitted)
 
     def touched(self, old: str | None, new: str) -> set[str]:
         """The paths that any of the commits from one to the other changes."""
@@ -191,6 +208,11 @@ class Repo:
             elif old_mode != mode:
                 found.folders.add(path)
         return found
+
+    def renames(self, old: str, new: str) -> dict[str, str]:
+        """Old path to new."""
+        fields = self._no_index.fields("diff-tree", "-r", "-z", "-M", "--diff-filter=R", "--name-status", old, new)
+        return dict(zip(fields[1::3], fields[2::3], strict=True))
 
     def diff(self, old: str, new: str, *options: str) -> bytes:
         if old == new:

@@ -57,6 +57,11 @@ def not_ignored(git: Git, untracked: list[str]) -> list[str]:
     return _untracked_among(git, ("ls-files", "-z", "--others", "--exclude-standard"), untracked)
 
 
+def ignored_among(git: Git, untracked: list[str]) -> list[str]:
+    """The ignored files at or below these."""
+    return _untracked_among(git, ("ls-files", "-z", "--others", "--ignored", "--exclude-standard"), untracked)
+
+
 def _untracked_among(git: Git, listing: tuple[str, ...], untracked: list[str]) -> list[str]:
     """A few paths need no index, which in a large repository is slow to read."""
     if len(untracked) > 100:

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_IMODE
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
@@ -68,6 +69,8 @@ class Undo:
             if now != {path: entry for path, entry in plan.after.items() if int(entry[0])}:
                 self._refuse_later_edits(plan, now)
                 undone = self._put_back(plan)
+            else:
+                self._keep_permissions(plan)
         self._clear()
         return undone
 
@@ -103,7 +106,25 @@ class Undo:
             self._put_back(plan)
             self._clear()
             raise
+        self._keep_permissions(plan)
         self._clear()
+
+    def _keep_permissions(self, plan: Plan) -> None:
+        """`git apply` makes each file anew, and each folder that it empties on the way, as the umask has them."""
+        moved = {plan.before[path][1]: path for path, entry in plan.after.items() if not int(entry[0])}
+        for path, (mode, blob) in plan.after.items():
+            source = path if plan.stamps[path] else moved.get(blob, path)
+            old_mode = plan.before[source][0]
+            if mode.startswith("100") and old_mode.startswith("100") and (self._copies / source).exists():
+                permissions = S_IMODE((self._copies / source).stat().st_mode)
+                if mode != old_mode:  # whoever may read it may run it, or nobody may
+                    permissions = permissions & ~0o111 | (permissions >> 2 & 0o111 if mode == "100755" else 0)
+                (self._root / path).chmod(permissions)
+        for folder, folder_mode in plan.modes.items():
+            place = self._root / folder
+            if place.is_dir() and not place.is_symlink() and place.stat().st_mode != folder_mode:
+                with suppress(PermissionError):  # it is another user's
+                    place.chmod(S_IMODE(folder_mode))
 
     def _prepare(self, old: str, new: str, retry: str) -> Plan:
         root = self._root

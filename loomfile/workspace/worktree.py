@@ -4,14 +4,16 @@ loom tracks the files with an index of its own, so a stage may do as it likes wi
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from loomfile.model.files import Change, Files
+from loomfile.model.files import Change, Files, from_folder, some_of
 from loomfile.workspace import provisions, submodules
 from loomfile.workspace.base import Say
+from loomfile.workspace.by_products import is_by_product, is_cache
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import GitError
 from loomfile.workspace.git_state import GitState
@@ -21,6 +23,7 @@ from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import (
     empty_folders,
     files_within,
+    ignored_among,
     is_among,
     is_folder,
     is_gone,
@@ -93,7 +96,7 @@ class Worktree:
         if (kept := sorted(filter(self.slot.is_kept, paths))) != self.slot.state.get("artifacts", []):
             self.slot.save(artifacts=kept)
 
-    def capture(self, before: Files, label: str, artifacts: Globs | None, say: Say) -> Change:
+    def capture(self, before: Files, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         entered, self.holds, self._left = self.holds, None, None
         (self.slot.folder / "index.lock").unlink(missing_ok=True)
         if not self.root.is_dir():
@@ -116,6 +119,11 @@ class Worktree:
 
         unignored = [path for path in not_ignored(self.slot.git, others) if not self.slot.is_kept(path)]
         added = [*files_within(self.root, unignored), *self._git_state.forced(before, after)]
+        if writes is not None:
+            rest = set(others).difference(added)
+            ignored = [path for path in self._ignored_work(sorted(rest)) if not is_artifact(path)]
+            added += _named_in(writes, ignored)
+            _tell_of_left_out(sorted(set(ignored).difference(added)), self.repo.prefix, say)
         self._remove_nested([path[:-1] for path in unignored if path.endswith("/")], say)
         ordinary = [[p for p in paths if not is_artifact(p) and not is_looms_own(p)] for paths in (changed, added)]
         after = after._replace(tree=record(self.slot.git, *ordinary))
@@ -129,6 +137,12 @@ class Worktree:
             after = after._replace(artifacts=self.repo.read_artifacts(self.slot.real, found, before.artifacts))
             self._note_artifacts(after.artifacts)
         return self.repo.change(before, after, label)
+
+    def _ignored_work(self, untracked: list[str]) -> list[str]:
+        """The ignored files among these, less caches and what loom, `copy` and `setup` made."""
+        found = ignored_among(self.slot.git, [path for path in untracked if not is_cache(path)])
+        files = (path for path in found if not path.endswith("/") and not is_cache(path))
+        return [path for path in files if not is_looms_own(path) and not self.slot.is_kept(path)]
 
     def _is_stages_own(self, path: str) -> bool:
         """In a folder that `setup` made, only if it was written after the claim that precedes each process."""
@@ -170,3 +184,21 @@ class Worktree:
 
     def release(self) -> None:
         self.busy = False
+
+
+def _named_in(writes: Globs, ignored: list[str]) -> list[str]:
+    """`web/**` does not mean web/node_modules/, unless a pattern names such a folder too."""
+    with_dependencies = any(map(is_by_product, writes.patterns))
+    return [path for path in ignored if writes.singles_out(path) and (with_dependencies or not is_by_product(path))]
+
+
+def _tell_of_left_out(ignored: list[str], prefix: str, say: Say) -> None:
+    if ignored:
+        # A large build folder is not to hide the one source file.
+        in_each_folder = Counter(path.partition("/")[0] for path in ignored)
+        ignored.sort(key=lambda path: (is_by_product(path), in_each_folder[path.partition("/")[0]]))
+        names = some_of([from_folder(path, prefix) for path in ignored], 10)
+        say(
+            f"new files that git ignores are left out of its result and its checks: {names}. "
+            "To keep one, name it in `writes`, or add it with `git add -f`"
+        )

@@ -1,6 +1,6 @@
 """Each stage runs in a git worktree of its own, and the user's checkout is only read."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -50,8 +50,14 @@ class Worktrees(Workspace):
         copies.freeze(self.repo.root, self.copied, self.state / "copied")
         return self.state / "copied"
 
-    def checkout(self) -> Files:
-        return snapshot_checkout(self.repo)
+    def start_from(self, base: Files) -> None:
+        self.base_tree = base.tree
+        if "copied" in vars(self):  # a file that the new base holds is no longer copied over it
+            self.copied = [path for path in self.copied if path not in self.repo.listing(base.tree)]
+            self._ignored.clear()
+
+    def checkout(self, ignored: Collection[str] = ()) -> Files:
+        return snapshot_checkout(self.repo, ignored)
 
     def unseen(self, checkout: Files) -> list[str]:
         """Notices of what the user may expect stages to see, and they will not."""

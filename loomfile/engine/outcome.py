@@ -1,0 +1,77 @@
+"""What a walk of the graph comes to: the run's status, its merged result, and what `loom apply` has to know of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from loomfile.engine import joins
+from loomfile.engine.containers import standing
+from loomfile.engine.run import Run
+from loomfile.engine.visit import Unsettled, Visit
+from loomfile.model.errors import StageError
+from loomfile.model.files import Files
+from loomfile.model.result import Result
+from loomfile.model.status import Status
+from loomfile.reuse.selection import Mode
+
+FINAL_JOIN = "result"  # stands where a stage's name would, in its notices and jobs
+
+
+async def outcome_of(run: Run, results: Mapping[str, Result], *, continued: bool) -> dict[str, Any]:
+    """Returns the fields of the `end` event."""
+    in_order = [results[name] for name in run.pipeline.graph.nodes]
+    finals = joins.furthest(run.pipeline.graph, results)
+    status, _ = standing(in_order)
+    partial = status is Status.PENDING or run.stale
+    if partial and status in (Status.PENDING, Status.SUCCEEDED):
+        # A run that was under way stays open for the rest of its stages.
+        status = Status.PENDING if continued else Status.SUCCEEDED
+    outcome: dict[str, Any] = {"status": status, "partial": partial or None, "finals": [r.stage for r in finals]}
+    stages, targets = run.journal.state.stages, run.selection.targets
+    if run.selection.fresh and all(
+        stages.get(name, {}).get("status") not in (None, "pending", "waiting") for name in targets
+    ):
+        outcome["again"] = "up"  # `loom run` once more would pay for them again
+    complete = status in (Status.SUCCEEDED, Status.PENDING)
+    sides = [result.files for result in finals]
+    parts = [files for result in in_order for files in result.finished_parts]
+    merged = await _final_join(run, [*sides, *parts], complete=complete)
+    if "result" not in merged and parts and not complete:
+        run.journal.notice(f"the result leaves out the items that succeeded: {merged['error']}")
+        merged = await _final_join(run, sides, complete=complete)
+    if "reason" in merged and complete:
+        outcome["status"] = Status.FAILED
+    return outcome | merged
+
+
+async def _final_join(run: Run, sides: Sequence[Files], *, complete: bool) -> dict[str, Any]:
+    """For a run that is not complete nothing is paid or run, so the merge may stay unchecked."""
+    node = replace(next(iter(run.pipeline.graph.nodes.values())), name=FINAL_JOIN, path=FINAL_JOIN)
+    visit = Visit(run, run.top, node, run.top.inputs)
+    visit.mode = Mode.NORMAL if complete else Mode.PASSIVE
+    try:
+        merged = await joins.merge(visit, sides, run.base)
+        try:
+            files = await joins.checked(visit, merged)
+        except Unsettled:
+            return {"result": merged.files, "unchecked": True, **_for_apply(run, merged.files)}
+    except StageError as error:
+        return {"reason": error.reason, "error": error.message, "hint": error.hint}
+    except Unsettled:
+        return {"error": "the changes so far conflict"}
+    return {"result": files, **_for_apply(run, files)}
+
+
+def _for_apply(run: Run, result: Files) -> dict[str, Any]:
+    """The replies in the result, the files that `writes` names, and the stages that left their history."""
+    if run.in_place or run.dry:
+        return {}
+    replies, named, strayed = list[str](), set[str](), dict[str, Sequence[str]]()
+    for writer in run.lineage.all_writers(result):
+        change = writer.result.change
+        if reply := run.store.works.get(writer.result.reply or ""):
+            replies += [work.id for work in run.store.conversation(reply)]
+        named.update(filter(run.workspace.globs(writer.writes).singles_out, change.paths))
+        if run.workspace.repo.leaves_history(change.before.head, change.after.head):
+            strayed[writer.result.stage] = change.paths
+    return {"replies": replies, "named": sorted(named) or None, "strayed": strayed or None}

@@ -1,0 +1,87 @@
+"""Running stages' `verify` commands again on files that were merged."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from loomfile.engine import checks
+from loomfile.engine.run import Forecast
+from loomfile.engine.seat import Seat
+from loomfile.engine.turns import Clock
+from loomfile.engine.visit import Visit
+from loomfile.model.digest import digest
+from loomfile.model.files import Files, some_of
+from loomfile.reuse.scripts import words_in
+from loomfile.reuse.selection import Mode
+from loomfile.spec.shell import Script
+
+OF_ONE_STAGE = frozenset({"LOOM_STAGE", "LOOM_INPUTS"})
+
+
+class Recheck(Visit):
+    """The `verify` of stages that run it alike, with their environment, as a job of the stage that joins them."""
+
+    def __init__(self, joining: Visit, stages: Sequence[Visit], files: Files) -> None:
+        first, run = stages[0], joining.run
+        inputs = first.inputs._replace(files=files, borrowed=joining.inputs.borrowed)
+        super().__init__(run, first.scope._replace(clocks=joining.scope.clocks), first.node, inputs)
+        self.name = joining.name
+        self.slot = f"merge-{digest([joining.slot if joining.is_resolver else '', *sorted(s.slot for s in stages)])}"
+        self.settings = replace(first.settings, verify=distinct_scripts(stages))
+        self.mode = Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL
+        self.flow = first.flow._replace(always=joining.always)
+        self.seat = Seat(run, first.name)
+        self.clock = Clock(sum(stage.settings.timeout or 0 for stage in stages))
+        self._stages = stages
+
+    @property
+    def tolerated(self) -> bool:
+        """A miss that an agent was paid to mend stands, or a flaky check would throw that work away."""
+        return self.run.provisions.resolve is not None
+
+    def start(self, why: str) -> None:
+        """The joining stage has not started yet, so this is only a notice."""
+        self.forecast = Forecast("run", why)
+        self.say(f"running the `verify` of {listed(self._stages)} on the merged files")
+
+
+def listed(stages: Sequence[Visit]) -> str:
+    return some_of(list(dict.fromkeys(stage.name for stage in stages)), 5)
+
+
+def distinct_scripts(stages: Sequence[Visit]) -> tuple[Script, ...]:
+    return tuple({script.identity: script for stage in stages for script in stage.settings.verify}.values())
+
+
+def beyond(stages: Sequence[Visit], passed: Sequence[Visit]) -> list[Visit]:
+    """Returns those stages that have a command which is not among those that have passed."""
+
+    def commands(stage: Visit) -> set[object]:
+        return {(_surroundings(stage), script.identity) for script in stage.settings.verify}
+
+    done = set().union(*map(commands, passed))
+    return [stage for stage in stages if not commands(stage) <= done]
+
+
+async def recheck(joining: Visit, stages: Sequence[Visit], files: Files) -> None:
+    """Runs each distinct command once. Raises the first miss."""
+    alike: dict[str, list[Visit]] = {}
+    for stage in stages:
+        alike.setdefault(_surroundings(stage), []).append(stage)
+    for group in alike.values():
+        check = Recheck(joining, group, files)
+        # Several stages may join the same branches; the first checks, and the others reuse.
+        async with joining.run.locks[check.slot]:
+            try:
+                await checks.verify_files(check, files, "the merged files have to be checked")
+            finally:
+                check.seat.leave()
+                if joining.run.dry and check.forecast:
+                    joining.forecast = joining.forecast or check.forecast
+
+
+def _surroundings(stage: Visit) -> str:
+    """A digest of all that makes the same command another."""
+    own = stage.settings
+    services = {name: [script and script.identity for script in both] for name, both in own.services.items()}
+    is_its_own = not OF_ONE_STAGE.isdisjoint(words_in(script.code for script in own.verify))
+    return digest(stage.cwd, stage.env, services, repr(stage.runs_on), is_its_own and stage.slot)

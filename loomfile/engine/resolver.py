@@ -1,0 +1,100 @@
+"""The agent of `workspace.resolve`, which settles a conflict, or mends merged files that miss their checks."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from loomfile.engine import checks, rechecks
+from loomfile.engine.agent import Conversation, Verify
+from loomfile.engine.checks import Miss
+from loomfile.engine.run import Inputs
+from loomfile.engine.turns import Clock
+from loomfile.engine.visit import Visit
+from loomfile.model.digest import digest
+from loomfile.model.files import Files
+from loomfile.model.result import Result
+from loomfile.model.work import Work
+from loomfile.reuse.selection import Mode
+from loomfile.spec.settings import agent_settings
+from loomfile.spec.shell import Script
+from loomfile.workspace.joins import Conflict
+
+SETTLE_PROMPT = """\
+{conflict}, working side by side. Settle the conflict so that the intent of both is kept.
+
+The files are:
+{paths}
+
+Where they hold conflict markers, each side is labelled with its stage. A file without markers was \
+deleted, renamed or replaced on one side. Leave no marker, and change nothing that the conflict does not call for."""
+
+MEND_PROMPT = """\
+The changes of several stages ({stages}) each passed their checks, and were then merged. The merged files fail those \
+checks. Mend them so that the intent of every change is kept. Do not weaken or remove a check, and change nothing that \
+the failure does not call for."""
+
+
+async def settle(joining: Visit, conflict: Conflict, ours: Files) -> Result:
+    run = joining.run
+    marked = Files(conflict.tree, run.workspace.repo.commit(conflict.tree, "conflict"), ours.head)
+    paths = [run.workspace.from_folder(path) for path in conflict.paths]
+    check = (
+        f"for file in {shlex.join(paths)}; do\n"
+        """  if [ -f "$file" ] && grep -nHE '^(<<<<<<<|>>>>>>>) ' -- "$file"; then exit 1; fi\n"""
+        "done"
+    )
+    agent = _agent(
+        joining,
+        digest(f"{conflict.ours} with {conflict.theirs}", conflict.paths),
+        marked,
+        prompt=SETTLE_PROMPT.format(conflict=conflict, paths="\n".join(f"- {path}" for path in paths)),
+        reads=tuple(f"./{path}" for path in paths) or None,
+        verify=(Script(check, (), "look for conflict markers"),),
+    )
+    return await _run(joining, agent, f"{conflict}; {agent.settings.cli} is asked to settle it", checks.verify)
+
+
+async def mend(joining: Visit, stages: Sequence[Visit], merged: Files, miss: Miss) -> Result:
+    prompt = MEND_PROMPT.format(stages=", ".join(sorted({stage.node.path for stage in stages})))
+    identity = digest(sorted(stage.slot for stage in stages))
+    agent = _agent(joining, identity, merged, prompt=prompt, verify=rechecks.distinct_scripts(stages))
+    agent.evidence = miss.evidence
+
+    async def verify(visit: Visit, reply: Work) -> None:
+        await rechecks.recheck(visit, stages, reply.change.after)
+
+    said = (
+        f"the merged files fail the `verify` of {rechecks.listed(stages)}; {agent.settings.cli} is asked to mend them"
+    )
+    return await _run(joining, agent, said, verify)
+
+
+def _agent(joining: Visit, identity: str, files: Files, **settings: Any) -> Visit:
+    run, name = joining.run, f"resolve-{identity[:6]}"
+    assert run.provisions.resolve
+    cli, model = run.provisions.resolve
+    inputs = Inputs(files, borrowed=joining.inputs.borrowed, unsure=joining.inputs.unsure)
+    node = replace(joining.node, name=name, path=name, kind="agent", source=run.pipeline.graph.source, graph=None)
+    agent = Visit(run, run.top._replace(inputs=inputs, always=joining.always), node, inputs)
+    agent.settings = agent_settings(cli=cli, model=model, **settings)
+    agent.mode = Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL
+    agent.clock = Clock(agent.settings.timeout)
+    return agent
+
+
+async def _run(joining: Visit, agent: Visit, notice: str, verify: Verify) -> Result:
+    run = joining.run
+    # Several stages may meet the same merge; the first pays, and the others reuse.
+    async with run.locks[agent.name]:
+        run.say_once(notice, agent.name)
+        try:
+            result = await Conversation(agent, verify).run()
+        finally:
+            agent.seat.leave()
+            if agent.forecast:
+                run.forecast(agent.name, agent.forecast)
+    run.report(result)
+    if run.dry and agent.forecast:
+        joining.inputs = joining.inputs._replace(unsure=joining.inputs.unsure | {agent.name})
+    return result

@@ -1,0 +1,279 @@
+"""`loom apply`: what it would do to the checkout, doing that, and taking it back."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from stat import S_IMODE
+from typing import NamedTuple
+
+from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.files import Files, some_of
+from loomfile.model.status import Status
+from loomfile.ops.inspect import relative
+from loomfile.ops.results import result_of
+from loomfile.state.applied import Applied, add_applied, read_applied, rewrite_applied
+from loomfile.state.journal import RunState, find_run
+from loomfile.state.line import Line
+from loomfile.state.store import Store
+from loomfile.workspace import landing
+from loomfile.workspace.base import Say
+from loomfile.workspace.losses import lost_work
+from loomfile.workspace.pins import Pins
+from loomfile.workspace.repo import Repo
+from loomfile.workspace.scan import snapshot_checkout
+from loomfile.workspace.steps import Step, steps_of
+from loomfile.workspace.undo import Undo
+
+SHOWN_FILES = 20
+
+
+class Preview(NamedTuple):
+    """What an apply would do. After a conflict the trees are the run's own, since there is no merge to show."""
+
+    old: str
+    new: str
+    refusal: LoomError | None = None
+    may_force: bool = False
+
+
+def preview(line: Line, state: RunState, repo: Repo, now: Files | None = None) -> Preview:
+    now, result = now or _checkout(line, repo), result_of(line, state)
+    on_branch = f"put the run's changes on a branch with `{_command(line, state)} --branch NAME`"
+    merge = landing.merge_into(repo, now, state.base, state.origin, result)
+    if not merge.clean:
+        message = f"the run and your checkout both changed {', '.join(merge.conflicts)}"
+        return Preview(state.base.tree, result.tree, LoomError(message, f"Undo yours and apply again, or {on_branch}."))
+    if obstacle := landing.obstacle(repo, now.tree, merge.tree):
+        return Preview(now.tree, merge.tree, LoomError(obstacle, f"Clear that and apply again, or {on_branch}."))
+    paths = list(repo.differences(now.tree, merge.tree))
+    checks = (_takes_back_applied, _leaves_history, _loses_work) if paths else ()
+    if refusals := [refusal for check in checks if (refusal := check(line, state, repo, paths))]:
+        hint = f"{refusals[0].hint} `{_command(line, state)} --force` applies it all the same."
+        return Preview(now.tree, merge.tree, LoomError("\n".join(one.message for one in refusals), hint), True)
+    return Preview(now.tree, merge.tree)
+
+
+def _takes_back_applied(line: Line, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
+    """A run that began from before an applied result takes back whatever of it that it has not made again."""
+    base, origin, result = state.base, state.origin, result_of(line, state)
+    is_whole = state.status is Status.SUCCEEDED and not _left_out(state, state.names())
+    if base.tree == origin.tree or (state.sitting.get("replaces") and is_whole):
+        return None
+    if "applied" in state.sitting and {Step(*step) for step in state.sitting["applied"]} <= steps_of(repo, result):
+        return None
+    if not (taken := [path for path in paths if path in repo.differences(base.tree, origin.tree)]):
+        return None
+    return LoomError(
+        f"the checkout holds an earlier run's result, and this run would take part of it back: {_named(state, taken)}",
+        f"`{line.command('up --restart')}` builds on it." if is_whole else f"Finish it with `{line.command('up')}`.",
+    )
+
+
+def _leaves_history(line: Line, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
+    strayed = state.ending.get("strayed", {})
+    if not strayed and repo.leaves_history(state.base.head, result_of(line, state).head):
+        strayed = {"a stage": paths}
+    theirs = {path for changed in strayed.values() for path in changed}
+    if not (named := [path for path in paths if path in theirs]):
+        return None
+    return LoomError(
+        f"{some_of(list(strayed))} left the history that the run began on, as by switching to another branch, "
+        f"so its changes may undo commits of yours: {_named(state, named)}",
+        "Tell it to stay on the commit that it is given.",
+    )
+
+
+def _loses_work(line: Line, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
+    allowed = set(state.ending.get("named", ()))
+    lost = lost_work(repo, state.base, result_of(line, state), (path for path in paths if path not in allowed))
+    if not lost:
+        return None
+    rows = [f"  {path}: it {how}" for path, how in zip(relative(state, list(lost)), lost.values(), strict=True)]
+    more = [f"  and {len(rows) - SHOWN_FILES:,} more"] if rows[SHOWN_FILES:] else []
+    return LoomError(
+        "\n".join(["the result would take away uncommitted work of yours:", *rows[:SHOWN_FILES], *more]),
+        "If that is meant, name the files in the stage's `writes`.",
+    )
+
+
+def apply(
+    line: Line,
+    run: str | None,
+    *,
+    branch: str | None = None,
+    unfinished: bool = False,
+    force: bool = False,
+    say: Say = lambda said: None,
+) -> list[str]:
+    """Returns the paths that changed, from the pipeline's folder."""
+    find_run(line, run)
+    with line.locked(), closing(Store(line.results, writable=True)) as store:
+        state = find_run(line, run)
+        if state.sitting["mode"] == "in-place":
+            raise UsageError("this run worked in place, so its changes are in the folder already")
+        if state.status is not Status.SUCCEEDED and not unfinished:
+            raise LoomError(
+                f"run {state.id} has not succeeded: it is {state.status}",
+                f"Finish it with `{line.command('up')}`, or take what its successful stages did with --unfinished.",
+            )
+        result = result_of(line, state)
+        repo = Repo.holding(line.pipeline.parent, state.origin.tree, result.tree)
+        replies = [work for work in replies_in(state, store) if not store.marked("applied", store.works[work])]
+        applied = Applied(state.id, result.tree, ignored=ignored_applied(line, repo), replies=replies)
+        if result.tree != state.base.tree:
+            digest, variables = state.ending["digest"], state.sitting["vars_digest"]
+            applied = applied._replace(base=state.base, result=result, digest=digest, vars=variables)
+        if branch is None:
+            applied, paths = _to_checkout(line, state, repo, applied, force=force, say=say)
+        else:
+            message = f"{state.sitting.get('name') or line.pipeline.name}: {', '.join(_writers(state))}\n"
+            if paths := landing.commit_to_branch(repo, state.base, result, branch, message, say):
+                applied = applied._replace(branch=branch, commit=repo.git("rev-parse", f"refs/heads/{branch}"))
+        rewrite_applied(line, [*(one for one in read_applied(line) if not one.started), applied])
+        store.mark("applied", (store.works[work] for work in replies))
+        _tell_of_gaps(state, say)
+        return relative(state, paths)
+
+
+def _to_checkout(
+    line: Line, state: RunState, repo: Repo, applied: Applied, *, force: bool, say: Say
+) -> tuple[Applied, list[str]]:
+    with _writing(line, repo, say) as lock:
+        now = _checkout(line, repo)
+        old, new, refusal, may_force = preview(line, state, repo, now)
+        if refusal and not (force and may_force):
+            gap = "\nNothing" if "\n" in refusal.message else "; nothing"
+            raise LoomError(f"{refusal.message}{gap} was applied", refusal.hint)
+        changes = repo.differences(old, new)
+        if not changes:  # an apply that was killed may have written them all
+            killed = [one for one in read_applied(line) if one.started and one.after and one.after.tree == now.tree]
+            return (killed[-1] if killed else applied)._replace(started=False), []
+        deleted = [path for path, entry in changes.items() if entry.endswith("D")]
+        modes = {path: S_IMODE(os.lstat(repo.root / path).st_mode) for path in deleted}
+        before, after = Files(old, now.commit), Files(new, repo.commit(new, "applied"))
+        added = [path for path, entry in changes.items() if entry.endswith("A")]
+        applied = applied._replace(before=before, after=after, modes=modes)
+        Pins(repo, line.folder).add([before, after])
+        add_applied(line, applied._replace(started=True, ignored=[*applied.ignored, *added]))
+        landing.write(repo, lock, old, new, _command(line, state) + " --force" * force)
+    if state.sitting.get("replaces") and state.base.tree != state.origin.tree:
+        say("This replaces the result that was applied before.")
+    if ignored := landing.ignored_in_checkout(repo, added):
+        say(f"git ignores {_named(state, ignored)}: to commit the whole result, add that with `git add -f`.")
+    return applied._replace(ignored=sorted({*applied.ignored, *ignored})), list(changes)
+
+
+def undo(line: Line, run: str | None, say: Say) -> tuple[Applied, list[str]]:
+    """Takes back the last apply that changed anything, or that of `run`. Returns it, and the paths that changed."""
+    state = find_run(line, run)
+    with line.locked(), closing(Store(line.results, writable=True)) as store:
+        log = [one for one in read_applied(line) if not one.started]
+        changing = (one for one in reversed(log) if one.after or one.branch or (one.replies is None and one.result))
+        last = next((one for one in changing if not run or one.run == state.id), None)
+        if last is None:
+            raise LoomError(f"there is no apply {f'of run {state.id} ' * bool(run)}to take back")
+        repo = Repo.open(line.pipeline.parent)
+        paths = _delete_branch(repo, last) if last.branch else _revert(line, repo, last, say)
+        # Later applies of the same result changed nothing, yet they say that it is applied.
+        undone = [last, *(one for one in log[log.index(last) :] if not (one.after or one.branch))]
+        rewrite_applied(line, (one for one in log if one not in undone))
+        replies = [store.works[work] for one in undone for work in one.replies or () if work in store.works]
+        store.mark("applied", replies, None)
+        return last, relative(state, paths)
+
+
+def _revert(line: Line, repo: Repo, applied: Applied, say: Say) -> list[str]:
+    before, after = applied.before, applied.after
+    if not (before and after):
+        raise LoomError(f"run {applied.run} was applied by an earlier loom, which kept no way back")
+    if not all(map(Pins(repo, line.folder).holds, (before, after))):
+        raise LoomError("the files from before that apply are gone from the repository")
+    with _writing(line, repo, say) as lock:
+        now = _checkout(line, repo)
+        merge = repo.transplant(after.tree, before.tree, now.tree)
+        if not merge.clean:
+            raise LoomError(
+                f"you have changed the same lines of {', '.join(merge.conflicts)} since; nothing was taken back",
+                f"`git diff {after.commit[:12]} {before.commit[:12]}` shows what an undo would do.",
+            )
+        if obstacle := landing.obstacle(repo, now.tree, merge.tree):
+            raise LoomError(f"{obstacle}; nothing was taken back", "Clear that and try again.")
+        landing.write(repo, lock, now.tree, merge.tree, line.command("apply --undo"))
+    changes = repo.differences(now.tree, merge.tree)
+    for path in changes.keys() & applied.modes.keys():
+        if not (repo.root / path).is_symlink():
+            with suppress(FileNotFoundError):
+                (repo.root / path).chmod(applied.modes[path])
+    return list(changes)
+
+
+def _delete_branch(repo: Repo, applied: Applied) -> list[str]:
+    tip = repo.git.optional("rev-parse", "--quiet", "--verify", f"refs/heads/{applied.branch}")
+    if tip and tip != applied.commit:
+        raise LoomError(f"the last apply made the branch {applied.branch}, which has moved since; it is left as it is")
+    if tip and repo.git.optional("branch", "-D", applied.branch) is None:
+        raise LoomError(f"the last apply made the branch {applied.branch}, which is checked out; it is left as it is")
+    return []
+
+
+@contextmanager
+def _writing(line: Line, repo: Repo, say: Say) -> Iterator[int]:
+    """Takes the checkout's lock, and first puts back what an interrupted apply left."""
+    way_back = Undo(repo)
+    (link := line.folder / "applying").unlink(missing_ok=True)
+    link.symlink_to(way_back.plan)  # for `loom status`, which does not open the repository
+    with way_back.locked() as lock:
+        if way_back.recover():
+            say("An earlier apply was interrupted half-way, so your files were first put back as they were.")
+        yield lock
+
+
+def _checkout(line: Line, repo: Repo) -> Files:
+    return snapshot_checkout(repo, ignored_applied(line, repo))
+
+
+def ignored_applied(line: Line, repo: Repo) -> list[str]:
+    """The files that applies have written although git ignores them. They count as files of the checkout."""
+    if not (log := read_applied(line)):
+        return []
+    last = log[-1]
+    if last.replies is None and last.base and last.result and Pins(repo, line.folder).holds(last.result):
+        changes = repo.differences(last.base.tree, last.result.tree)  # version 1 did not record them
+        return landing.ignored_in_checkout(repo, [path for path, entry in changes.items() if entry.endswith("A")])
+    return landing.ignored_in_checkout(repo, list(last.ignored)) if last.started else list(last.ignored)
+
+
+def replies_in(state: RunState, store: Store) -> list[str]:
+    """The agents' works whose changes are in the run's result. Version 1 did not say, so there all that passed."""
+    if "replies" in state.ending:
+        return [work for work in state.ending["replies"] if work in store.works]
+    used = (store.works[work] for work in sorted(state.used) if work in store.works)
+    return [one.id for work in used if store.marked("passed", work) for one in store.conversation(work)]
+
+
+def _tell_of_gaps(state: RunState, say: Say) -> None:
+    if left := _left_out(state, state.children("")):
+        say(f"This is without the stages that have not run: {', '.join(left[:10])}")
+    failed = [name for name in state.names() if state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)]
+    if state.status is not Status.SUCCEEDED and (failed := [name for name in failed if not state.children(name)]):
+        say(f"This is without the stages that failed: {some_of(failed, 10)}")
+    if state.ending.get("unchecked"):
+        say("Its stages passed their checks one by one; the merge of their changes has not been checked.")
+
+
+def _left_out(state: RunState, names: Iterable[str]) -> list[str]:
+    return [name for name in names if state.stages[name]["status"] == Status.PENDING]
+
+
+def _writers(state: RunState) -> list[str]:
+    stages = [(name, state.stages[name]) for name in state.children("")]
+    return [name for name, stage in stages if stage["status"] == Status.SUCCEEDED and stage["change"].get("paths")]
+
+
+def _command(line: Line, state: RunState) -> str:
+    words = "apply" + f" --run {state.id}" * (state.id != line.current())
+    return line.command(words + " --unfinished" * (state.status is not Status.SUCCEEDED))
+
+
+def _named(state: RunState, paths: list[str]) -> str:
+    return some_of(relative(state, paths), SHOWN_FILES)

@@ -1,0 +1,57 @@
+"""What `loom apply` has done, oldest first: the base for later runs, and the way back for `--undo`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from loomfile.model.files import Files
+from loomfile.state.line import Line
+from loomfile.state.log import Log, read_log, rewrite_log
+
+_SNAPSHOTS = ("base", "result", "before", "after")
+
+
+class Applied(NamedTuple):
+    run: str
+    tree: str  # of the run's result
+    # These four are there if the run changed any file.
+    base: Files | None = None
+    result: Files | None = None
+    digest: str = ""
+    vars: str = ""
+
+    before: Files | None = None  # the checkout
+    after: Files | None = None
+    modes: Mapping[str, int] = {}  # the permissions of the files that it deleted
+    ignored: Sequence[str] = ()  # the files that this apply and earlier ones wrote although git ignores them
+    branch: str = ""
+    commit: str = ""  # the branch's tip
+    replies: Sequence[str] | None = None  # those that no earlier apply had taken; version 1 did not record them
+    started: bool = False  # written before the checkout is, in case loom is killed
+
+    @property
+    def snapshots(self) -> list[Files]:
+        return [files for name in _SNAPSHOTS if (files := getattr(self, name))]
+
+    def to_json(self) -> dict[str, Any]:
+        given = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name)}
+        return given | {name: given[name].to_json() for name in _SNAPSHOTS if name in given}
+
+
+def read_applied(line: Line) -> list[Applied]:
+    """Those that were started and never ended are in it too."""
+    found = []
+    for record in read_log(line.applied):
+        known = {name: value for name, value in record.items() if name in Applied._fields}
+        known.update({name: Files.from_json(known[name]) for name in _SNAPSHOTS if name in known})
+        found.append(Applied(**known))
+    return found
+
+
+def add_applied(line: Line, applied: Applied) -> None:
+    with closing(Log(line.applied)) as log:
+        log.append(applied.to_json())
+
+
+def rewrite_applied(line: Line, kept: Iterable[Applied]) -> None:
+    rewrite_log(line.applied, [applied.to_json() for applied in kept])
