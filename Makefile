@@ -30,11 +30,11 @@ demo: $(BIN)/loom
 
 # Installs pinned copies of the real agent CLIs, and runs them against a scripted model. Linux only.
 test-agents: $(BIN)/pytest
-	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/real_clis
+	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis env REAL_STARTS=1 $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/real_clis
 
 # A Ray head and two workers, in the same loopback-only network as the real CLIs. Linux only.
 test-cluster: $(BIN)/pytest
-	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/cluster
+	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis env REAL_STARTS=1 $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/cluster
 
 # Needs Chromium or Chrome on PATH, or its path in $CHROMIUM.
 test-browser: $(BIN)/pytest

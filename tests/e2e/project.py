@@ -9,6 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
+from tests.e2e import warm
+
 LOOM = str(Path(sys.executable).with_name("loom"))
 PATIENCE = 60  # only ever waited out by a test that is failing
 FAKE_AGENT = """
@@ -94,18 +96,10 @@ class Project:
         self.git("add", "-A")
         self.git("commit", "-qm", "work", "--allow-empty")
 
-    def loom(self, *arguments, code=0, cwd=None, env=None):
-        """`code=None` takes any exit code."""
-        done = subprocess.run(
-            [LOOM, *map(str, arguments)],
-            cwd=cwd or self.root,
-            env=self.env | (env or {}),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-            timeout=PATIENCE,
-        )
+    def loom(self, *arguments, code=0, cwd=None, env=None, real=False):
+        """Run a command to its end. `code=None` takes any exit code; `real` starts a new Python, not a fork."""
+        argv = [LOOM, *map(str, arguments)]
+        done = warm.run(argv, cwd=cwd or self.root, env=self.env | (env or {}), timeout=PATIENCE, real=real)
         assert "Traceback" not in done.stderr
         assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done

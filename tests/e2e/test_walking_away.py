@@ -52,7 +52,7 @@ def test_a_detached_run_is_named_by_its_id_from_any_folder(away):
           gate: {{needs: work, approve: Ship?}}
           ship: {{needs: gate, run: echo shipped}}
     """)
-    run = away.loom("up", "-d").stdout.strip()
+    run = away.loom("up", "-d", real=True).stdout.strip()  # engine_of cannot see the environment of a fork
     away.wait_for("in")
     assert os.getsid(engine_of(away, run).pid) != os.getsid(0)
     assert listed(away)[run]["running"] == ["work"]
