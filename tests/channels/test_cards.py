@@ -1,5 +1,7 @@
 """Approvals in chat, through the real command."""
 
+import pytest
+
 from tests.e2e.project import PATIENCE, until
 
 GATE = "gate: {approve: Ship it?, via: team}"
@@ -42,7 +44,10 @@ def test_a_thumbs_down_waits_for_its_reason_which_goes_back_to_the_agent(project
     assert project.show("gate")["outputs"] == {"choice": "hold"}
 
 
-def test_of_two_answers_at_once_one_stands_and_both_cards_show_it(folder, lark, slack):
+@pytest.mark.parametrize(
+    ("faster", "code", "verdict"), [("lark", 0, "Approved by ann in a"), ("slack", 1, "Rejected by bob in b: too soon")]
+)
+def test_of_two_answers_at_once_one_stands_and_both_cards_show_it(folder, lark, slack, faster, code, verdict):
     folder.env |= lark.env | slack.env
     folder.pipeline(f"""
         notify: {{a: {lark.channel()}, b: {slack.channel()}}}
@@ -51,7 +56,11 @@ def test_of_two_answers_at_once_one_stands_and_both_cards_show_it(folder, lark, 
     folder.loom("up", code=3)
     lark.card().reactions.append(("ann", lark.UP, True))
     slack.card().replies.append(("bob", "no: too soon", True))
-    verdict = {0: "Approved by ann in a", 1: "Rejected by bob in b: too soon"}[folder.loom("up", code=None).returncode]
+    first, second = (lark, slack) if faster == "lark" else (slack, lark)
+    with second.lock:  # holds back its replies, so that the test decides which answer is read first
+        engine = folder.start("up")
+        until(lambda: verdict in first.card().text)
+    assert engine.wait(PATIENCE) == code
     assert verdict in lark.card().text
     assert verdict in slack.card().text
 
@@ -111,7 +120,7 @@ def test_cards_that_no_longer_count_say_so(folder, lark):
     second = lark.card(1)
     engine.terminate()
     assert engine.wait(PATIENCE) == 130
-    assert "the run was cancelled" in second.text or "gave up waiting" in engine.log.read_text()
+    assert "the run was cancelled" in second.text
 
 
 def test_a_question_from_inside_a_stage_is_answered_by_a_reply(folder, lark):
@@ -144,5 +153,5 @@ def test_every_one_of_many_gates_gets_its_card_before_loom_leaves(folder, lark):
 def test_down_with_no_engine_closes_the_card(folder, lark):
     write(folder, lark, GATE)
     folder.loom("up", code=3)
-    said = folder.loom("down").stderr
-    assert "the run was cancelled" in lark.card().text or "gave up waiting" in said
+    assert "gave up waiting" not in folder.loom("down").stderr
+    assert "the run was cancelled" in lark.card().text

@@ -88,17 +88,17 @@ def test_several_gates_wait_and_the_first_answer_stands(project):
           sneak: {run: loom approve one, allow_failure: true}
           late: {approve: Late?, timeout: 1ms}
     """)
-    assert "cannot answer an approval" in project.loom("up", code=None).stderr
+    assert "cannot answer an approval" in project.loom("up", code=1).stderr
     assert Path(project.show("one")["folder"], "app").read_text() == "built\n"
     assert "several" in project.loom("approve", code=2).stderr
     assert "a, b" in project.loom("approve", "two", "--choice", "c", code=2).stderr
     assert project.json("reject", "one", "-m", "no")["approved"] is False
     assert "first answer stands" in project.loom("approve", "one", code=2).stderr
     project.loom("approve", "--choice", "b")
-    project.loom("up", code=None)
+    project.loom("up", code=1)
     stages = project.json("status")["stages"]
     assert (stages["one"]["status"], stages["two"]["status"]) == ("rejected", "succeeded")
-    assert stages["late"]["status"] != "succeeded"
+    assert (stages["late"]["status"], stages["late"]["reason"]) == ("failed", "timeout")
 
 
 def test_wait_keeps_the_engine_until_the_answer(project):

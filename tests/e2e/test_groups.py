@@ -76,7 +76,7 @@ def test_a_timeout_covers_the_whole_group_but_not_its_wait_for_a_person(project)
           spinning: {timeout: 300ms, until: "false", rounds: 100, stages: {turn: {run: sleep 0.1}}}
           patient: {timeout: 1ms, stages: {ask: {approve: Go?}}}
     """)
-    project.loom("up", code=None)
+    project.loom("up", code=1)
     project.loom("approve")
     project.loom("up", code=1)
     expected = {"slow": "timeout", "slow.never": "blocked", "spinning": "timeout", "patient": "succeeded"}

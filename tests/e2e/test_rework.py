@@ -58,7 +58,7 @@ def test_gates_fail_closed(project):
           blue: {if: stages.pick.outputs.choice == 'blue', run: "true"}
           after: {needs: late, run: "true"}
     """)
-    project.loom("up", code=None)
+    project.loom("up", code=1)  # a failure counts for more than the gates that still wait
     project.loom("reject", "silent")
     project.loom("reject", "plain", "-m", "not today")
     project.loom("approve", "late", code=2)
@@ -153,9 +153,11 @@ def test_a_live_engine_takes_answers_item_by_item(project):
               ask: {needs: write, approve: "{{ item }}?", revise: write}
     """)
     engine = project.start("up", "--wait", "--apply")
+    until(lambda: "waiting for a person" in engine.log.read_text())
 
     def answer(verb, stage):
-        until(lambda: project.loom(verb, stage, "-m", "twice", code=None).returncode == 0, stage)
+        until(lambda: project.statuses().get(stage) == "waiting", stage)
+        project.loom(verb, stage, "-m", "twice")
 
     answer("reject", "parts[0].ask")
     project.wait_for("again")
