@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ACTIONLINT ?= actionlint
+# More workers than cores, since many tests spend their time waiting for a timeout or another process.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
+PARALLEL = -n $(WORKERS) --dist worksteal
 
-.PHONY: test lint lint-workflows demo test-agents test-browser test-cluster bench soak schema
+.PHONY: test test-fuzz lint lint-workflows demo test-agents test-browser test-cluster bench soak schema
 
 $(BIN)/loom: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "loom needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -15,7 +18,12 @@ $(BIN)/pytest: $(BIN)/loom
 	@touch $@
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q $(PARALLEL)
+
+# The long forms of the random tests. `make test` runs a sample of each.
+test-fuzz: $(BIN)/pytest
+	FUZZ=1 $(BIN)/pytest -q -n auto -m hypothesis
+	SOAK_KILLS=40 INCREMENTAL_SEEDS=12 $(BIN)/pytest -q $(PARALLEL) tests/e2e/test_soak.py tests/e2e/test_incremental.py
 
 lint: $(BIN)/pytest
 	$(BIN)/ruff check .

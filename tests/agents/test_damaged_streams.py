@@ -2,14 +2,15 @@
 
 import json
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from loomfile.agents.registry import builtin
 from loomfile.model.usage import Usage
 from tests.agents.recordings import STREAMS, line, lines, read
+from tests.fuzzing import examples
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+seeded = examples(300)
 CASES = sorted((path.parent.name, path.stem) for path in STREAMS.glob("*/*.jsonl") if path.stat().st_size)
 FAILING = {"auth-error", "rate-limit", "server-error", "max-turns", "interrupted", "ended-by-refusal"}
 

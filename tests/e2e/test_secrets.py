@@ -3,11 +3,12 @@
 import json
 from itertools import pairwise
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from loomfile.model.secrets import PIECE, Mask, secrets_in
 from tests.e2e.project import until
+from tests.fuzzing import examples
 
 INHERITED = {
     "API_TOKEN": "tok-Zq81xw0Lp",
@@ -133,7 +134,7 @@ def test_text_that_is_not_unicode_is_masked_too():
     assert Mask(["hunter2-x"]).within(["\ud800 hunter2-x", "\udcff hunter2-x"]) == ["? ***", "\udcff ***"]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@examples(150)
 @given(st.data(), st.lists(st.text('abé"\n', min_size=1, max_size=40).filter(str.strip), min_size=1, max_size=3))
 def test_where_the_chunks_end_makes_no_difference(data, secrets):
     text = "".join(data.draw(st.lists(st.sampled_from(secrets) | st.text("abé\n ", max_size=50), max_size=8)))

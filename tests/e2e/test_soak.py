@@ -16,7 +16,7 @@ from loomfile.state.log import Log, read_log
 from loomfile.state.store import Store
 from tests.e2e.project import Project, until
 
-KILLS = int(os.environ.get("SOAK_KILLS", "10"))
+KILLS = int(os.environ.get("SOAK_KILLS", "4"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 CHUNKS = max(2, KILLS // 20)
 MODES = ("worktree", "in-place")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft7Validator
 
@@ -16,9 +16,10 @@ from loomfile.spec import settings as rendering
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.schema import json_schema
 from loomfile.spec.variables import bind_vars
+from tests.fuzzing import examples
 from tests.spec.support import load_file
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = examples(200)
 SCHEMA = Draft7Validator(json_schema())
 
 GOOD: dict[str, Any] = {

@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
 from loomfile.model.errors import TemplateError
 from loomfile.spec.shell import Code, Script, Weaver
+from tests.fuzzing import examples
 
 # ◆ is where the value goes, and `p` prints each of its arguments followed by a NUL.
 PRINTER = """p() { printf '%s\\0' "$@"; }; c() { cat; printf '\\0'; }; empty=; word=abc\n"""
@@ -129,7 +130,7 @@ INTEGERS_ONLY = {
 
 FRAGMENTS = [*"\\'\"`$(){}[]*?~#&;|<>!= \t\n\r\x01\x7f\udcff\udcc3é-", "$(echo x)", "\nE\n", "${word}", "\\n"]
 values = st.lists(st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8", min_codepoint=1))).map("".join)
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=30)
+seeded = examples(30)
 
 
 def weave(template: str, value: str) -> Script:
@@ -224,7 +225,7 @@ def test_what_bash_cannot_take_is_refused(template: str, value: str, message: st
         weave(template, value)
 
 
-@settings(seeded, max_examples=1000)
+@examples(1000)
 @given(st.lists(st.sampled_from([*FRAGMENTS, *"◆◆◆◆E/:", "<<", "((", "${", "$'", "[[ ", "case ", "a[", "=~ "])))
 def test_a_malformed_script_is_left_for_bash_to_judge(parts: list[str]) -> None:
     try:
