@@ -126,7 +126,7 @@ def _copy_texts(line: Line, parcel: Parcel, folder: Path) -> None:
 def _logs(line: Line, parcel: Parcel) -> Iterator[tuple[str, Iterator[bytes]]]:
     run = parcel.state.id
     own = {f"{run}/{job.name}" for job in (line.runs / run).iterdir() if job.name.isdigit()}  # setup's too
-    for work in sorted(own | parcel.work_ids() | parcel.state.used):
+    for work in sorted(own | parcel.work_ids() | parcel.used_ids()):
         job = f"{line.runs}/{work}"
         for name in sorted(glob("*", root_dir=job) + glob("service-*/*", root_dir=job)):
             if re.fullmatch(archive.LOG, name) and os.path.isfile(log := f"{job}/{name}"):

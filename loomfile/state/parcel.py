@@ -35,6 +35,13 @@ class Parcel:
     def work_ids(self) -> set[str]:
         return {*self.state.jobs, *(work["id"] for work in self.works)}
 
+    def used_ids(self) -> set[str]:
+        """The works that its results rest on.
+
+        The result of a group or a fan-out lists one digest in place of its parts' works. Those are left out.
+        """
+        return {work for work in self.state.used if not re.fullmatch(DIGEST, work)}
+
     def texts(self) -> Iterator[Text]:
         for record in self.records():
             for holder in (record, *record.get("handoffs", ())):
@@ -52,7 +59,7 @@ class Parcel:
     def check(self) -> None:
         """Ids become paths and arguments of git, so each must have its shape."""
         _require(RUN, self.state.id)
-        _require(WORK, *self.work_ids(), *self.state.used)
+        _require(WORK, *self.work_ids(), *self.used_ids())
         _require(DIGEST, *self.state.asks, *(text["blob"] for text in self.texts() if not isinstance(text, str)))
         _require(GIT_ID, *(ask["base"] for ask in self.state.asks.values() if "base" in ask))
         for work in map(Work.from_json, (*self.state.jobs.values(), *self.works)):
