@@ -36,4 +36,5 @@ stages:
 
       {{ diff }}
     outputs: {verdict: [pass, revise]}
+    require: outputs.verdict == 'pass'
     handoff: "Review: {{ outputs.verdict }}. {{ text }}"

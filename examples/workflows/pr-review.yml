@@ -1,5 +1,6 @@
 # Reviews each pull request with examples/pipelines/pr-review/loom.yaml, copied to the top of your repository,
-# and posts the report as a comment. Replace OWNER/loom with the repository in which you keep loom.
+# and posts the report as a comment. The job `review` fails if the review requests changes.
+# Replace OWNER/loom with the repository in which you keep loom.
 name: Review
 
 on: pull_request
@@ -17,6 +18,8 @@ jobs:
     if: github.event.pull_request.head.repo.full_name == github.repository
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    outputs:
+      upload: ${{ steps.upload.outcome }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -24,13 +27,19 @@ jobs:
           persist-credentials: false
       - run: npm install --global @anthropic-ai/claude-code @openai/codex
       - uses: OWNER/loom@main
+        id: loom
         with:
           vars: base=origin/${{ github.base_ref }}
         env:
           ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}
           CODEX_API_KEY: ${{ secrets.OPENAI_API_KEY }}
-      - run: loom report > "$RUNNER_TEMP/review.md"
-      - uses: actions/upload-artifact@v4
+      # A run that failed has a report too.
+      - if: ${{ !cancelled() && steps.loom.outputs.run != '' }}
+        id: report
+        run: loom report > "$RUNNER_TEMP/review.md"
+      - if: ${{ !cancelled() && steps.report.outcome == 'success' }}
+        id: upload
+        uses: actions/upload-artifact@v4
         with:
           name: review
           path: ${{ runner.temp }}/review.md
@@ -38,6 +47,7 @@ jobs:
   # A job of its own, so that no agent runs beside a token that can write.
   comment:
     needs: review
+    if: ${{ !cancelled() && needs.review.outputs.upload == 'success' }}
     runs-on: ubuntu-latest
     permissions:
       pull-requests: write

@@ -106,10 +106,8 @@ class Conversation:
     def _success(self, work: Work) -> Result:
         visit, blobs = self.visit, self.visit.run.line.blobs
         outputs, prose = checks.typed_outputs(visit, work)
-        if prose == "" and (wanted := self.settings.outputs):
-            # A reply that only mends the JSON leaves the prose of the one before it standing.
-            texts = [blobs.read(one.text) for one in self.store.conversation(work)[:-1] if one.slot == work.slot]
-            prose = next(filter(None, ((wanted.extract(text) or (None, text))[1] for text in texts[::-1])), "")
+        if prose == "":  # a reply that only mends the JSON leaves the prose of the one before it standing
+            prose = checks.earlier_prose(visit, work)
         return visit.result(
             Status.SUCCEEDED,
             work,

@@ -18,6 +18,8 @@ from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason, Status
 from loomfile.model.work import CANNOT_START, Work
 from loomfile.sites.base import Command, bash
+from loomfile.spec.outputs import Outputs
+from loomfile.spec.replies import Reading, read_answer, read_last_value
 
 EVIDENCE_BYTES = 12_000
 
@@ -41,21 +43,64 @@ def typed_outputs(visit: Visit, work: Work) -> tuple[Any, str | None]:
     if wanted is None:
         return {}, None
     text = visit.run.line.blobs.read(work.text, "its reply")
-    value, prose = wanted.extract(text) or (None, text)
-    if work.structured is not None:
-        prose = prose if value == work.structured else text
-        value = work.structured
-    elif value is None:
-        what = "its reply holds" if work.kind == "agent" else "it printed"
-        raise Miss(Reason.OUTPUTS, f"{what} no JSON for its `outputs`", "Your reply held no valid JSON.")
-    if problems := wanted.problems(value):
+    if work.structured is not None:  # given through the CLI's own schema flag, so the text is only prose
+        repeated = read_last_value(text, wanted)
+        reading = Reading(work.structured, repeated.prose if repeated.value == work.structured else text)
+    else:
+        reading = read_answer(text, wanted, from_script=work.kind != "agent")
+        if accepted_by_version_1(visit, work):
+            reading = _as_version_1_read_it(visit, text, wanted, reading)
+    if reading.fault:
+        raise _no_answer(work, reading.fault)
+    if problems := wanted.problems(reading.value):
         listed = _bullets(problems)
         raise Miss(
             Reason.OUTPUTS,
             f"its outputs are not as declared:\n{listed}",
             f"Your JSON does not fit:\n{listed}",
         )
-    return wanted.fill(value), prose
+    return wanted.fill(reading.value), reading.prose
+
+
+def _no_answer(work: Work, fault: str) -> Miss:
+    what, hint = "its reply holds", ""
+    if work.kind != "agent":
+        what, hint = "it printed", "Print the result once, on a line of its own, and send logs to stderr."
+    evidence = f"Your reply held {fault}. Give exactly one answer, as valid JSON on a line of its own."
+    return Miss(Reason.OUTPUTS, f"for its `outputs`, {what} {fault}", evidence, hint)
+
+
+def accepted_by_version_1(visit: Visit, work: Work) -> bool:
+    """Whether the release that took the last JSON value anywhere in a reply recorded and accepted this work."""
+    return False
+
+
+def _as_version_1_read_it(visit: Visit, text: str, wanted: Outputs, strict: Reading) -> Reading:
+    """Returns the reading that a recorded reply had, so that an upgrade costs no agent call."""
+    earlier = read_last_value(text, wanted)
+    if earlier.fault or wanted.problems(earlier.value):
+        return strict
+    if not strict.fault and not wanted.problems(strict.value):
+        # Later stages are keyed on the prose too, which the two readings may trim differently.
+        return earlier if earlier.value == strict.value else strict
+    again = visit.run.line.command(f"run --stage {shlex.quote(visit.name)}")
+    visit.run.say_once(
+        f"its recorded reply holds {strict.fault or 'an answer that does not fit'}; it keeps the reading that an "
+        f"earlier loom gave it, which is its last JSON value. To ask again: {again}",
+        visit.name,
+    )
+    return earlier
+
+
+def earlier_prose(visit: Visit, work: Work) -> str:
+    """Returns the prose of the last reply before this one that had any."""
+    wanted, run = visit.settings.outputs, visit.run
+    assert wanted
+    read = read_last_value if accepted_by_version_1(visit, work) else read_answer
+    for earlier in reversed(run.store.conversation(work)[:-1]):
+        if earlier.slot == work.slot and (prose := read(run.line.blobs.read(earlier.text), wanted).prose):
+            return prose
+    return ""
 
 
 def allowed_writes(visit: Visit) -> tuple[str, ...] | None:
@@ -85,7 +130,8 @@ def with_requirement(visit: Visit, result: Result) -> Result:
     condition = getattr(visit.node.stage, "require", None)
     if condition is None or not result.ok:
         return result
-    failed = replace(result, status=Status.FAILED, files=visit.inputs.files)
+    # Without relays, a group hands on its own failure rather than its stages' successes.
+    failed = replace(result, status=Status.FAILED, files=visit.inputs.files, relays=None)
     context = fields_of(visit.run, result, visit.inside, visit.context)
     try:
         if visit.node.source.templates.condition(condition, context):

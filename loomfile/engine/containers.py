@@ -100,6 +100,8 @@ async def run_group(visit: Visit, run_graph: RunGraph) -> Result:
                 result, relays=(cause,) if cause.ended else None, finished_parts=_finished_stages(visit, this)
             )
         try:
+            if until is not None:
+                _check_a_stage_ran(number, results)
             if until is None or visit.node.source.templates.condition(until, Lazy({}, visit.inside, visit.context)):
                 checks.check_writes(visit, result.change)
                 result = replace(result, files=visit.files_after(result.change), relays=tuple(finals))
@@ -121,6 +123,17 @@ def _finished_stages(visit: Visit, scope: Scope) -> tuple[Files, ...]:
         return ()
     parts = (files for name in scope.graph.nodes for files in scope.results[name].finished_parts)
     return (*(result.files for result in joins.furthest(scope.graph, scope.results)), *parts)
+
+
+def _check_a_stage_ran(number: int, results: Sequence[Result]) -> None:
+    """Fails a round in which every stage was skipped: it did nothing that `until` could judge."""
+    stages = list(results)
+    while any(result.stages for result in stages):  # a group succeeds even if all its stages were skipped
+        stages = [inner for result in stages for inner in (result.stages.values() if result.stages else [result])]
+    if all(result.status is Status.SKIPPED for result in stages):
+        whys = "".join(f"\n- {handoffs.short_name(result)}: {result.error}" for result in stages)
+        hint = "Let one stage run in every round. To skip the whole loop, give the group an `if`."
+        raise StageError(Reason.UNTIL, f"every stage of round {number} was skipped:{whys}", hint)
 
 
 def _more_rounds(visit: Visit, number: int, parts: Sequence[Result]) -> int:

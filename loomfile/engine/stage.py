@@ -80,7 +80,8 @@ async def run_stage(run: Run, scope: Scope, node: Node, run_graph: RunGraph) -> 
         return merged
 
     async def go_on() -> Result:
-        if needs and all(need.status is Status.SKIPPED for need in needs) and not visit.flow.always:
+        heeds_needs = not visit.flow.always and not node.asks_after_skipped_needs
+        if needs and all(need.status is Status.SKIPPED for need in needs) and heeds_needs:
             return visit.result(Status.SKIPPED, error="all its needs were skipped")
         if not node.asks_each_item and _is_ruled_out(visit):
             return visit.result(Status.SKIPPED, error="its `if` is false")

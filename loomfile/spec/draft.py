@@ -34,6 +34,7 @@ class Draft:
     inner_source: Source | None = None
     waits: dict[str, Callable[[], Place]] = field(default_factory=dict)  # finding a place is slow
     quotes: set[str] = field(default_factory=set)
+    asks_after_skipped_needs: bool = False
 
     @property
     def unreadable(self) -> bool:
@@ -45,6 +46,10 @@ class Draft:
         while group:
             yield group
             group = group.group
+
+    def find(self, name: str) -> "Draft | None":
+        """The stage that a name means here: a sibling, or else one beside an enclosing group."""
+        return next((draft.siblings[name] for draft in (self, *self.enclosing()) if name in draft.siblings), None)
 
     def wait_for(self, name: str, place: Callable[[], Place], also_known: Iterable[str] = ()) -> "Draft":
         """Find a stage by name. If it is outside a group, that group does the waiting."""

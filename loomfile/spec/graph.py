@@ -95,6 +95,7 @@ def build_graph(drafts: Mapping[str, Draft], source: Source, prefix: str = "") -
             written=draft.written,
             revise=draft.stage.revise if draft.kind == "approval" else None,
             graph=inner,
+            asks_after_skipped_needs=draft.asks_after_skipped_needs,
         )
     return Graph(source, nodes)
 

@@ -17,6 +17,7 @@ from loomfile.spec.document import merged, read_document
 from loomfile.spec.draft import Draft, read_stage, written_names
 from loomfile.spec.fields import flattened
 from loomfile.spec.find import yaml_named
+from loomfile.spec.gates import check_gates
 from loomfile.spec.graph import all_nodes, build_graph, check_cycles, check_revise, link_needs
 from loomfile.spec.models import CliDef
 from loomfile.spec.notify import check_via
@@ -192,6 +193,11 @@ class _Loader:
                 self.report.add(given.place, message, f"Add `with: {{{name}: …}}`.")
 
     def check_graph(self, drafts: Mapping[str, Draft]) -> None:
+        self.check_stages(drafts)
+        if self.report.is_empty:  # what may be skipped cannot be told while a name or a condition is wrong
+            check_gates(drafts, self.report)
+
+    def check_stages(self, drafts: Mapping[str, Draft]) -> None:
         for draft in drafts.values():
             link_needs(draft, self.report)
             check_stage(draft, self.report)
@@ -199,7 +205,7 @@ class _Loader:
                 self.check_cli(draft.written, draft.stage, draft.source)
                 self.check_fallbacks(draft)
             if draft.inner:
-                self.check_graph(draft.inner)
+                self.check_stages(draft.inner)
         check_cycles(drafts, self.report)
         for draft in drafts.values():
             if draft.kind == "approval":

@@ -1,9 +1,7 @@
-"""A stage's typed outputs: the short form, checking a value, and finding one in a reply."""
+"""A stage's typed outputs: the short form, and checking a value against the schema."""
 
 import json
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
@@ -29,11 +27,6 @@ _TYPE_WORDS = {
 _OTHER_SPELLINGS = {"str": "string", "text": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _FORMS = "Use string, integer, number, boolean, list[T], a list of allowed values, or a map of fields."
 _MOST_PROBLEMS = 20
-
-_LIST, _OBJECT = r"\[", r'\{(?=\s*["}])'
-_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
-_TOKEN = re.compile(rf"\s*(?:([\[{{])|([\]}}])|{_STRING}|[-+.,:0-9eE]+|true|false|null)")
-_OPENING_FENCE = re.compile(r"(`{3,}|~{3,})[\w ]*\Z")
 
 
 class Outputs:
@@ -63,17 +56,44 @@ class Outputs:
         """The value with None for each absent optional field, at any depth."""
         return self._optional(value, self.schema, fill=True)
 
-    def extract(self, reply: str) -> tuple[Any, str] | None:
-        """The last JSON value in a reply, and the prose around it."""
-        kind = self.schema.get("type")
-        with suppress(ValueError, RecursionError):
-            return json.loads(reply, parse_constant=int), ""  # int() refuses NaN and Infinity
-        # Prose is full of `[1]`, so a list counts only where one may be wanted.
-        opener = _LIST if kind == "array" else _OBJECT if kind == "object" else f"{_LIST}|{_OBJECT}"
-        for start, end in reversed(list(_balanced(reply, re.compile(opener)))):
-            with suppress(ValueError, RecursionError):
-                return json.loads(reply[start:end]), _prose(reply[:start].rstrip(), reply[end:].lstrip())
-        return None
+    def allows(self, kind: str) -> bool:
+        """Whether the value may be of this JSON Schema type."""
+        return not self._types or kind in self._types
+
+    def resembles(self, value: Any) -> bool:
+        """Whether a value, right or wrong, could be meant as these outputs: it has their type and a field of theirs."""
+        if isinstance(value, dict):
+            return self.allows("object") and self._has_a_field(value)
+        if isinstance(value, list):
+            return self.allows("array") and (not value or any(map(self._has_a_field, value)))
+        return False
+
+    def _has_a_field(self, value: Any) -> bool:
+        return not self.field_names or (isinstance(value, dict) and any(name in value for name in self.field_names))
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        """The declared fields of the value or, for a list, of its elements."""
+        parts = self._parts(self.schema)
+        parts += [inner for part in parts for inner in self._parts(part.get("items"))]
+        return list(dict.fromkeys(name for part in parts for name in part.get("properties", ())))
+
+    @cached_property
+    def _types(self) -> set[str]:
+        declared = [part["type"] for part in self._parts(self.schema) if "type" in part]
+        return {kind for each in declared for kind in ([each] if isinstance(each, str) else each)}
+
+    def _parts(self, schema: Any) -> list[Schema]:
+        """The schema, and those that it refers to or combines."""
+        found: dict[int, Schema] = {}
+        unvisited = [schema]
+        while unvisited:
+            part = unvisited.pop()
+            if isinstance(part, dict) and id(part) not in found:
+                found[id(part)] = part
+                unvisited.append(_target(self.schema, part.get("$ref")))
+                unvisited += [each for key in ("allOf", "anyOf", "oneOf") for each in part.get(key, ())]
+        return list(found.values())
 
     @cached_property
     def _validator(self) -> Any:
@@ -233,23 +253,3 @@ def _explain(error: Any) -> list[str]:
         allowed = ", ".join(json.dumps(each, ensure_ascii=False) for each in wanted)
         return [f"{subject} must be one of {allowed}, not {describe(value)}"]
     return [f"{subject}: {MASK(error.message.replace(repr(value), describe(value), 1))[:300]}"]
-
-
-def _balanced(text: str, opener: re.Pattern[str]) -> Iterator[tuple[int, int]]:
-    """Outermost bracketed spans made only of JSON's tokens. No part of the text is scanned twice."""
-    position = 0
-    while found := opener.search(text, position):
-        position, depth = found.start(), 0
-        while token := _TOKEN.match(text, position):
-            position = token.end()
-            depth += bool(token[1]) - bool(token[2])
-            if depth == 0:
-                yield found.start(), position
-                break
-
-
-def _prose(before: str, after: str) -> str:
-    fence = _OPENING_FENCE.search(before, max(0, len(before) - 40))
-    if fence and after.startswith(fence[1]):
-        before, after = before[: fence.start()], after[len(fence[1]) :]
-    return "\n\n".join(part for part in (before.strip(), after.strip()) if part)

@@ -163,6 +163,10 @@ class Report:
     def __init__(self) -> None:
         self._mistakes: dict[Mistake, None] = {}  # a default or an anchor is wrong once, however often used
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._mistakes
+
     def add(self, place: Place, message: str, hint: str = "") -> None:
         self._mistakes[place.mistake(message, hint)] = None
         if len(self._mistakes) >= limits.MISTAKES:

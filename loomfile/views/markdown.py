@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError
-from loomfile.model.status import Status
+from loomfile.model.status import Reason, Status
 from loomfile.model.text import Text
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
@@ -113,6 +113,10 @@ def _failures(line: Line, state: RunState) -> Iterator[Block]:
         said = [_quoted(line, state, stage[part], EVIDENCE_BYTES, "logs", name) for part in parts if part in stage]
         allowed = "" if stage.get("blocks") else ", which `allow_failure` allows"
         yield _fenced(f"### {_code(name)} {_standing(state, name)}{allowed}", "\n\n".join(said))
+        if stage.get("reason") == Reason.REQUIRE and "cli" in stage:  # a reviewer's objection is the run's result
+            yield _fenced(
+                f"### From {_code(name)}", _quoted(line, state, stage["handoff"], HANDOFF_BYTES, "show", name)
+            )
     if more := causes[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more stage')} failed: see the table.")
     if "error" in state.ending:

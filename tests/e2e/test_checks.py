@@ -13,7 +13,7 @@ def test_typed_outputs_are_found_in_any_reply_and_the_prose_is_kept(project):
               [[say:Looks good.]] [[say:```json]] [[say:{"verdict": "pass", "bugs": [{"line": 3}] }]] [[say:```]]
             outputs: {verdict: [pass, revise], bugs: [{line: integer}]}
           after-prose:
-            prompt: '[[say:Of {a, b} I pick {"pick": "b"}]]'
+            prompt: '[[say:Of {a, b} I pick: {"pick": "b"}]]'
             schema: {type: object, properties: {pick: {type: string, maxLength: 1}}, required: [pick]}
           script: {run: 'echo ''{"sizes": [1.5, 2]}''', outputs: {sizes: "list[number]"}}
           use:
@@ -35,7 +35,7 @@ def test_each_miss_goes_back_with_its_evidence_in_the_order_outputs_writes_verif
               [[1:sh:echo bad > app.txt; echo x > stray.txt]] [[1:say:{"n": "many"}]]
               [[2:say:{"n": 2}]]
               [[3:sh:rm stray.txt]] [[3:say:{"n": 3}]]
-              [[4:sh:echo good >> app.txt]] [[4:say:Mended. {"n": 4}]]
+              [[4:sh:echo good >> app.txt]] [[4:say:Mended.]] [[4:say:{"n": 4}]]
             outputs: {n: integer}
             writes: [app.txt]
             verify: ['echo ran >> $OUT/verify', 'grep good app.txt || { echo "it says $(cat app.txt)" >&2; exit 1; }']

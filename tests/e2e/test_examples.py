@@ -86,10 +86,33 @@ def test_best_of_three(project):
 
 def test_pr_review(project):
     example = Example(project, "pr-review")
-    assert example.rehearse().stdout.startswith("request-changes: files.py:2")
+    example.rehearse(code=1)
+    assert "files.py:2 lets a name with ../ read any file" in project.loom("report", *example.file).stdout
     ended = endings(project, *example.file)
+    assert ended["summary"] == "require"
     assert [ended[name] for name in ("logic", "security", "database")] == ["succeeded", "succeeded", "skipped"]
     assert "A name with ../ reads any file." in example.prompts()
+
+
+def test_pr_review_succeeds_when_it_approves(project):
+    example = Example(project, "pr-review")
+    project.edit("verdict: request-changes", "verdict: approve", "pr-review/rehearsal.yaml")
+    assert example.rehearse().stdout.startswith("approve: files.py:2")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "stage", "reason"),
+    [
+        ("relay", "verdict: pass", "verdict: revise", "review", "require"),
+        ("best-of-three", "winner: 2", "winner: 0", "judge", "require"),
+        ("best-of-three", "winner: 2", "winner: 3", "judge", "require"),
+    ],
+)
+def test_an_example_fails_when_its_reviewer_objects(project, name, old, new, stage, reason):
+    example = Example(project, name)
+    project.edit(old, new, f"{name}/rehearsal.yaml")
+    example.rehearse("--var", "task=Anything", code=1)
+    assert endings(project, *example.file)[stage] == reason
 
 
 def test_migration(project):
@@ -134,6 +157,13 @@ def test_the_demo_goes_from_a_failing_test_to_a_diff_and_leaves_nothing(demo):
     for sign in ("REHEARSAL", "FAILED", "Build this plan?", "sending it back", "OK", "Review: pass", "+import re"):
         assert sign in rest
         rest = rest.partition(sign)[2]
+
+
+def test_the_demo_fails_when_its_reviewer_objects(demo, folder):
+    folder.edit("verdict: pass", "verdict: revise", "demo/rehearsal.yaml")
+    done = demo()
+    assert done.returncode == 1
+    assert "`require` is false" in done.stdout
 
 
 def test_the_demo_reaches_no_agent_even_if_its_rehearsal_says_real(demo, folder):

@@ -26,8 +26,10 @@ clis:
   fake: {command: [fake-agent]}
 stages:
   plan: {cli: fake, prompt: Plan.}
-  build: {cli: fake, prompt: "%s"}
-  review: {cli: fake, prompt: '[[say:{"verdict": "pass", "findings": []}]]'}
+  change:
+    stages:
+      build: {cli: fake, prompt: "%s"}
+      review: {cli: fake, prompt: '[[say:{"verdict": "pass", "findings": []}]]'}
 """
 
 
@@ -100,13 +102,28 @@ def test_it_overwrites_nothing_and_says_what_it_could_not_find(project):
     assert not (project.root / "loom.yaml").exists()
 
 
+@pytest.mark.parametrize(("verdicts", "code"), [(["revise", "pass"], 0), (["revise"] * 3, 1)])
+def test_its_pipeline_sends_findings_back_and_fails_if_they_stand(project, verdicts, code):
+    project.loom("init")
+    builds = [{"files": {"app.txt": f"attempt {number}"}} for number in range(3)]
+    reviews = [{"outputs": {"verdict": verdict, "findings": ["It loses data."]}} for verdict in verdicts]
+    script = {"plan": "The plan.", "sign-off": {"approve": True}, "change.build": builds, "change.review": reviews}
+    project.write("rehearsal.yaml", json.dumps(script))
+    project.loom("up", "--rehearse", "rehearsal.yaml", "--var", "task=Tea", "--var", "test=true", code=code)
+    prompts = [path.read_text() for path in project.root.glob(".loom/**/prompt.md")]
+    repairs = [prompt for prompt in prompts if "Repair what its review found" in prompt]
+    assert len(repairs) == len(verdicts) - 1
+    assert all("It loses data." in prompt and "The plan." in prompt for prompt in repairs)
+    assert project.json("status")["stages"]["change"]["reason"] == ("until" if code else None)
+
+
 def mends_on_the_second_try(project, cure):
     """So the tests ran, and on the worktree's code: they fail on the checkout's, and pass after the cure."""
     project.commit()
     project.loom("init")
     project.write("loom.override.yaml", STAND_IN % f"[[2:sh:{cure}]]")
     project.loom("up", "--var", "task=Answer 42", "--approve", "sign-off")
-    assert project.new_calls() == ["build", "build", "plan", "review"]
+    assert project.new_calls() == ["change.build", "change.build", "change.review", "plan"]
     return project.json("diff")["files"]
 
 

@@ -1,8 +1,4 @@
-import time
 from pathlib import Path
-from typing import Any
-
-import pytest
 
 from loomfile.spec.outputs import Outputs, from_short_form
 from tests.spec.support import rendered
@@ -55,30 +51,3 @@ def test_a_reference_is_never_fetched(tmp_path: Path) -> None:
     (tmp_path / "other.json").write_text("{}")
     (problem,) = Outputs({"$ref": (tmp_path / "other.json").as_uri()}).problems({})
     assert "which is not in it" in problem
-
-
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [
-        (' {"a": 1}\n', ({"a": 1}, "")),
-        ('Done.\n```json\n{"a": {"b": "}"}}\n```\nSee [1].', ({"a": {"b": "}"}}, "Done.\n\nSee [1].")),
-        ('First {"a": 1}, then {"a": 2}', ({"a": 2}, 'First {"a": 1}, then')),
-        ('if (x) { say("hi} and {\n{"a": "\\""}', ({"a": '"'}, 'if (x) { say("hi} and {')),
-        ('{"a": NaN}', None),
-        ("No JSON {here}.", None),
-        ("", None),
-    ],
-)
-def test_extract(reply: str, expected: Any) -> None:
-    assert REVIEW.extract(reply) == expected
-
-
-def test_extract_a_list() -> None:
-    assert Outputs({"type": "array"}).extract('Here: [{"a": [1]}]') == ([{"a": [1]}], "Here:")
-
-
-@pytest.mark.parametrize("unit", ["{", '{"a":', '{"', "{ x", "{,}", '{"\\', "{ " + " " * 50])
-def test_extract_takes_linear_time(unit: str) -> None:
-    started = time.process_time()
-    assert REVIEW.extract(unit * 40_000) is None
-    assert time.process_time() - started < 2

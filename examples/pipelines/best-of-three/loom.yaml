@@ -28,12 +28,14 @@ stages:
     prompt: |
       These attempts at one task all pass their tests. The task: {{ vars.task }}
       Pick the one to merge: correctness first, then the tests, then simplicity. Say what decided it.
+      If you would merge none of them, the winner is 0.
       {% for diff in stages.finalists.outputs %}
 
       ## Attempt {{ loop.index }}
       {{ diff }}
       {% endfor %}
     outputs: {winner: integer}
+    require: 1 <= outputs.winner <= stages.finalists.outputs | length
 
   adopt:
     run: |

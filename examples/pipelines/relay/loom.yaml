@@ -33,3 +33,4 @@ stages:
 
       {{ stages.build.diff }}
     outputs: {verdict: [pass, revise], findings: "list[string]"}
+    require: outputs.verdict == 'pass'

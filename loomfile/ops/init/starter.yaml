@@ -14,18 +14,31 @@ stages:
     approve: Build this plan?
     revise: plan # `loom reject -m …` sends it back
 
-  build:
+  change:
     needs: sign-off # which hands on the plan
-    cli: claude
-    prompt: "Implement the plan below, with tests. The task: {{ vars.task }}"
-    verify: "{{ vars.test | shell }}" # a failure goes back to the agent
+    until: stages.review.outputs.verdict == 'pass'
+    rounds: 3 # then the run fails, if the reviewer still objects
+    stages:
+      build:
+        cli: claude
+        prompt: |
+          {% if round == 1 %}
+          Implement the plan below, with tests. The task: {{ vars.task }}
+          {% else %}
+          The plan below has been implemented. The task: {{ vars.task }}
+          Repair what its review found:
 
-  review:
-    needs: build
-    cli: codex
-    writes: []
-    prompt: |
-      Review this change for bugs and missed cases. The task: {{ vars.task }}
+          {{ previous.review.handoff }}
+          {% endif %}
+        verify: "{{ vars.test | shell }}" # a failure goes back to the agent
 
-      {{ diff }}
-    outputs: {verdict: [pass, revise], findings: "list[string]"}
+      review:
+        needs: build
+        cli: codex
+        writes: []
+        prompt: |
+          Review this change for bugs and missed cases. The task: {{ vars.task }}
+          The verdict is `pass` if you would merge it as it is. If not, give findings that say what to repair.
+
+          {{ diff }}
+        outputs: {verdict: [pass, revise], findings: "list[string]"}
