@@ -66,6 +66,7 @@ complete_stage_names(loom.commands.values())
 
 def main() -> None:
     """The one place where an error becomes a message and an exit code."""
+    _restart_if_ascii()
     # Most of what a command allocates lives as long as it does, so frequent collections find nothing.
     gc.set_threshold(100_000, 10, 10)
     try:
@@ -80,6 +81,15 @@ def main() -> None:
         code = _explain(error)
     gc.freeze()  # spares the collection at exit
     sys.exit(code)
+
+
+def _restart_if_ascii() -> None:
+    """Start again in Python's UTF-8 mode if this Python can pass only ASCII in paths, arguments and variables.
+
+    That happens under the C locale with PYTHONUTF8=0. An option, unlike a variable, is not inherited by stages.
+    """
+    if sys.getfilesystemencoding() == "ascii":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _lost_its_state(missing: str) -> bool:

@@ -72,7 +72,9 @@ def _no_answer(work: Work, fault: str) -> Miss:
 
 def accepted_by_version_1(visit: Visit, work: Work) -> bool:
     """Whether the release that took the last JSON value anywhere in a reply recorded and accepted this work."""
-    return False
+    if work.key_version != 1:
+        return False
+    return work.kind != "agent" or bool(visit.run.store.marked("passed", work))
 
 
 def _as_version_1_read_it(visit: Visit, text: str, wanted: Outputs, strict: Reading) -> Reading:

@@ -176,7 +176,7 @@ def _inner_scope(visit: Visit) -> Scope:
     if graph.source is visit.node.source:
         return scope
     for key in ("workspace", "env_file", "limits", "budget"):
-        if key in graph.source.file.model_fields_set:
+        if graph.source.written.get(key):
             run.say_once(
                 f"`{key}` in {graph.source.path.name} is not applied: the outermost file's holds",
                 visit.node.path,

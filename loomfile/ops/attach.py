@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
 from loomfile.model.work import Work
-from loomfile.ops.inspect import find_stage, jobs_of
+from loomfile.ops.inspect import containers_of, find_stage, jobs_of
 from loomfile.state.journal import Listener, RunState, last_run
 from loomfile.state.line import Line
 from loomfile.state.log import Record
@@ -47,10 +47,16 @@ def growing_logs(line: Line, state: RunState, stage: str | None) -> Iterator[lis
         if stage in state.stages or stage is None or state.status is not Status.RUNNING:
             jobs = jobs_of(line, state, stage)
             yield [(name, work, job, work not in state.open_jobs) for name, work, job in jobs]
-            if stage and state.stages[stage].get("event") == "result" and not events:
+            if stage and _has_ended(state, stage) and not events:
                 return
         elif state.stages and stage.partition(".")[0].partition("[")[0] not in state.stages:
             find_stage(state, stage)
+
+
+def _has_ended(state: RunState, stage: str) -> bool:
+    """Whether it has a result, and no group around it may go another round."""
+    may_repeat = any("round" in state.stages.get(name, {}) for name in containers_of(stage))
+    return state.stages.get(stage, {}).get("event") == "result" and not may_repeat
 
 
 def _new_events(line: Line, state: RunState) -> Iterator[list[Record]]:

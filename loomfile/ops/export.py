@@ -12,6 +12,7 @@ from pathlib import Path
 from loomfile import __version__
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.secrets import MASK
+from loomfile.model.work import Work
 from loomfile.ops.leaks import leaks_in_objects, leaks_in_records, log_fields
 from loomfile.state import archive
 from loomfile.state.blobs import CHUNK, Blobs
@@ -68,12 +69,14 @@ def _results(line: Line, state: RunState, events: list[Record], repo: Repo) -> I
     """The part of the results log that this run made or used."""
     store, head = Store(line.results), state.origin.head
     envelopes = {event["id"] for event in events if event["event"] == "result"}
-    chosen = {
-        reply.id
-        for work in store.works.values()
-        if work.run == state.id or work.id in state.used or any(one.split()[-1] in envelopes for one in work.revises)
-        for reply in store.conversation(work)
-    }
+
+    def is_needed(work: Work) -> bool:
+        # A reply that --keep recorded again is listed in results by the id of its logs.
+        used = work.id in state.used or work.logs in state.used
+        rejects_a_result = any(one.split()[-1] in envelopes for one in work.revises)
+        return work.run == state.id or used or rejects_a_result
+
+    chosen = {reply.id for work in filter(is_needed, store.works.values()) for reply in store.conversation(work)}
     heads = {files.head for record in (state.sitting, *state.stages.values()) for files in snapshots_in(record)}
     travels = cache(lambda commit: commit in heads or not (commit and head) or bundles.descends(repo, commit, head))
     for record in read_log(line.results):

@@ -1,7 +1,9 @@
 """Reading runs. Everything here comes from journals, so it works beside a live engine and with a broken file."""
 
+import re
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +14,7 @@ from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.process.jobs import probe
 from loomfile.state.answers import read_answer
-from loomfile.state.journal import RunState, read_run
+from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record, read_log
 
@@ -27,10 +29,17 @@ def find_stage(state: RunState, name: str) -> str:
     raise unknown_stage(name, state.names())
 
 
+def containers_of(name: str) -> list[str]:
+    """The groups, fan-outs and items around an instance: `a`, `a[0]` and `a[0].b` for `a[0].b[1]`."""
+    return [name[: found.start()] for found in re.finditer(r"[.\[]", name)]
+
+
 def last_stage(state: RunState) -> str:
-    """The one that nothing waits for."""
-    waited = {name for stage in state.children("") for name in state.waits.get(stage, ())}
-    if len(last := [name for name in state.children("") if name not in waited]) != 1:
+    """The stage of the pipeline file that nothing waits for."""
+    # An agent that settled a conflict is listed beside them, but has no entry in `waits`.
+    declared = [name for name in state.children("") if name in state.waits]
+    waited = {name for stage in declared for name in state.waits[stage]}
+    if len(last := [name for name in declared if name not in waited]) != 1:
         raise UsageError("name a stage", f"Stages: {', '.join(state.names()[:20])}")
     return last[0]
 
@@ -126,11 +135,14 @@ def history(line: Line, most: int) -> dict[str, Any]:
     runs = []
     spent: dict[str, list[tuple[float, Usage]]] = defaultdict(list)
     for run in line.run_ids()[::-1][:most]:
-        if not (state := read_run(line, run)).sitting:
+        events = read_log(line.journal(run))
+        if not (state := RunState(run, events)).sitting:
             continue
         for name, (seconds, usage) in state.spent.items():
             spent[name].append((seconds, usage))
-        stages = [stage for name, stage in state.stages.items() if stage.get("works") and not state.children(name)]
+        # An approval is no process, so it counts neither as run nor as reused.
+        results = [result for result in _results_of_last_engine(events) if "by" not in result]
+        with_work = {result["stage"] for result in results if _work_ids(result)}
         runs.append(
             {
                 "run": run,
@@ -141,7 +153,7 @@ def history(line: Line, most: int) -> dict[str, Any]:
                 "seconds": round(state.seconds, 3),
                 "usage": state.usage._asdict(),
                 "ran": len(state.spent),
-                "reused": sum(stage["stage"] not in state.spent for stage in stages),
+                "reused": len(with_work - state.spent.keys()),
             }
         )
 
@@ -162,18 +174,53 @@ def history(line: Line, most: int) -> dict[str, Any]:
 
 
 def jobs_of(line: Line, state: RunState, stage: str | None) -> list[tuple[str, str, Record]]:
-    """(stage, work, its record) for each process behind these stages, in this run or an earlier one."""
-    names = state.names() if stage is None else [find_stage(state, stage), *state.names(stage)]
-    own: dict[str, list[str]] = defaultdict(list)
+    """(stage, work, its record) for each process behind these stages, in every round, in this run or an earlier one."""
+    works = _reused_works(line, state)
     for work, job in state.jobs.items():
-        own[job["stage"]].append(work)
-    found = []
-    for name in names:
-        reused = [work for work in state.stages[name].get("works", ()) if "/" in work and work not in state.jobs]
-        found += [(name, work) for work in (*reused, *own[name])]
+        works[job["stage"]].append(work)
+    # A fan-out may have had more items in an earlier round than it has now.
+    names = [*state.names(), *(name for name in works if name not in state.stages)]
+    if stage is not None:
+        names = [name for name in names if name == stage or name.startswith((f"{stage}.", f"{stage}["))]
+        if not names:
+            find_stage(state, stage)
+    found = [(name, work) for name in names for work in works[name]]
     if stage and not found and not state.stages[stage].get("works") and state.status is not Status.RUNNING:
-        raise UsageError(f"{stage} has no logs: it is {state.stages[stage]['status']}")
+        stands = state.stages[stage]["status"]
+        why = "it ran no process" if stands in (Status.SUCCEEDED, Status.FAILED) else f"it is {stands}"
+        raise UsageError(f"{stage} has no logs: {why}")
     jobs = state.jobs
     if any(work not in jobs for _, work in found):
         jobs = {r["work"]["id"]: r["work"] for r in read_log(line.results) if "work" in r} | jobs
     return [(name, work, jobs.get(work, {"kind": None})) for name, work in found]
+
+
+def _reused_works(line: Line, state: RunState) -> defaultdict[str, list[str]]:
+    """By stage, the works that its results rest on and that this run started no process for."""
+    results = [stage for stage in state.stages.values() if stage.get("event") == "result"]
+    listed = {work for result in results for work in result.get("works", ())}
+    if any("/" in work and work not in listed and work not in state.jobs for work in state.used):
+        # The state holds only each stage's last result. Those of earlier rounds and revisions are in the journal.
+        results = [*_results_of_last_engine(read_log(line.journal(state.id))), *results]
+    works: defaultdict[str, list[str]] = defaultdict(list)
+    for result in results:
+        for work in _work_ids(result):
+            if work not in state.jobs and work not in works[result["stage"]]:
+                works[result["stage"]].append(work)
+    return works
+
+
+def _results_of_last_engine(events: Iterable[Record]) -> list[Record]:
+    """The `result` events since the last `up`. Each engine goes through every round again, and reports it."""
+    results: list[Record] = []
+    for event in events:
+        if event["event"] == "up":
+            results = []
+        elif event["event"] == "result":
+            results.append(event)
+    return results
+
+
+def _work_ids(result: Record) -> list[str]:
+    """The works that a result lists. A group or a fan-out lists only a digest, so it has none."""
+    return [work for work in result.get("works", ()) if "/" in work]

@@ -15,7 +15,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.graph import mermaid
-from loomfile.views.outline import of_run, spent_on, tally, walk, was_reused
+from loomfile.views.outline import Spending, of_run, tally, walk
 from loomfile.views.words import committed_warning, cost, count, duration, first_line
 from loomfile.workspace.repo import Repo
 
@@ -85,7 +85,8 @@ def _opening(line: Line, state: RunState) -> Iterator[Block]:
     if state.ending.get("partial"):
         yield Block("> **Not every stage is current:** this run left some out, or used a stale result.")
     leaves = [box for box in walk(of_run(state)) if not box.inner]
-    reused = sum(was_reused(state, box.name) for box in leaves)
+    spending = Spending(state)
+    reused = sum(spending.was_reused(box.name) for box in leaves)
     stages = f"{count(len(leaves), 'stage')}: {tally(leaves)}" + (f" ({reused:,} reused)" if reused else "")
     yield Block(" · ".join([f"Run `{state.id}`", duration(state.seconds), *cost(state.usage), stages]))
 
@@ -107,16 +108,16 @@ def _failures(line: Line, state: RunState) -> Iterator[Block]:
 
     causes = [name for name in state.names() if failed(name) and not any(map(failed, state.children(name)))]
     causes.sort(key=lambda name: not state.stages[name].get("blocks"))
+    spending = Spending(state)
     for name in causes[:MOST_EXPLAINED]:
         stage = state.stages[name]
         parts = ("error", "text", "stderr") if "exit_code" in stage and "cli" not in stage else ("error",)
         said = [_quoted(line, state, stage[part], EVIDENCE_BYTES, "logs", name) for part in parts if part in stage]
         allowed = "" if stage.get("blocks") else ", which `allow_failure` allows"
-        yield _fenced(f"### {_code(name)} {_standing(state, name)}{allowed}", "\n\n".join(said))
+        yield _fenced(f"### {_code(name)} {_standing(state, spending, name)}{allowed}", "\n\n".join(said))
         if stage.get("reason") == Reason.REQUIRE and "cli" in stage:  # a reviewer's objection is the run's result
-            yield _fenced(
-                f"### From {_code(name)}", _quoted(line, state, stage["handoff"], HANDOFF_BYTES, "show", name)
-            )
+            objection = _quoted(line, state, stage["handoff"], HANDOFF_BYTES, "show", name)
+            yield _fenced(f"### From {_code(name)}", objection)
     if more := causes[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more stage')} failed: see the table.")
     if "error" in state.ending:
@@ -148,21 +149,21 @@ def _results(line: Line, state: RunState) -> Iterator[Block]:
             )
 
 
-def _standing(state: RunState, name: str) -> str:
+def _standing(state: RunState, spending: Spending, name: str) -> str:
     stage = state.stages[name]
-    notes = [note for note in (stage.get("reason"), was_reused(state, name) and "reused") if note]
+    notes = [note for note in (stage.get("reason"), spending.was_reused(name) and "reused") if note]
     return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
 
 
 def _table(line: Line, state: RunState) -> Iterator[Block]:
-    rows = []
+    rows, spending = [], Spending(state)
     for box in walk(of_run(state)):
         stage = state.stages[box.name]
         note = _code(first_line(safe(stage.get("error") or stage.get("question", "")))) or _code(", ".join(box.notes))
         if "by" in stage and box.status == Status.SUCCEEDED:
             note = f"approved by {_code(stage['by'])}"
-        seconds, usage = spent_on(state, box.name)
-        standing = f"{SIGNS.get(stage['status'], '⚪')} {_standing(state, box.name)}"
+        seconds, usage = spending.on(box.name)
+        standing = f"{SIGNS.get(stage['status'], '⚪')} {_standing(state, spending, box.name)}"
         cells = (_code(box.name), standing, duration(seconds) if seconds else "", ", ".join(cost(usage)), note)
         rows.append(f"| {' | '.join(cells)} |")
     head = "| Stage | Status | Time | Usage | Detail |\n|---|---|--:|--:|---|\n"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
+from loomfile.ops.inspect import containers_of
 from loomfile.state.journal import RunState
 from loomfile.views.words import count
 
@@ -118,16 +119,25 @@ def of_run(state: RunState) -> list[Box]:
     return inside("")
 
 
-def was_reused(state: RunState, name: str) -> bool:
-    """From an earlier run. A run that is continued also reuses its own work, which is no news in a report."""
-    own = any(inner in state.spent for inner in (name, *state.names(name)))
-    return bool(state.stages[name].get("reused")) and not own and all(a["stage"] != name for a in state.asks.values())
+class Spending:
+    """What this run spent on each instance, over all rounds. A group or a fan-out has the sum of what is inside it."""
 
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._totals: dict[str, tuple[float, Usage]] = {}
+        for stage, (seconds, usage) in state.spent.items():
+            for name in (stage, *containers_of(stage)):
+                seconds_so_far, usage_so_far = self.on(name)
+                self._totals[name] = (seconds_so_far + seconds, usage_so_far.plus(usage))
+        gates = {ask["stage"] for ask in state.asks.values()}
+        self._asked = gates.union(*map(containers_of, gates))
 
-def spent_on(state: RunState, name: str) -> tuple[float, Usage]:
-    """By this run, over all rounds. A group's record holds the sum of its stages."""
-    stage = {} if was_reused(state, name) else state.stages[name]
-    return state.spent.get(name, (stage.get("seconds", 0), Usage(**stage.get("usage", {}))))
+    def on(self, name: str) -> tuple[float, Usage]:
+        return self._totals.get(name, (0.0, Usage()))
+
+    def was_reused(self, name: str) -> bool:
+        """From an earlier run. A run that is continued also reuses its own work, which is no news in a report."""
+        return bool(self._state.stages[name].get("reused")) and name not in self._totals and name not in self._asked
 
 
 def tally(boxes: Sequence[Box]) -> str:

@@ -93,7 +93,8 @@ class Progress:
         words = [f"{count(len(self._ran), 'stage')} ran" + _bracketed(cost(self.spent))]
         if reused:
             seconds = duration(sum(event.get("seconds", 0) for event in reused))
-            words.append(f"{len(reused):,} reused, which saved {', '.join([seconds, *cost(saved)])}")
+            stages = {event["stage"] for event in reused}  # one in a loop has a result for each round
+            words.append(f"{len(stages):,} reused, which saved {', '.join([seconds, *cost(saved)])}")
         status = "stopped where it was asked to" if state.status is Status.PENDING else state.status
         head = f"{'Rehearsal' if line.rehearsal else 'Run'} {state.id} {status}"
         took = f" after {duration(state.updated - self.began)}: {'; '.join(words)}."

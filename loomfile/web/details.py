@@ -20,7 +20,7 @@ from loomfile.state.log import Record
 from loomfile.state.store import Store
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.logs import JobLog
-from loomfile.views.outline import spent_on, was_reused
+from loomfile.views.outline import Spending
 from loomfile.views.words import committed_warning, cost, count, duration
 from loomfile.workspace.repo import Repo
 
@@ -49,6 +49,7 @@ class Details:
 
     def __init__(self, line: Line, state: RunState, events: Sequence[Record], limit: int) -> None:
         self._line, self._state, self._limit = line, state, limit
+        self._spending = Spending(state)
         self._notices: dict[str | None, list[str]] = defaultdict(list)
         for event in events:
             if event["event"] == "notice":
@@ -109,7 +110,8 @@ class Details:
         works = defaultdict(list)
         for name, work, job in jobs_of(self._line, self._state, None):
             if work in self._recorded or job["kind"]:
-                works[name].append(self._recorded.get(work) or Work.from_json(job))
+                found = self._recorded.get(work) or Work.from_json(job)
+                works[name].append(found._replace(stage=name))  # a reused item may have had another index
         return works
 
     @cached_property
@@ -122,9 +124,9 @@ class Details:
 
     def _facts(self, name: str) -> list[str]:
         stage = self._state.stages[name]
-        seconds, usage = spent_on(self._state, name)
+        seconds, usage = self._spending.on(name)
         facts = [
-            "reused from an earlier run" if was_reused(self._state, name) else stage.get("why"),
+            "reused from an earlier run" if self._spending.was_reused(name) else stage.get("why"),
             " ".join(stage[key] for key in ("cli", "model") if key in stage),
             seconds and duration(seconds),
             *cost(usage),

@@ -11,7 +11,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
 from loomfile.views.excerpts import safe
-from loomfile.views.outline import Box, of_run, tally, walk, was_reused
+from loomfile.views.outline import Box, Spending, of_run, tally, walk
 from loomfile.views.words import cost, duration, first_line
 
 WHOLE_RUN = "run"  # stands where a stage's id would
@@ -38,7 +38,7 @@ def heading(line: Line, state: RunState) -> dict[str, Any]:
 
 
 def overview(line: Line, state: RunState, events: Sequence[Record]) -> dict[str, Any]:
-    boxes, spans = of_run(state), _spans(events)
+    boxes, spans, spending = of_run(state), _spans(events), Spending(state)
     rounds = {event["stage"]: event["round"] for event in events if event["event"] == "stage" and "round" in event}
 
     def drawn(box: Box) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def overview(line: Line, state: RunState, events: Sequence[Record]) -> dict[str,
             "label": safe(box.label),
             "kind": box.kind,
             "status": box.status,
-            "reused": was_reused(state, box.name),
+            "reused": spending.was_reused(box.name),
             "note": safe(stage.get("reason") or ", ".join(notes)),
             "waits": list(map(stage_id, box.waits)),
             "revise": box.revise and stage_id(box.revise),
