@@ -28,7 +28,7 @@ def diff(target: Target, stage: str | None, stat: bool, from_base: bool, as_json
 
     line, state = read(target)
     repo, trees, notes = compare(line, state, stage, from_base=from_base)
-    patch = repo.diff(*trees, *(("--stat",) if stat else ()))
+    patch = repo.diff_to_show(*trees, *(("--stat",) if stat else ()))
     for note in notes:
         say(f"loom: {note}")
     if MASK.spans(patch):

@@ -118,7 +118,7 @@ class Tools:
     async def diff(self, run: Run = None, stage: str | None = None, stat: bool = False, offset: Offset = 0) -> str:
         """What `loom apply` would change in the checkout, as a patch; or what one stage changed."""
         repo, trees, notes = diff(*self._read(run), stage)
-        patch = repo.diff(*trees, *["--stat"] * stat)
+        patch = repo.diff_to_show(*trees, *["--stat"] * stat)
         notices = "".join(f"{note[0].upper()}{note[1:]}.\n" for note in notes)
         return page([encode(notices), patch or b"No file changed."], offset)
 

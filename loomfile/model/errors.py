@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 
 
@@ -49,9 +50,11 @@ class Mistake:
     def __str__(self) -> str:
         lines = [f"{self.file}:{self.line}:{self.column}: {self.message}"]
         if self.source.strip():
-            start = max(0, self.column - 80)
-            shown = self.source[start : start + 160].replace("\t", " ")
-            lines += [f"  | {shown}", f"  | {' ' * (self.column - 1 - start)}^"]
+            # Masked first, since a secret that is cut cannot be recognised.
+            source, column = MASK(self.source), len(MASK(self.source[: self.column - 1])) + 1
+            start = max(0, column - 80)
+            shown = source[start : start + 160].replace("\t", " ")
+            lines += [f"  | {shown}", f"  | {' ' * (column - 1 - start)}^"]
         if self.hint:
             lines.append(f"  {self.hint}")
         return "\n".join(lines)

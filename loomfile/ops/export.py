@@ -78,7 +78,7 @@ def _results(line: Line, state: RunState, events: list[Record], repo: Repo) -> I
 
     chosen = {reply.id for work in filter(is_needed, store.works.values()) for reply in store.conversation(work)}
     heads = {files.head for record in (state.sitting, *state.stages.values()) for files in snapshots_in(record)}
-    travels = cache(lambda commit: commit in heads or not (commit and head) or bundles.descends(repo, commit, head))
+    travels = cache(lambda commit: commit in heads or not (commit and head) or repo.descends(commit, head))
     for record in read_log(line.results):
         if "exhausted" in record:
             yield record

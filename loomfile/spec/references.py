@@ -184,6 +184,8 @@ def _root_hint(name: str, text: Text, scope: Scope) -> str:
         if name == "item" and "for_each" in scope.stage.written:
             return "This key is worked out before the items are."
         return _WHERE[name]
+    if "outputs" in scope.names and scope.stage and name in (scope.stage.output_schema() or {}).get("properties", ()):
+        return f"Did you mean `outputs.{name}`?"
     if name in scope.vars:
         return f"Did you mean `vars.{name}`?"
     if scope.stage and (name in scope.stage.siblings or name in scope.inner):

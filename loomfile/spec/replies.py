@@ -175,7 +175,7 @@ def _spans(text: str, outputs: Outputs, from_script: bool) -> Iterator[_Span]:
 
 
 def _follows_colon(before: str) -> bool:
-    return before.removesuffix("json ").rstrip(f"{_MARKUP} \t\r\n").endswith((":", "："))  # noqa: RUF001
+    return before.removesuffix("json ").rstrip(f"{_MARKUP} \t\r\n").endswith((":", "："))
 
 
 def _bracketed(text: str, opener: str) -> Iterator[tuple[int, int, bool]]:

@@ -62,6 +62,8 @@ class Parcel:
         _require(WORK, *self.work_ids(), *self.used_ids())
         _require(DIGEST, *self.state.asks, *(text["blob"] for text in self.texts() if not isinstance(text, str)))
         _require(GIT_ID, *(ask["base"] for ask in self.state.asks.values() if "base" in ask))
+        heads = [record["value"] for record in self.results if record.get("mark") == "head"]
+        _require(GIT_ID, *filter(None, (self.state.opening.get("head"), *heads)))
         for work in map(Work.from_json, (*self.state.jobs.values(), *self.works)):
             _require(WORK, *filter(None, (work.logs, work.parent)))
         for record in (*self.records(), *self._left()):

@@ -19,7 +19,7 @@ SHOWN_HANDOFF = 16 * 1024
 
 
 def _diff(line: Line, ask: Record, *options: str) -> str:
-    return decode(Repo.open(line.pipeline.parent).diff(ask["base"], ask["files"]["tree"], *options)).rstrip()
+    return decode(Repo.open(line.pipeline.parent).diff_to_show(ask["base"], ask["files"]["tree"], *options)).rstrip()
 
 
 def describe(line: Line, ask: Record) -> str:

@@ -17,6 +17,7 @@ from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.views.console import tell
 from loomfile.views.excerpts import excerpt, safe
+from loomfile.views.words import failed_merge
 
 if TYPE_CHECKING:
     from loomfile.spec.pipeline import Pipeline
@@ -151,7 +152,7 @@ def _annotations(state: RunState, load: Callable[[], Pipeline]) -> Iterator[Anno
             title = f"{name} {stage['status']}" + (f" ({stage['reason']})" if "reason" in stage else "")
             yield Annotation(level, title, f"{stage.get('error', '')}\n{stage.get('hint', '')}".strip(), at)
     if "reason" in state.ending:
-        yield Annotation("error", "The stages' changes cannot be merged", state.ending["error"])
+        yield Annotation("error", failed_merge(state.ending["reason"]), state.ending["error"])
 
 
 def _summary(line: Line, state: RunState, used: int) -> str:

@@ -11,7 +11,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.state.log import Record
 from loomfile.views.console import paint, say, tell
-from loomfile.views.words import COLORS, cost, count, duration, first_line, indented, inert
+from loomfile.views.words import COLORS, cost, count, duration, failed_merge, first_line, indented, inert
 
 CONTINUING = {"running": "its engine died", "waiting": "it was waiting", "pending": "stages are left"}
 SHOWN_FAILURES = 5
@@ -157,5 +157,6 @@ def _failures(line: Line, state: RunState) -> None:
     if more := failed[SHOWN_FAILURES:]:
         say(f"\n{count(len(more), 'more stage')} failed: see `{line.command('status')}`.")
     if "reason" in state.ending:
-        tell("\n" + paint(f"The stages' changes cannot be merged ({state.ending['reason']})", "red", bold=True))
+        reason = state.ending["reason"]
+        tell("\n" + paint(f"{failed_merge(reason)} ({reason})", "red", bold=True))
         say(indented(f"{state.ending['error']}\n{state.ending['hint']}"))

@@ -66,6 +66,11 @@ def table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
     return tabulate(cells, headers, tablefmt="plain", disable_numparse=True)
 
 
+def failed_merge(reason: str) -> str:
+    """The heading for a run whose last branches could not be joined."""
+    return f"The stages' changes {'cannot be merged' if reason == 'conflict' else 'fail their checks once merged'}"
+
+
 def committed_warning(ask: Mapping[str, Any]) -> str:
     """Names the user's uncommitted files that stages have committed, if there are any."""
     if not (paths := ask.get("committed")):

@@ -155,7 +155,7 @@ class Details:
 
     def _diff(self, title: str, name: str | None, trees: tuple[str, str] | None = None) -> Iterator[Part]:
         try:
-            patch = self._repo.diff(*trees or trees_to_compare(self._line, self._state, name), "-p")
+            patch = self._repo.diff_to_show(*trees or trees_to_compare(self._line, self._state, name), "-p")
         except LoomError as error:
             yield _part(title, error.message, "prose")
         else:

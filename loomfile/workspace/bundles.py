@@ -16,10 +16,6 @@ def has_commit(repo: Repo, commit: str) -> bool:
     return repo.git.optional("cat-file", "-e", f"{commit}^{{commit}}") is not None
 
 
-def descends(repo: Repo, commit: str, ancestor: str) -> bool:
-    return repo.git.optional("merge-base", "--is-ancestor", ancestor, commit) is not None
-
-
 def roots(snapshots: Iterable[Files], known: Iterable[str | None], *trees: str) -> bytes:
     """For `rev-list --stdin`: what snapshots and `trees` need, less what is behind the known commits and trees."""
     named = {name for files in snapshots for name in (*tops(files), *(one.blob for one in files.artifacts.values()))}

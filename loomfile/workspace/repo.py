@@ -1,6 +1,7 @@
 """The object store behind both kinds of workspace: snapshots, their differences, and their merges."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,9 +9,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from loomfile.model.digest import digest
+from loomfile.model.digest import decode, digest, encode
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Artifact, Change, Files
+from loomfile.model.secrets import MASK, PIECE
 from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.version import OLDEST_GIT, git_version
 
@@ -24,6 +26,7 @@ SNAPSHOT_AUTHOR = {
 SHADOW_EXCLUDES = "__pycache__/\nnode_modules/\n.venv/\n.DS_Store\n"
 SHADOW = ".loom/files.git"
 SUBMODULE, FOLDER, LINK = "160000", "040000", "120000"
+_CUT_HEADING = re.compile(rb"^@@ [-+,\d ]+ @@ .{77,80}$", re.MULTILINE)  # git keeps 80 bytes, less a split character
 
 
 class Merge(NamedTuple):
@@ -218,6 +221,13 @@ class Repo:
         if old == new:
             return b""
         return self.git.output("diff-tree", "-r", "-M", *(options or ("-p", "--binary")), old, new)
+
+    def diff_to_show(self, old: str, new: str, *options: str) -> bytes:
+        """Returns the diff less the end of each hunk heading that git has cut, which may be the start of a secret."""
+        patch = self.diff(old, new, *options)
+        if not MASK.fingerprints:
+            return patch
+        return _CUT_HEADING.sub(lambda found: encode(MASK(decode(found[0]))[: 1 - PIECE]), patch)
 
     def change(self, before: Files, after: Files, label: str) -> Change:
         """What leads from one to the other, as one step in the ancestry of snapshots."""
