@@ -23,7 +23,7 @@ test: lint
 # The long forms of the random tests. `make test` runs a sample of each.
 test-fuzz: $(BIN)/pytest
 	FUZZ=1 $(BIN)/pytest -q -n auto -m hypothesis
-	SOAK_KILLS=40 INCREMENTAL_SEEDS=12 $(BIN)/pytest -q $(PARALLEL) tests/e2e/test_soak.py tests/e2e/test_incremental.py
+	SOAK_KILLS=40 SEEDS=12 $(BIN)/pytest -q $(PARALLEL) $(addprefix tests/e2e/test_,soak.py incremental.py daily_use.py)
 
 lint: $(BIN)/pytest
 	$(BIN)/ruff check .

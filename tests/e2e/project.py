@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -100,7 +101,7 @@ class Project:
         """Run a command to its end. `code=None` takes any exit code; `real` starts a new Python, not a fork."""
         argv = [LOOM, *map(str, arguments)]
         done = warm.run(argv, cwd=cwd or self.root, env=self.env | (env or {}), timeout=PATIENCE, real=real)
-        assert "Traceback" not in done.stderr
+        assert not re.search("^Traceback", done.stderr, re.MULTILINE)  # a stage's own has a prefix
         assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
 

@@ -1,6 +1,6 @@
 """On random graphs under random edits, `up` must end as `up --force` does, and `plan` must keep its word.
 
-INCREMENTAL_SEEDS=100 tries more seeds, and INCREMENTAL_SEEDS=40-41 repeats one.
+SEEDS=100 tries more seeds, and SEEDS=40-41 repeats one.
 """
 
 import copy
@@ -17,7 +17,7 @@ from loomfile.state.journal import last_run
 from loomfile.state.line import Line
 
 # In worktrees, seed 16 has a gate ask again just as another stage after it starts.
-SEEDS = range(*map(int, os.environ.get("INCREMENTAL_SEEDS", "16-18").split("-")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "16-18").split("-")))
 EDITS = 3
 SOURCES = [f"src/{name}.txt" for name in "abc"]
 ITEMS = ["x", "y", "z"]

@@ -148,7 +148,8 @@ def test_a_filter_such_as_lfs_is_applied_both_ways(project):
 
 
 def test_links_modes_binaries_and_odd_names_arrive_intact(project):
-    sh(project, "mkdir was-folder; echo x | tee was-folder/x was-file tool; ln -s tool link; git add -A")
+    sh(project, "mkdir was-folder; echo x | tee was-folder/x was-file tool; ln -s tool link")
+    project.commit()
     project.write(
         "make.sh",
         r"""

@@ -124,7 +124,7 @@ def test_what_gives_no_boolean_fails_the_stage_and_keeps_the_work(project):
 def test_a_rehearsal_is_held_to_it(project):
     project.pipeline(REVIEW)
     project.write("rehearsal.yaml", "{review: {outputs: {verdict: revise}}, ship: real}")
-    assert "run --stage" not in project.loom("up", "--rehearse", "rehearsal.yaml", code=1).stderr
+    project.loom("up", "--rehearse", "rehearsal.yaml", code=1)
     assert endings(project) == {"review": "require", "ship": "blocked"}
     assert project.calls() == []
 

@@ -70,14 +70,16 @@ def test_what_is_and_is_not_part_of_a_key(either):
     either.edit("timeout: 10m, retry: 1, description: old words", "timeout: 20m, retry: 2, description: new words")
     either.edit("['a', 'b']", "['b', 'a']")
     either.write("other.loom.lock", "version: 1\n")
-    either.env |= {"UNNAMED": "2", "API_TOKEN": "second-secret"}
     assert (paid(either), scripts(either)) == ([], [])
+    either.env["API_TOKEN"] = "second-secret"
+    assert (paid(either), scripts(either)) == ([], ["secret"])
 
     either.write("ask.md", "[[say:from an edited file]]")
     either.edit("low", "high")
     either.edit("['b', 'a']", "['c', 'b', 'a']")
-    either.env["NAMED"] = "2"
-    assert (paid(either), scripts(either)) == (["each[0]", "filed", "set"], ["named"])
+    assert (paid(either), scripts(either)) == (["each[0]", "filed", "set"], [])
+    either.env["UNNAMED"] = "2"
+    assert (paid(either), scripts(either)) == ([], ["named", "secret"])
 
     either.edit("  set:", "  renamed:")
     assert paid(either) == ["renamed"]
@@ -125,19 +127,20 @@ def test_edited_checks_look_at_the_recorded_reply_before_paying(either):
 
 
 def test_reused_changes_are_laid_on_todays_files_or_are_stale(project):
-    project.write("list.txt", "a\nb\nc\nd\ne\nf\n")
+    project.write("list.txt", "a\nb\nc\n")
+    project.write("other.txt", "old\n")
     project.pipeline("""
         stages:
           edit: {cli: fake, reads: [README.md], prompt: "[[sh:sed -i.bak '1s/$/!/' list.txt; rm list.txt.bak]]"}
-          show: {needs: edit, run: paste -s -d' ' list.txt}
+          show: {needs: edit, run: cat list.txt other.txt | paste -s -d' '}
     """)
     paid(project)
-    project.edit("f", "F", "list.txt")
-    assert project.loom("up").stdout == "a! b c d e F\n"
+    project.write("other.txt", "new\n")
+    assert project.loom("up").stdout == "a! b c new\n"
     assert project.new_calls() == []
-    project.edit("a", "A", "list.txt")
-    assert whys(project)["edit"] == "run: its changes no longer apply"
-    assert project.loom("up").stdout == "A! b c d e F\n"
+    project.edit("c", "C", "list.txt")
+    assert whys(project)["edit"] == "run: list.txt changed"
+    assert project.loom("up").stdout == "a! b C new\n"
 
 
 def test_only_a_scripts_latest_result_counts_and_in_place_an_agents_too(either):

@@ -100,7 +100,7 @@ def test_an_error_before_the_run_opens_is_masked(project):
     assert_masked(project.loom("plan", code=2))
 
 
-def test_a_secret_counts_by_name_only(project):
+def test_a_new_secret_runs_scripts_again_but_no_agent_and_leaves_the_lock_as_it_is(project):
     project.pipeline("""
         secrets: PIN
         stages:
@@ -114,7 +114,7 @@ def test_a_secret_counts_by_name_only(project):
     assert project.read("loom.lock") == lock
     assert project.json("plan", env=rotated | {"COLOUR": "blue"})["stages"]["script"]["action"] == "run"
     assert project.new_calls() == ["agent"]
-    assert (project.outside / "ran").read_text() == "first-token 7q4z red\n"
+    assert (project.outside / "ran").read_text() == "first-token 7q4z red\nsecond-token 8r5y red\n"
 
 
 def test_a_long_secret_that_another_program_cuts_shows_less_than_one_piece():

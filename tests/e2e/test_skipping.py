@@ -50,7 +50,11 @@ def test_a_round_of_only_skipped_stages_is_an_error_and_gets_no_more(project, un
     """)
     for _ in range(2):
         said = project.loom("up", code=1).stderr
-        for part in ("every stage of round 2 was skipped", "fix: its `if` is false", "test: all its needs were skipped"):
+        for part in (
+            "every stage of round 2 was skipped",
+            "fix: its `if` is false",
+            "test: all its needs were skipped",
+        ):
             assert part in said
         assert "grants" not in said
         assert endings(project)["loop"] == "until"

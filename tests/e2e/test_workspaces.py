@@ -186,6 +186,7 @@ def test_no_wreckage_outlives_its_stage(project):
 def test_the_files_of_a_folder_that_takes_a_files_place_travel(project):
     project.write("tool", "")
     project.write(".gitignore", "*.log\n")
+    project.commit()
     project.pipeline("""
         stages:
           split: {run: "rm tool; mkdir -p tool/deep; echo made > tool/deep/file; touch tool/run.log"}

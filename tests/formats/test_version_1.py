@@ -117,8 +117,9 @@ def test_each_stage_reads_as_it_was_recorded(project, mode):
 
 @pytest.mark.parametrize(("mode", "state"), RECORDED)
 def test_the_run_goes_on_and_no_finished_agent_is_called_again(project, mode, state):
-    actions = project.actions()
-    assert [name for name in AGENTS_BEFORE_THE_GATE if actions[name] == "run"] == []
+    planned = project.json("plan")["stages"]
+    whys = [planned[name]["why"] for name in AGENTS_BEFORE_THE_GATE if planned[name]["action"] == "run"]
+    assert [why for why in whys if not why.startswith("checking its recorded reply")] == []
 
     finish(project, state)
     project.loom("up")
