@@ -63,7 +63,7 @@ jobs:
           ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}
       - if: steps.loom.outputs.status != 'succeeded'
         run: echo "The run is waiting again; see this job's summary." && exit 1
-      - run: loom diff > "$RUNNER_TEMP/result.patch"
+      - run: loom diff --from-base > "$RUNNER_TEMP/result.patch"
       - uses: actions/upload-artifact@v4
         with:
           name: patch
