@@ -1,7 +1,7 @@
 """Whether `loom up` continues the last run or starts a new one, and on which files and vars."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from loomfile.ops.apply import ignored_applied
 from loomfile.reuse.keys import files_changed
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.variables import bind_vars
-from loomfile.state.applied import read_applied
+from loomfile.state.applied import Applied, read_applied
 from loomfile.state.journal import RunState
 from loomfile.state.line import Line
 from loomfile.workspace.base import Workspace
@@ -179,7 +179,7 @@ def _start_for(
     """Returns today's checkout, unless that is an applied result whose stages may all be current."""
     if (options.restart or options.force) and not options.replace:
         return Start(now)
-    if (found := _applied_base(line, workspace, now, variables)) is None:
+    if (found := _applied_base(line, workspace, now, last, variables)) is None:
         if options.replace:
             notes.append("--replace has nothing to replace: the checkout is not an applied result of these vars")
         return Start(now)
@@ -207,11 +207,11 @@ def _is_unchanged_since(workspace: Workspace, last: RunState, now: Files, variab
 
 
 def _applied_base(
-    line: Line, workspace: Workspace, now: Files, variables: Variables
+    line: Line, workspace: Workspace, now: Files, last: RunState | None, variables: Variables
 ) -> tuple[str, Files, list[Step]] | None:
-    """If the checkout equals an applied result: that run, its base with today's pipeline files, and its changes."""
+    """If the checkout equals a run's result: that run, its base with today's pipeline files, and its changes."""
     repo = workspace.repo
-    for applied in reversed(read_applied(line)):
+    for applied, steps in _known_results(line, last):
         base, result = applied.base, applied.result
         if not (base and result) or applied.started or applied.vars != digest(variables.values):
             continue
@@ -223,5 +223,21 @@ def _applied_base(
             own = {path: entry.split() for path, entry in since.items()}
             tree = repo.edit_tree(base.tree, own) if own else base.tree
             base = base._replace(tree=tree, commit=repo.commit(tree, "checkout"))
-            return applied.run, base, sorted(steps_of(repo, result))
+            return applied.run, base, list(steps) or sorted(steps_of(repo, result))
     return None
+
+
+def _known_results(line: Line, last: RunState | None) -> Iterator[tuple[Applied, Sequence[Step]]]:
+    """Yields the results that the checkout may hold, each with its changes if its ancestry lacks them.
+
+    Those of the last run count too, since a result may arrive by a patch or a pull, as in a clone that imported it.
+    """
+    for applied in reversed(read_applied(line)):
+        yield applied, ()
+    if last is None or last.sitting["mode"] == "in-place":
+        return
+    of_last = Applied(last.id, "", last.base, vars=last.sitting["vars_digest"])
+    if last.status is Status.SUCCEEDED and last.result and last.ending["digest"] != last.sitting["base_digest"]:
+        yield of_last._replace(result=last.result, digest=last.ending["digest"]), ()
+    if steps := _start_of(last).applied:
+        yield of_last._replace(result=last.origin, digest=last.sitting["origin_digest"]), steps
