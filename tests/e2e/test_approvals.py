@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pexpect
+import pytest
 
 from tests.e2e.project import LOOM, PATIENCE, until
 
@@ -117,3 +118,35 @@ def test_an_answer_in_advance(folder):
     assert "gate" in folder.loom("up", "--approve", "gaet", code=2).stderr
     assert folder.loom("up", "--approve", "gate").stdout.strip() == "shipped"
     assert "--approve" in folder.read("loom.lock")
+
+
+@pytest.mark.parametrize("mode", ["worktree", "in-place"])
+def test_an_approval_names_the_users_files_that_a_stage_has_committed(project, mode):
+    project.pipeline(f"""
+        workspace: {{mode: {mode}}}
+        stages:
+          build: {{cli: fake, prompt: "[[sh:echo new > new; git add new diary; git commit -qm work]]"}}
+          push: {{needs: build, approve: Push it}}
+    """)
+    project.commit()
+    project.write("diary", "private\n")
+    project.write("left-alone", "private\n")
+    said = project.loom("up", code=3).stderr
+    assert "diary" in said and "left-alone" not in said
+    assert project.show("push")["committed"] == ["diary"]
+    assert "diary" in project.loom("report").stdout
+
+
+def test_a_yes_covers_a_changed_prompt_file(project):
+    project.write("ask.md", "Go.")
+    project.pipeline("""
+        stages:
+          ask: {cli: fake, prompt_file: ask.md}
+          edit: {needs: ask, run: cp $OUT/text ask.md, cache: false, handoff: edited}
+          between: {needs: edit, run: "true"}
+          gate: {needs: between, approve: Go}
+    """)
+    (project.outside / "text").write_text("harmless")
+    project.loom("up", "--approve", "gate")
+    (project.outside / "text").write_text("harmful")
+    project.loom("up", code=3)

@@ -183,3 +183,37 @@ def test_a_crash_during_verify_repeats_no_call(project):
     assert project.new_calls() == ["build"]
     shown = project.show("build")
     assert (shown["outputs"], shown["files"]) == ({"n": 1}, ["app.txt"])
+
+
+def test_a_stale_reply_is_handed_on_only_if_it_passes_on_todays_files(project):
+    project.write("limit", "2\n")
+    project.pipeline("""
+        stages:
+          build: {cli: fake, prompt: "[[sh:echo 1 > size]]", verify: test $(cat size) -lt $(cat limit)}
+          ship: {needs: build, run: echo shipped >> $OUT/shipped}
+    """)
+    project.loom("up")
+    project.write("limit", "3\n")
+    assert "though it is stale" in project.loom("run", "--stage", "ship").stderr
+    project.write("limit", "1\n")
+    assert "its recorded reply is stale" in project.loom("run", "--stage", "ship", code=1).stderr
+    assert (project.outside / "shipped").read_text() == "shipped\n" * 2
+    assert project.new_calls() == ["build"]
+
+
+def test_an_agents_ignored_file_travels_if_writes_names_it_and_is_named_if_not(project):
+    project.write(".gitignore", "*.local\n__pycache__/\n")
+    project.pipeline("""
+        stages:
+          build:
+            cli: fake
+            rounds: 1
+            prompt: "[[sh:mkdir __pycache__; touch __pycache__/a.pyc app.py settings.local]]"
+            verify: test -e settings.local
+    """)
+    said = project.loom("up", code=1).stderr
+    assert "left out of its result and its checks: settings.local." in said
+
+    project.edit("rounds: 1", "rounds: 1\n    writes: [app.py, settings.local]")
+    project.loom("run", "--stage", "build", "--apply")
+    assert (project.root / "settings.local").exists() and not (project.root / "__pycache__").exists()

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.e2e.test_reuse import paid
 
 PIPELINE = """
@@ -113,3 +115,22 @@ def test_a_rejection_outlasts_the_run_that_it_was_made_in(project):
     project.loom("clean")
     project.loom("up")
     assert (project.show("plan")["text"], len(project.calls())) == ("second", 2)
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "cli: fake, rounds: 1, prompt: '[[sh:echo {{ vars.n }} > draft]]', verify: 'test {{ vars.n }} = 2'",
+        "cli: fake, merge: false, prompt: '[[sh:echo {{ vars.n }} > draft]]'",
+        "until: round == 2, stages: {fix: {cli: fake, prompt: '[[1:sh:echo {{ vars.n }} > draft]]'}}",
+    ],
+    ids=["unchecked", "unmerged", "first-round"],
+)
+def test_any_unapplied_change_of_an_agents_is_the_only_copy(project, stage):
+    project.pipeline(f"vars: {{n: {{}}}}\nstages: {{work: {{{stage}}}}}")
+    project.loom("up", "--var", "n=1", code=1 if "verify" in stage else 0)
+    first = project.json("status")["run"]
+    project.loom("up", "--var", "n=2")
+    assert project.json("clean")["kept_unapplied"] == [first]
+    project.git("gc", "-q", "--prune=now")
+    assert "+1\n" in project.loom("diff", "work", "--run", first).stdout

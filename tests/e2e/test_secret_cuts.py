@@ -98,3 +98,15 @@ def test_a_line_that_is_shortened(folder):
           heading: {cli: fake, prompt: Go., rounds: 1, verify: "false {{ '0' * 990 ~ env.PIN }}"}
     """)
     assert shown(folder.loom("up", code=1).stderr, *all_that_is_printed(folder)) == ""
+
+
+def test_a_hunk_heading_that_git_cuts_and_a_quoted_line_of_the_file(project):
+    project.env["API_TOKEN"] = LETTERS
+    project.write("code", f"{'a' * 70}{LETTERS}\n" + " x\n" * 9)
+    project.pipeline("stages: {edit: {run: echo more >> code}}")
+    project.loom("up")
+    patch = project.loom("diff").stdout
+    assert "@@ aaaa" in patch and shown(patch) == ""
+
+    project.pipeline(f"stages: {{edit: {{oops: 1, run: {'a' * 125}{LETTERS}}}}}")
+    assert shown(project.loom("validate", code=2).stderr) == ""

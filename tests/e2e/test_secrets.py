@@ -3,6 +3,7 @@
 import json
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -145,3 +146,37 @@ def test_where_the_chunks_end_makes_no_difference(data, secrets):
     assert masked == mask(text)
     assert not any(secret.strip() in masked for secret in secrets)
     assert mask.finds(chunks) == (masked != text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".env", "export API_TOKEN='{}' # staging\n"),
+        ("local.json", '{{"db": {{"adminPassword": "{}"}}}}'),
+        ("local.yaml", "url: postgres://shop:{}@localhost/shop\n"),
+    ],
+)
+def test_a_secret_in_a_copied_file_is_masked_and_kept_out_of_exports(project, name, text):
+    secret = "k3Jx9QwPz7Lm"
+    project.write(".gitignore", f"{name}\n")
+    project.write(name, text.format(secret))
+    project.pipeline(f"workspace: {{copy: [{name}]}}\nstages: {{dump: {{run: cat {name}}}}}")
+    done = project.loom("up")
+    assert "***" in done.stdout and secret not in done.stdout + done.stderr + project.loom("logs").stdout
+    assert "dump" in project.loom("export", project.home / "run.zip", code=1).stderr
+
+
+@pytest.mark.parametrize("name", ["PIN", "DB_PASS", "DEPLOY_KEY"])
+def test_the_lock_is_the_same_whatever_the_secret(project, name):
+    project.pipeline(f"""
+        secrets: PIN
+        stages:
+          agent: {{cli: fake, env: {{CODE: "{{{{ env.{name} }}}}"}}, prompt: "Use {{{{ env.{name} }}}}"}}
+          script: {{run: "echo {{{{ env.{name} }}}}"}}
+          after: {{needs: script, run: "true"}}
+    """)
+    locks = []
+    for value in ("7q4z", "8r5y") if name == "PIN" else ("hunter-7q4z", "hunter-8r5y"):
+        project.loom("up", "--force", env={name: value})
+        locks.append(project.read("loom.lock"))
+    assert locks[0] == locks[1]
