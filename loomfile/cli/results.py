@@ -72,7 +72,7 @@ def apply(target: Target, branch: str | None, unfinished: bool, force: bool, und
     paths = applying.apply(line, target.run, branch=branch, unfinished=unfinished, force=force, say=say)
     if as_json:
         return emit_json({"files": paths, "branch": branch if paths else None})
-    return closing.applied(paths, branch)
+    return closing.applied(paths, branch, whole=not unfinished)
 
 
 @command("check")
@@ -114,7 +114,8 @@ def clean(target: Target, keep: int, everything: bool, yes: bool, as_json: bool)
     from loomfile.views.words import count
 
     def may_lose(runs: list[str]) -> bool:
-        question = f"Only these runs hold changes that were never applied: {', '.join(runs)}\nDrop them too?"
+        held = "changes that were never applied, or work that --force took"
+        question = f"Only these runs hold {held}: {', '.join(runs)}\nDrop them too?"
         return yes or (at_terminal() and click.confirm(question, default=False, err=True))
 
     lines = [line for line in (target.line(), target.line(rehearsal=True)) if line.folder.exists()]
@@ -127,7 +128,7 @@ def clean(target: Target, keep: int, everything: bool, yes: bool, as_json: bool)
     say(f"Dropped {count(len(dropped), 'run')} and {count(worktrees, 'idle worktree')}.")
     if spared:
         say(f"Kept for their unapplied changes: {', '.join(spared)}")
-        say(f"See them with `{target.line().command('diff --run ID')}`; --yes drops them.")
+        say(f"See them with `{target.line().command('diff STAGE --run ID')}`; --yes drops them.")
 
 
 COMMANDS = (diff, apply, check, clean)

@@ -16,7 +16,7 @@ from loomfile.engine.visit import Visit
 from loomfile.engine.works import recall
 from loomfile.model.errors import StageError
 from loomfile.model.result import Result
-from loomfile.model.status import Status
+from loomfile.model.status import Reason, Status
 from loomfile.model.work import Work
 
 Verify = Callable[[Visit, Work], Awaitable[None]]
@@ -84,6 +84,8 @@ class Conversation:
         """Checks a reply to other inputs, taken by `loom run --stage`. A miss cannot go back to that conversation."""
         try:
             await self._check(work)
+            if "require" in self.visit.node.written:
+                raise StageError(Reason.REQUIRE, "an answer about other inputs cannot meet its `require`")
         except StageError as error:
             error.message = f"its recorded reply is stale ({self.why}), and {error.message}"
             error.hint = f"`{self.visit.run.line.command('up')}` calls it with today's inputs."

@@ -70,7 +70,10 @@ def _shown(visit: Visit, committed: list[str]) -> tuple[dict[str, str], keys.Key
     }
     # In place the folder also holds what later stages and other branches have done.
     shown = {"shown files": files.history if run.in_place else workspace.read_digest(files, None)}
-    key = make_key(visit, question | shown | further | {part: untimed_id(run, need) for part, need in needs.items()})
+    # A yes covers the exact text. The untimed ids only tell whether the agents after the gate are current.
+    untimed = {part: untimed_id(run, need) for part, need in needs.items()}
+    exact = {"shown text": [need.id for part, need in needs.items() if need.id != untimed[part]]}
+    key = make_key(visit, question | shown | further | untimed | exact)
     has_old = run.people.carried or version_1.unconverted(run.store, run.store.in_slot(visit.slot))
     if any(further.values()) or not has_old:
         return key, None

@@ -53,7 +53,8 @@ async def checked(visit: Visit, merged: Merged) -> Files:
     """Returns the merged files once they pass, as `workspace.resolve` has mended them if it had to."""
     run, (files, stages) = visit.run, merged
     try:
-        await rechecks.recheck(visit, stages, files)
+        # A miss that an agent was paid to mend stands, or a flaky check would throw that work away.
+        await rechecks.recheck(visit, stages, files, miss_stands=resolver.has_mended(run, stages))
     except StageError as error:
         message = f"the changes of {rechecks.listed(stages)} were merged with others, and then {error.message}"
         if not isinstance(error, Miss):

@@ -13,12 +13,12 @@ from loomfile.engine.run import Run
 from loomfile.engine.visit import Visit
 from loomfile.model.errors import TemplateError
 from loomfile.model.result import Result
-from loomfile.model.secrets import MASK, without_secrets
+from loomfile.model.secrets import MASK, secrets_in, without_secrets
 from loomfile.model.text import Text
 from loomfile.model.work import WorkKind
 from loomfile.reuse import keys, version_1
 from loomfile.reuse.recall import Wanted
-from loomfile.reuse.scripts import is_plain, words_in
+from loomfile.reuse.scripts import is_plain, may_find_files, words_in
 from loomfile.reuse.selection import path_of
 from loomfile.reuse.timings import without_timings
 from loomfile.spec.settings import Settings, settings
@@ -57,14 +57,16 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Seq
         "ignored files": (is_script or reads) and run.workspace.ignored_digest(reads),
     }
     counted = exact | {part: without_secrets(values, run.secret_names) for part, values in variables.items()}
-    counted["linked files"] = reads and run.workspace.outside_links_digest(files, reads)
+    counted["vars"] = _vars_passed_as_secrets(visit)
+    counted["linked files"] = run.workspace.outside_links_digest(run.base if reads is None else files, reads)
+    counted["submodules"] = is_script and run.workspace.submodule_edits_digest(files, reads)
     if kind != "shell":
         counted |= {keys.NEED + path_of(need.stage): untimed_id(run, need) for need in visit.inputs.needs}
     if kind == "agent":
         counted |= _untimed_prompt(visit)
     plain = all(map(is_plain, scripts))
-    if is_script and not plain:
-        counted["prompt files"] = run.workspace.prompt_files_in(files, reads)
+    finds_files = is_script and (not plain or any(map(may_find_files, scripts)))
+    counted["prompt files"] = run.workspace.prompt_files_in(files, reads, all_that_match=finds_files)
     run.mask_secrets(visit.env)
     key = make_key(visit, counted)
     if is_script:
@@ -96,6 +98,14 @@ def make_key(visit: Visit, parts: Mapping[str, object]) -> dict[str, str]:
 
 def version_1_key(run: Run, parts: Mapping[str, object]) -> keys.Key:
     return version_1.key_of(parts, run.env, run.secret_names, str(run.line.folder))
+
+
+def _vars_passed_as_secrets(visit: Visit) -> list[str]:
+    """The stage's variables that are named like secrets and hold a var. A var says what the work is, so it counts."""
+    secrets = secrets_in(visit.env)
+    given = {value for value in visit.names["vars"].values() if isinstance(value, str)} if secrets else set()
+    inherited = secrets_in(visit.run.env, visit.run.secret_names) if given else {}
+    return sorted(value for value in secrets if value in given and value not in inherited)
 
 
 def _why_uncached(visit: Visit, kind: WorkKind, cached: bool | None) -> str:

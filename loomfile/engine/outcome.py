@@ -6,6 +6,7 @@ from typing import Any
 
 from loomfile.engine import joins
 from loomfile.engine.containers import standing
+from loomfile.engine.lineage import Writer
 from loomfile.engine.run import Run
 from loomfile.engine.visit import Unsettled, Visit
 from loomfile.model.errors import StageError
@@ -46,7 +47,7 @@ async def outcome_of(run: Run, results: Mapping[str, Result], *, continued: bool
 
 async def _final_join(run: Run, sides: Sequence[Files], *, complete: bool) -> dict[str, Any]:
     """For a run that is not complete nothing is paid or run, so the merge may stay unchecked."""
-    node = replace(next(iter(run.pipeline.graph.nodes.values())), name=FINAL_JOIN, path=FINAL_JOIN)
+    node = replace(next(iter(run.pipeline.graph.nodes.values())), name=FINAL_JOIN, path=FINAL_JOIN, kind="group")
     visit = Visit(run, run.top, node, run.top.inputs)
     visit.mode = Mode.NORMAL if complete else Mode.PASSIVE
     try:
@@ -71,7 +72,18 @@ def _for_apply(run: Run, result: Files) -> dict[str, Any]:
         change = writer.result.change
         if reply := run.store.works.get(writer.result.reply or ""):
             replies += [work.id for work in run.store.conversation(reply)]
-        named.update(filter(run.workspace.globs(writer.writes).singles_out, change.paths))
+        if writer.writes:
+            named.update(_named_by_writes(run, writer))
         if run.workspace.repo.leaves_history(change.before.head, change.after.head):
             strayed[writer.result.stage] = change.paths
     return {"replies": replies, "named": sorted(named) or None, "strayed": strayed or None}
+
+
+def _named_by_writes(run: Run, writer: Writer) -> list[str]:
+    """The user's uncommitted files that the stage may undo. A script does as it was told, so any glob will do."""
+    repo, writes = run.workspace.repo, run.workspace.globs(writer.writes)
+    head = repo.tree_of(run.base.head)
+    paths = [path for path in writer.result.change.paths if path in repo.differences(head, run.base.tree)]
+    if not writer.result.cli:
+        return list(filter(writes.singles_out, paths))
+    return [path for path in paths if writes.names(path, repo.listing(head))]

@@ -20,7 +20,7 @@ OF_ONE_STAGE = frozenset({"LOOM_STAGE", "LOOM_INPUTS"})
 class Recheck(Visit):
     """The `verify` of stages that run it alike, with their environment, as a job of the stage that joins them."""
 
-    def __init__(self, joining: Visit, stages: Sequence[Visit], files: Files) -> None:
+    def __init__(self, joining: Visit, stages: Sequence[Visit], files: Files, *, miss_stands: bool) -> None:
         first, run = stages[0], joining.run
         inputs = first.inputs._replace(files=files, borrowed=joining.inputs.borrowed)
         super().__init__(run, first.scope._replace(clocks=joining.scope.clocks), first.node, inputs)
@@ -32,11 +32,11 @@ class Recheck(Visit):
         self.seat = Seat(run, first.name)
         self.clock = Clock(sum(stage.settings.timeout or 0 for stage in stages))
         self._stages = stages
+        self._miss_stands = miss_stands
 
     @property
     def tolerated(self) -> bool:
-        """A miss that an agent was paid to mend stands, or a flaky check would throw that work away."""
-        return self.run.provisions.resolve is not None
+        return self._miss_stands
 
     def start(self, why: str) -> None:
         """The joining stage has not started yet, so this is only a notice."""
@@ -54,29 +54,42 @@ def distinct_scripts(stages: Sequence[Visit]) -> tuple[Script, ...]:
 
 def beyond(stages: Sequence[Visit], passed: Sequence[Visit]) -> list[Visit]:
     """Returns those stages that have a command which is not among those that have passed."""
-
-    def commands(stage: Visit) -> set[object]:
-        return {(_surroundings(stage), script.identity) for script in stage.settings.verify}
-
-    done = set().union(*map(commands, passed))
-    return [stage for stage in stages if not commands(stage) <= done]
+    done = {command for stage in passed for command in _commands(stage)}
+    return [stage for stage in stages if not done.issuperset(_commands(stage))]
 
 
-async def recheck(joining: Visit, stages: Sequence[Visit], files: Files) -> None:
-    """Runs each distinct command once. Raises the first miss."""
-    alike: dict[str, list[Visit]] = {}
-    for stage in stages:
-        alike.setdefault(_surroundings(stage), []).append(stage)
-    for group in alike.values():
-        check = Recheck(joining, group, files)
+async def recheck(
+    joining: Visit, stages: Sequence[Visit], files: Files, reply: str | None = None, *, miss_stands: bool = False
+) -> None:
+    """Runs each distinct command once, and raises the first miss. `miss_stands` reuses a recorded miss."""
+    for group in _sharing_commands(stages):
+        check = Recheck(joining, group, files, miss_stands=miss_stands)
         # Several stages may join the same branches; the first checks, and the others reuse.
         async with joining.run.locks[check.slot]:
             try:
-                await checks.verify_files(check, files, "the merged files have to be checked")
+                await checks.verify_files(check, files, "the merged files have to be checked", reply)
             finally:
                 check.seat.leave()
                 if joining.run.dry and check.forecast:
                     joining.forecast = joining.forecast or check.forecast
+
+
+def _sharing_commands(stages: Sequence[Visit]) -> list[list[Visit]]:
+    """Groups the stages that have a command in common. Each group starts from clean files."""
+    groups = {stage: [stage] for stage in stages}
+    first_with: dict[object, Visit] = {}
+    for stage in stages:
+        for command in _commands(stage):
+            ours, theirs = groups[stage], groups[first_with.setdefault(command, stage)]
+            if ours is not theirs:
+                theirs += ours
+                groups.update(dict.fromkeys(ours, theirs))
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _commands(stage: Visit) -> list[object]:
+    surroundings = _surroundings(stage)
+    return [(surroundings, script.identity) for script in stage.settings.verify]
 
 
 def _surroundings(stage: Visit) -> str:

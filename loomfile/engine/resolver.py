@@ -8,7 +8,7 @@ from typing import Any
 from loomfile.engine import checks, rechecks
 from loomfile.engine.agent import Conversation, Verify
 from loomfile.engine.checks import Miss
-from loomfile.engine.run import Inputs
+from loomfile.engine.run import Inputs, Run
 from loomfile.engine.turns import Clock
 from loomfile.engine.visit import Visit
 from loomfile.model.digest import digest
@@ -46,7 +46,7 @@ async def settle(joining: Visit, conflict: Conflict, ours: Files) -> Result:
     )
     agent = _agent(
         joining,
-        digest(f"{conflict.ours} with {conflict.theirs}", conflict.paths),
+        _name(f"{conflict.ours} with {conflict.theirs}", conflict.paths),
         marked,
         prompt=SETTLE_PROMPT.format(conflict=conflict, paths="\n".join(f"- {path}" for path in paths)),
         reads=tuple(f"./{path}" for path in paths) or None,
@@ -57,12 +57,11 @@ async def settle(joining: Visit, conflict: Conflict, ours: Files) -> Result:
 
 async def mend(joining: Visit, stages: Sequence[Visit], merged: Files, miss: Miss) -> Result:
     prompt = MEND_PROMPT.format(stages=", ".join(sorted({stage.node.path for stage in stages})))
-    identity = digest(sorted(stage.slot for stage in stages))
-    agent = _agent(joining, identity, merged, prompt=prompt, verify=rechecks.distinct_scripts(stages))
+    agent = _agent(joining, _mender(stages), merged, prompt=prompt, verify=rechecks.distinct_scripts(stages))
     agent.evidence = miss.evidence
 
     async def verify(visit: Visit, reply: Work) -> None:
-        await rechecks.recheck(visit, stages, reply.change.after)
+        await rechecks.recheck(visit, stages, reply.change.after, reply.logs or reply.id)
 
     said = (
         f"the merged files fail the `verify` of {rechecks.listed(stages)}; {agent.settings.cli} is asked to mend them"
@@ -70,8 +69,22 @@ async def mend(joining: Visit, stages: Sequence[Visit], merged: Files, miss: Mis
     return await _run(joining, agent, said, verify)
 
 
-def _agent(joining: Visit, identity: str, files: Files, **settings: Any) -> Visit:
-    run, name = joining.run, f"resolve-{identity[:6]}"
+def has_mended(run: Run, stages: Sequence[Visit]) -> bool:
+    """Whether a reply that mended a merge of these stages has passed its checks."""
+    replies = run.store.in_slot(_mender(stages)) if run.provisions.resolve and stages else ()
+    return any(reply.change.paths and run.store.marked("passed", reply) for reply in replies)
+
+
+def _mender(stages: Sequence[Visit]) -> str:
+    return _name(sorted(stage.slot for stage in stages))
+
+
+def _name(*identity: object) -> str:
+    return f"resolve-{digest(*identity)[:6]}"
+
+
+def _agent(joining: Visit, name: str, files: Files, **settings: Any) -> Visit:
+    run = joining.run
     assert run.provisions.resolve
     cli, model = run.provisions.resolve
     inputs = Inputs(files, borrowed=joining.inputs.borrowed, unsure=joining.inputs.unsure)
@@ -94,7 +107,7 @@ async def _run(joining: Visit, agent: Visit, notice: str, verify: Verify) -> Res
             agent.seat.leave()
             if agent.forecast:
                 run.forecast(agent.name, agent.forecast)
-    run.report(result)
+    run.report(replace(result, blocks=not result.ok))
     if run.dry and agent.forecast:
         joining.inputs = joining.inputs._replace(unsure=joining.inputs.unsure | {agent.name})
     return result

@@ -131,6 +131,9 @@ def _close(run: Run, ending: dict[str, Any]) -> None:
         run.store.mark("left", current, left.to_json())
         if replies := [work for work in current if work.kind == "agent"]:
             run.store.mark("head", replies, workspace.repo.head())
+    # A script that made a tag would fail to make it again, so the refs that later stages made do not outdate it.
+    if makers := [work for work in run.used.values() if run.store.marked("refs", work)]:
+        run.store.mark("refs", makers, workspace.repo.refs_digest())
     result: Files | None = ending.get("result")
     workspace.pins.add([*run.snapshots, *([result] if result else [])])
     if result:

@@ -143,7 +143,10 @@ def _trace(visit: Visit, result: Result) -> None:
     run, own = visit.run, visit.settings
     earlier = run.lineage.last_writers(visit.inputs.files)
     if result.change.paths and (own.merge or run.in_place):
-        run.add_writer(Writer(result, earlier, (visit,) if own.verify and own.recheck else (), visit.writes))
+        checked_by = [visit] if own.verify and own.recheck else []
+        if visit.node.kind == "shell":  # it has no `verify`, and a formatter is not to hide the agent's
+            checked_by = joins.checking_stages(earlier)
+        run.add_writer(Writer(result, earlier, tuple(checked_by), visit.writes))
     else:
         run.lineage.set(result.files, earlier)
 

@@ -50,14 +50,20 @@ async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
         if run.memory.files_objection(run.store.works[work.id], wanted):
             run.memory.unsettled.add(work.id)
         run.say_once(f"its recorded result is used, though it is stale: {why}", visit.name)
-    elif work.kind == "shell" and (names := run.environment.changed_since(work.key.get("environment"))):
-        changed = keys.files_changed(names)
-        run.say_once(f"{changed} in the environment; this run's finished scripts stand (--restart runs them again)")
+    elif work.kind == "shell" and (changed := _changed_within_run(run, work, wanted)):
+        run.say_once(f"{changed}; this run's finished scripts stand (--restart runs them again)")
     for notice in work.notices:
         run.say_once(notice, visit.name)
     for earlier in (*run.store.conversation(work)[:-1], work):
         visit.use(earlier)
     return work, why
+
+
+def _changed_within_run(run: Run, work: Work, wanted: Wanted) -> str:
+    if names := run.environment.changed_since(work.key.get("environment")):
+        return f"{keys.files_changed(names)} in the environment"
+    same_variables = work.key.get("environment") == wanted.key.get("environment")
+    return "a secret changed" if same_variables and work.key.get("secrets") != wanted.key.get("secrets") else ""
 
 
 def _convert_old_keys(visit: Visit, wanted: Wanted) -> None:
@@ -71,6 +77,8 @@ def _convert_old_keys(visit: Visit, wanted: Wanted) -> None:
         is_costly = visit.inputs.borrowed or (wanted.kind == "shell" and visit.node.path in run.before_agents)
         old = [work for work in old if is_costly or work.id in run.memory.of_this_run]
     converted = version_1.convert(run.store, old, wanted.version_1_key(), wanted.key)
+    if wanted.kind == "agent" and wanted.files.head and converted and wanted.minds_head():
+        run.store.mark("head", converted, wanted.files.head)  # it did not count then
     if wanted.kind == "shell" and not wanted.uncached and any(w.id not in run.memory.of_this_run for w in converted):
         again = run.line.command(f"run --stage {shlex.quote(visit.name)}")
         visit.say(f"an earlier loom did not record its environment, so it is taken to be today's; if not: {again}")

@@ -25,6 +25,11 @@ IDENTIFIER_NAME = re.compile(
     re.IGNORECASE,
 )
 ISSUE_ID = re.compile(r"[A-Z][A-Z0-9]{1,15}-\d{1,7}")
+WORDS = re.compile(r"[a-z]{2,15}([_./]([a-z]{1,15}|\d{1,4}))+")  # retry_limit, reports/jan.csv
+CREDENTIAL_WORD = re.compile(
+    r"api|access|auth|priv|sign|crypt|deploy|licen|master|session|ssh|key|secret|token|pass|pw|live|test|\b[a-z]k_",
+    re.IGNORECASE,
+)
 RANDOM_RUN = re.compile(r"[A-Za-z0-9+=]{20}")
 URL_LOGIN = re.compile(r"://([^\s/:@]*):([^\s/@]+)@")
 SECRET_LENGTH = 8
@@ -65,6 +70,8 @@ def _is_location(name: str, value: str) -> bool:
 def _is_identifier(name: str, value: str) -> bool:
     if SECRET_NAME.search(name.upper().removesuffix("KEY")):
         return False
+    if WORDS.fullmatch(value) and not CREDENTIAL_WORD.search(f"{name.upper().removesuffix('KEY')} {value}"):
+        return True
     return bool(ISSUE_ID.fullmatch(value) or (IDENTIFIER_NAME.search(name) and not RANDOM_RUN.search(value)))
 
 

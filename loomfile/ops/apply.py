@@ -1,17 +1,19 @@
 """`loom apply`: what it would do to the checkout, doing that, and taking it back."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import PurePosixPath
 from stat import S_IMODE
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.files import Files, some_of
 from loomfile.model.status import Status
-from loomfile.ops.inspect import relative
+from loomfile.ops.inspect import containers_of, relative
 from loomfile.ops.results import result_of
-from loomfile.state.applied import Applied, add_applied, read_applied, rewrite_applied
+from loomfile.state.applied import Applied, add_applied, read_applied, read_applied_log, rewrite_applied
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.line import Line
 from loomfile.state.store import Store
@@ -112,20 +114,24 @@ def apply(
         if state.sitting["mode"] == "in-place":
             raise UsageError("this run worked in place, so its changes are in the folder already")
         if state.status is not Status.SUCCEEDED and not unfinished:
+            partly = ", or take what its successful stages did with --unfinished" if state.result else ""
             raise LoomError(
                 f"run {state.id} has not succeeded: it is {state.status}",
-                f"Finish it with `{line.command('up')}`, or take what its successful stages did with --unfinished.",
+                f"Finish it with `{line.command('up')}`{partly}.",
             )
         result = result_of(line, state)
         repo = Repo.holding(line.pipeline.parent, state.origin.tree, result.tree)
         replies = [work for work in replies_in(state, store) if not store.marked("applied", store.works[work])]
-        applied = Applied(state.id, result.tree, ignored=ignored_applied(line, repo), replies=replies)
+        applied = Applied(state.id, result.tree, ignored=ignored_applied(line, repo), replies=replies, time=time.time())
         if result.tree != state.base.tree:
             digest, variables = state.ending["digest"], state.sitting["vars_digest"]
             applied = applied._replace(base=state.base, result=result, digest=digest, vars=variables)
         if branch is None:
             applied, paths = _to_checkout(line, state, repo, applied, force=force, say=say)
         else:
+            changed = list(repo.differences(state.base.tree, result.tree))
+            if not force and (refusal := _leaves_history(line, state, repo, changed)):
+                raise LoomError(f"{refusal.message}; nothing was committed", f"{refusal.hint} --force overrides this.")
             message = f"{state.sitting.get('name') or line.pipeline.name}: {', '.join(_writers(state))}\n"
             if paths := landing.commit_to_branch(repo, state.base, result, branch, message, say):
                 applied = applied._replace(branch=branch, commit=repo.git("rev-parse", f"refs/heads/{branch}"))
@@ -149,10 +155,11 @@ def _to_checkout(
             killed = [one for one in read_applied(line) if one.started and one.after and one.after.tree == now.tree]
             return (killed[-1] if killed else applied)._replace(started=False), []
         deleted = [path for path, entry in changes.items() if entry.endswith("D")]
-        modes = {path: S_IMODE(os.lstat(repo.root / path).st_mode) for path in deleted}
+        folders = {str(folder) for path in deleted for folder in PurePosixPath(path).parents[:-1]}
+        modes = {path: S_IMODE(os.lstat(repo.root / path).st_mode) for path in (*deleted, *folders)}
         before, after = Files(old, now.commit), Files(new, repo.commit(new, "applied"))
         added = [path for path, entry in changes.items() if entry.endswith("A")]
-        applied = applied._replace(before=before, after=after, modes=modes)
+        applied = applied._replace(before=before, after=after, modes=modes, forced=refusal is not None)
         Pins(repo, line.folder).add([before, after])
         add_applied(line, applied._replace(started=True, ignored=[*applied.ignored, *added]))
         landing.write(repo, lock, old, new, _command(line, state) + " --force" * force)
@@ -172,6 +179,11 @@ def undo(line: Line, run: str | None, say: Say) -> tuple[Applied, list[str]]:
         last = next((one for one in changing if not run or one.run == state.id), None)
         if last is None:
             raise LoomError(f"there is no apply {f'of run {state.id} ' * bool(run)}to take back")
+        if not run and (other := _later_apply(line, last)):
+            raise LoomError(
+                f"the last apply here was that of run {other.run}, in another line of runs",
+                f"Take it back with `loom apply --undo --run {other.run}`, or this line's with `--run {last.run}`.",
+            )
         repo = Repo.open(line.pipeline.parent)
         paths = _delete_branch(repo, last) if last.branch else _revert(line, repo, last, say)
         # Later applies of the same result changed nothing, yet they say that it is applied.
@@ -180,6 +192,13 @@ def undo(line: Line, run: str | None, say: Say) -> tuple[Applied, list[str]]:
         replies = [store.works[work] for one in undone for work in one.replies or () if work in store.works]
         store.mark("applied", replies, None)
         return last, relative(state, paths)
+
+
+def _later_apply(line: Line, applied: Applied) -> Applied | None:
+    """Returns the last apply of another pipeline or `-p` name in this folder, if it came after this one."""
+    others = (one for log in line.home.glob(f"*/{line.applied.name}") for one in read_applied_log(log))
+    later = [one for one in others if one.time > applied.time and (one.after or one.branch) and not one.started]
+    return max(later, key=lambda one: one.time, default=None)
 
 
 def _revert(line: Line, repo: Repo, applied: Applied, say: Say) -> list[str]:
@@ -196,12 +215,18 @@ def _revert(line: Line, repo: Repo, applied: Applied, say: Say) -> list[str]:
                 f"you have changed the same lines of {', '.join(merge.conflicts)} since; nothing was taken back",
                 f"`git diff {after.commit[:12]} {before.commit[:12]}` shows what an undo would do.",
             )
+        if merge.tree == now.tree:
+            raise LoomError(
+                f"the checkout holds nothing of the apply of run {applied.run}, so nothing was taken back",
+                "Switch to the branch that has it, or name an earlier apply with --run.",
+            )
         if obstacle := landing.obstacle(repo, now.tree, merge.tree):
             raise LoomError(f"{obstacle}; nothing was taken back", "Clear that and try again.")
+        new_folders = {path for path in applied.modes if not os.path.lexists(repo.root / path)}
         landing.write(repo, lock, now.tree, merge.tree, line.command("apply --undo"))
     changes = repo.differences(now.tree, merge.tree)
-    for path in changes.keys() & applied.modes.keys():
-        if not (repo.root / path).is_symlink():
+    for path in applied.modes:
+        if (path in changes or path in new_folders) and not (repo.root / path).is_symlink():
             with suppress(FileNotFoundError):
                 (repo.root / path).chmod(applied.modes[path])
     return list(changes)
@@ -255,10 +280,11 @@ def _tell_of_gaps(state: RunState, say: Say) -> None:
     if left := _left_out(state, state.children("")):
         say(f"This is without the stages that have not run: {', '.join(left[:10])}")
     failed = [name for name in state.names() if state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)]
-    if state.status is not Status.SUCCEEDED and (failed := [name for name in failed if not state.children(name)]):
+    around = {container for name in failed for container in containers_of(name)}
+    if state.status is not Status.SUCCEEDED and (failed := [name for name in failed if name not in around]):
         say(f"This is without the stages that failed: {some_of(failed, 10)}")
     if state.ending.get("unchecked"):
-        say("Its stages passed their checks one by one; the merge of their changes has not been checked.")
+        say("Its stages passed their checks one by one; the merge of their changes has not passed them.")
 
 
 def _left_out(state: RunState, names: Iterable[str]) -> list[str]:

@@ -62,7 +62,7 @@ def prune(
 
     works = _works_to_keep(store, kept, replies) if kept else []
     store.keep_only(works)
-    applied = _applies_to_keep(line, recent) if kept else []
+    applied = _applies_to_keep(line, {*recent, *spared}) if kept else []
     if line.applied.exists():
         rewrite_applied(line, applied)
 
@@ -91,7 +91,10 @@ def _applies_to_keep(line: Line, recent: set[str]) -> list[Applied]:
 
 
 def _unapplied(line: Line, store: Store, states: list[RunState], recent: set[str]) -> list[str]:
-    """Runs with an agent's changes, checked or not, that are in no newer run, no checkout and no branch."""
+    """Runs with an agent's changes, checked or not, that are in no newer run, no checkout and no branch.
+
+    A run whose apply was forced counts too, since it holds what that took from the user.
+    """
     log = [one for one in read_applied(line) if not one.started]
     states = [state for state in states if state.sitting and state.sitting["mode"] != "in-place" and not line.rehearsal]
     unmarked = {one.tree for one in log if one.replies is None}  # version 1 marked no reply as applied
@@ -99,6 +102,7 @@ def _unapplied(line: Line, store: Store, states: list[RunState], recent: set[str
         if state.result and state.result.tree in unmarked:
             store.mark("applied", (store.works[work] for work in replies_in(state, store)))
     elsewhere = {work.change.digest for work in store.works.values() if store.marked("applied", work)}
+    forced = {one.run for one in log if one.forced}
     found = []
     for state in reversed(states):
         works = (store.works[work] for work in state.used if work in store.works)
@@ -106,7 +110,7 @@ def _unapplied(line: Line, store: Store, states: list[RunState], recent: set[str
         # A script's changes can be had again for nothing, so they count only in the last run.
         result = state.result.tree if state.result and state.id == line.current() else None
         is_last = result not in (None, state.base.tree, state.origin.tree, *(one.tree for one in log))
-        if state.id not in recent and (changes - elsewhere or is_last):
+        if state.id not in recent and (changes - elsewhere or is_last or state.id in forced):
             found.append(state.id)
         elsewhere |= changes
     return found[::-1]

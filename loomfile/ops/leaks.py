@@ -49,7 +49,8 @@ def leaks_in_objects(repo: Repo, parcel: Parcel, objects: Mapping[str, str]) -> 
 
 def _whose(repo: Repo, parcel: Parcel, name: str, path: str) -> str:
     if repo.listing(parcel.state.origin.tree).get(path, "").endswith(name):
-        return f"{path}, which was in the checkout, uncommitted, when the run began"
+        how = ", uncommitted," if parcel.state.origin.head else ""
+        return f"{path}, which was in the checkout{how} when the run began"
     for work in parcel.works:
         if path in (*work["change"].get("paths", ()), *work["change"].get("artifacts", ())):
             return f"{path}, as {work['stage']} changed it"

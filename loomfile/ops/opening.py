@@ -190,10 +190,12 @@ def _start_for(
         if last.base.tree == last.origin.tree:
             if _has_replies(last) or (continuing and last.opening.get("force")):
                 return Start(now)
+        elif continuing and last.sitting.get("replaces"):
+            pass  # its inputs may be the next ticket's, so --replace has to be given again
         elif last.sitting.get("replaces") or last.sitting.get("expected") != last.sitting.get("applied", []):
             made = sorted(steps_of(workspace.repo, last.result)) if last.result and not continuing else ()
             start = start._replace(expected=made, replaces=last.sitting.get("replaces", False))
-    then = "and the result will replace it" if start.replaces else "while their results are current"
+    then = "and the result will replace it" if options.replace else "while their results are current"
     notes.append(f"the checkout holds the result of run {run}, so stages start from where that run did, {then}")
     return start
 

@@ -38,7 +38,18 @@ def forecast(prepared: Preparation, listeners: Sequence[Listener] = ()) -> dict[
     forecasts = {name: run.forecasts[name] for name in state.names() if name in run.forecasts} | run.forecasts
     if run.in_place:
         _mind_shared_folder(prepared.selection, forecasts)
+    elif run.base != run.origin:
+        _mind_applied_base(prepared, forecasts)
     return forecasts
+
+
+def _mind_applied_base(prepared: Preparation, forecasts: dict[str, Forecast]) -> None:
+    """After an apply, a stage that gives other changes than it did then has every stage start from the checkout."""
+    scripts = {path for path, node in prepared.pipeline.nodes.items() if node.kind == "shell"}
+    applied = scripts & {step.stage for step in prepared.opening.start.expected}
+    if running := [name for name, one in forecasts.items() if one.action == "run" and path_of(name) in applied]:
+        reused = [name for name, one in forecasts.items() if one.action == "reuse"]
+        forecasts.update(dict.fromkeys(reused, Forecast("maybe", f"{running[0]} may not give what was applied")))
 
 
 def _mind_shared_folder(selection: Selection, forecasts: dict[str, Forecast]) -> None:

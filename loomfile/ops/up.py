@@ -21,6 +21,7 @@ from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.opening import Options
 from loomfile.ops.plan import forecast
 from loomfile.ops.preparation import Preparation
+from loomfile.ops.side_files import secret_in_side_files
 from loomfile.ops.target import Target
 from loomfile.reuse import keys
 from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
@@ -75,7 +76,9 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
             digests = {"pipeline": pipeline.digest, "base": state.sitting["base_digest"]}
-            write_lock(line, state, {**digests, "result": state.ending.get("digest")}, run.private_parts)
+            secret_files = secret_in_side_files(prepared.workspace.repo, state)
+            digests |= {"result": state.ending.get("digest")}
+            write_lock(line, state, digests, run.private_parts, secret_files=secret_files)
         finished = Finished(line, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
         if len(line.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune

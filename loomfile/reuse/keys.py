@@ -26,7 +26,9 @@ EXPLANATIONS = {
     "named files": "a file of the pipeline's that it names changed",
     "setup": "workspace.setup changed",
     "linked files": "the target of a link that it reads changed",
-    "prompt files": "a prompt file changed, and it may read any file",
+    "prompt files": "a prompt file that it may read changed",
+    "submodules": "files inside a submodule changed",
+    "shown text": "the text that it shows changed",
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loomfile.model.files import Files
+from loomfile.model.files import Files, some_of
 from loomfile.model.status import VERDICTS, Reason
 from loomfile.model.work import Work, WorkKind
 from loomfile.reuse.environment import Environment
@@ -13,6 +13,8 @@ from loomfile.reuse.keys import Key, differences, files_changed
 from loomfile.reuse.selection import Mode
 from loomfile.state.store import Store
 from loomfile.workspace.base import Workspace
+from loomfile.workspace.losses import lost_work
+from loomfile.workspace.scan import is_looms_own
 
 
 class Wanted(NamedTuple):
@@ -133,13 +135,33 @@ class Memory:
         return work.change.after._replace(artifacts={}) if self.workspace.mode == "in-place" else work.change.before
 
     def _head_objection(self, work: Work, wanted: Wanted) -> str:
-        then, now = self._then(work).head, wanted.files.head
+        repo, marked = self.workspace.repo, self.store.marked("head", work)
+        then, now = marked or self._then(work).head, wanted.files.head
         if self.workspace.mode == "in-place":  # there stages move the user's HEAD, which does not outdate them
-            then = self.store.marked("head", work)
-            now = self.workspace.repo.head() if then and wanted.minds_head() else then
-        if then == now or not wanted.minds_head() or self.workspace.repo.same_commits(then, now):
+            then = marked
+            now = repo.head() if then and wanted.minds_head() else then
+        if then == now:
+            return ""
+        if undone := self._undone_commits(work, now):
+            return f"it undid your work in {some_of(undone)}, which you have committed since"
+        if not wanted.minds_head() or repo.same_commits(then, now) or self._adds_only_locks(then, now):
             return ""
         return "HEAD changed, and its prompt speaks of git"
+
+    def _undone_commits(self, work: Work, head: str | None) -> list[str]:
+        """The files that it put back to the old HEAD. On today's HEAD, `loom apply` could not tell that any more."""
+        repo, (before, after, paths, *_) = self.workspace.repo, work.change
+        if not paths or self.workspace.mode == "in-place" or not all(map(self.workspace.pins.holds, (before, after))):
+            return []
+        committed = repo.differences(repo.tree_of(before.head), repo.tree_of(head))
+        return list(lost_work(repo, before, after, (path for path in paths if path in committed)))
+
+    def _adds_only_locks(self, then: str | None, now: str | None) -> bool:
+        repo = self.workspace.repo
+        if not (then and now and repo.descends(now, then) and all(map(is_looms_own, repo.touched(then, now)))):
+            return False
+        commits = ("rev-list", "--count", f"{then}..{now}")
+        return repo.git(*commits) == repo.git(*commits, "--", ".")  # none of them is empty
 
     def files_objection(self, work: Work, wanted: Wanted) -> str:
         workspace, then, now = self.workspace, self._then(work), wanted.files

@@ -24,3 +24,8 @@ def is_plain(script: str) -> bool:
     """Whether the script can read only what it names. One that is misread counts as able to read anything."""
     commands = (_COMMAND.match(part) for part in _COMMAND_BREAK.split(script))
     return "${!" not in script and all(found and found[1].rstrip(')"') in _PLAIN_COMMANDS for found in commands)
+
+
+def may_find_files(script: str) -> bool:
+    """Whether a plain script can reach files that it does not name, by a glob or by searching a folder."""
+    return "*" in script or bool(re.search(r"\b(?:grep|cp) +(?:-\S+ +)*-\w*[rRa]", script))

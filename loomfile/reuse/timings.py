@@ -1,43 +1,53 @@
-"""Taking the times that test runners and build tools print out of a text, for keys.
+"""Taking what test runners and build tools print anew each time out of a text, for keys.
 
-A duration counts as such a time only by the words around it: "set the timeout to 30s" is a task, and has to count.
+A duration is dropped only from a line that has the shape of a tool's. "Set the timeout to 30s" is a task, and a doubt
+costs a call rather than a stale reply.
 """
 
 import re
 
 _UNIT = r"(?:[nuµμm]?s|(?:milli)?sec(?:ond)?s?|m|min(?:ute)?s?|h)"
 _AMOUNT = r"\d{1,9}(?:[.,]\d{1,12})?"
-_DURATION = re.compile(
-    rf"(?<![\w.,:])(?:(?:{_AMOUNT} ?{_UNIT}[, ]{{0,2}}(?=\d)){{0,2}}{_AMOUNT} ?{_UNIT}\b"
-    rf"|\d{{1,2}}:\d\d(?::\d\d)?(?:\.\d{{1,9}})?(?![\d:])|\d{{1,9}}\.\d{{1,12}})"
+_TIME = rf"(?:{_AMOUNT} ?{_UNIT}[, ]{{0,2}}(?=\d)){{0,2}}{_AMOUNT} ?{_UNIT}\b"
+_CLOCK = r"\d{1,2}:\d\d(?::\d\d)?(?:\.\d{1,9})?"
+_FRACTION = r"\d{1,9}\.\d{1,12}"
+# People write whole seconds and minutes, and tools measure more finely.
+_MEASURED = rf"(?:(?:\d+ ?m(?:in)? ?)?{_FRACTION} ?{_UNIT}\b|\d{{1,9}} ?[nuµμm]s\b|[\d:]{{4,8}}\.\d+)"
+_VERDICT = r"(?:done|finished|completed?|built|compiled|succeeded|successful(?:ly)?|passed|failed|up to date)"
+_TOOL_LINE = re.compile(
+    "|".join(
+        [
+            rf"\b(?:\d+ (?:passed|failed|errors?|warnings?|skipped|deselected|x\w+ed)|no tests ran) in {_TIME}",
+            rf"\b(?:ran|added|audited|installed|resolved|prepared|checked|formatted) \d+ \w+ in {_TIME}",
+            rf"^\W*(?:build )?{_VERDICT}(?: successfully)? in {_TIME}",
+            rf"\b(?:{_VERDICT}|target\(s\)|took|elapsed:?)(?: in| after)? +{_MEASURED}",
+            rf"^\W*(?:total )?(?:test )?(?:time|duration|run ?time)(?: taken| elapsed| \(real\))?[:= \t]+{_MEASURED}",
+            rf"^(?:real|user|sys)\s+(?:{_MEASURED}|{_FRACTION})$|^\W*duration_ms:? [\d.]+$|^ +start at +{_CLOCK}$",
+            rf"^\s*(?:[✓✔×✕✖✗✘❯▶]|(?:--- )?(?-i:PASS|FAIL|SKIP)\b|\d+ passing\b).*[ (\[]{_TIME}[)\]]?$",
+            rf"^\s*(?-i:PASS|FAIL) \[ *{_MEASURED}\]|^(?:ok|FAIL) *\t\S+\t{_MEASURED}",
+            rf"^{_MEASURED} (?:call|setup|teardown) |^ *\d+/\d+ Test +#\d+: ",
+        ]
+    ),
+    re.IGNORECASE,
 )
-_AFTER_LABEL = re.compile(r"(?:\b(?:took|elapsed|time|duration(?:_ms)?|real|user|sys)|\btime taken)[\"':= \t]+\Z", re.I)
-_AFTER_VERDICT = re.compile(
-    r"\b(?:passed|failed|skipped|errors?|warnings?|ran|done|finished|completed?|built|compiled|succeeded|successful"
-    r"|successfully|checked|added|audited|installed|resolved|prepared|up to date|runs?)\b[^\n]*\b(?:in|after) +\Z",
-    re.I,
-)
-_LOOK_BEHIND = 100
+_DURATION = re.compile(rf"(?<![\w.,:])(?:{_TIME}|{_CLOCK}(?![\d:])|{_FRACTION})")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_PADDING = re.compile(r"={2,}| {2,}")  # its width follows that of the time
+# Python's addresses of objects, and pytest's numbered folders.
+_BY_CHANCE = re.compile(r"(?<= at 0x)[0-9a-f]{8,16}(?=>)|(?<=/pytest-)\d+(?=/)")
+_LONGEST_LINE = 500
 
 
 def without_timings(text: str) -> str:
-    return _DURATION.sub(lambda found: "<time>" if _is_timing(found) else found[0], text)
+    lines = _BY_CHANCE.sub("", text).split("\n")
+    return "\n".join(_untimed(line) if _is_a_tools(line) else line for line in lines)
 
 
-def _is_timing(found: re.Match[str]) -> bool:
-    before = found.string[max(0, found.start() - _LOOK_BEHIND) : found.start()].rpartition("\n")[2]
-    before = re.sub(r"\x1b\[[\d;]*m", "", before)
-    after = found.string[found.end() : found.end() + 12]
-    if _AFTER_LABEL.search(before):
-        return True
-    if found[0].replace(".", "").isdigit():  # a number with no unit
-        return False
-    if _AFTER_VERDICT.search(before) or (before.endswith(("(", "[")) and after.startswith((")", "]"))):
-        return True
-    if ":" in found[0]:  # elsewhere that is a time of day, or a line and a column
-        return False
-    is_column = before.endswith("\t")  # go test
-    is_slowest = not before and after.startswith((" call ", " setup ", " teardown "))  # pytest --durations
-    is_test_line = bool(re.match(r"\s*[✓✔×✗✘❯]", before)) or bool(re.search(r"\b(?:Passed|PASS|FAIL)\W+\Z", before))
-    is_phase = bool(re.match(r"\s*(?:Duration|Time|Finished in)\b", before))  # "Duration 1s (collect 20ms, ...)"
-    return is_column or is_slowest or is_test_line or is_phase
+def _is_a_tools(line: str) -> bool:
+    plain = _COLOUR.sub("", line).rstrip()
+    return len(plain) <= _LONGEST_LINE and bool(_DURATION.search(plain) and _TOOL_LINE.search(plain))
+
+
+def _untimed(line: str) -> str:
+    line = _DURATION.sub("<time>", _COLOUR.sub("", line)).replace("<time> (<time>)", "<time>")
+    return _PADDING.sub(lambda found: found[0][0], line)

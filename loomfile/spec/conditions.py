@@ -94,14 +94,14 @@ def formula_of_if(draft: Draft, formulas: Formulas, runs: Mapping[Draft, Formula
         return formulas.test(draft)
 
 
-def stages_named_by_if(draft: Draft) -> list[Draft]:
-    """Returns the stages that its `if` names: for `stages.a.stages.b`, the group and the stage in it."""
+def stages_tested_by_if(draft: Draft) -> list[Draft]:
+    """Returns the stages whose `ok` or `status` its `if` reads: for `stages.a.stages.b.ok`, both of them."""
     if not isinstance(draft.stage.if_, str):
         return []
     named = []
     for reference in parse(braced(draft.stage.if_)).references:
         stage = _stage_in(reference.path, draft)
-        if stage:
+        if stage and reference.path[-1] in ("ok", "status"):
             named.append(stage)
             for before, step in zip(reference.path[2:], reference.path[3:], strict=False):
                 if before == "stages" and str(step) in stage.inner:

@@ -52,7 +52,9 @@ def _impersonal(written: Map, dropped: Sequence[str], secrets: Collection[str]) 
     for key, value in written.items():
         if key in dropped:
             continue
-        if key == "env" and dropped and isinstance(value, Map):  # the digest is committed, and an override is not
+        if (
+            key in ("env", "vars") and dropped and isinstance(value, Map)
+        ):  # the digest is committed, and an override is not
             value = map_at(value.place, {n: v for n, v in value.items() if not secrets_in({n: str(v)}, secrets)})
             if not value:
                 continue

@@ -10,7 +10,7 @@ Each gate is a case, "all its needs were skipped", and a bit in a mask, so one p
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from loomfile.spec.conditions import Formula, Formulas, formula_of_if, stages_named_by_if
+from loomfile.spec.conditions import Formula, Formulas, formula_of_if, stages_tested_by_if
 from loomfile.spec.draft import Draft
 from loomfile.spec.graph import in_order
 from loomfile.spec.places import Report
@@ -96,8 +96,8 @@ class _Analysis:
             heeds_needs = needs and not _is_always(stage) and not stage.asks_after_skipped_needs
             self.a_need_ran[stage] = formulas.any_of(needs) if heeds_needs else formulas.true
             condition = formula_of_if(stage, formulas, runs)
-            # A stage whose `if` names a gate has provided for that gate being skipped, so it is taken not to run.
-            provisos = [self._asked(named) for named in stages_named_by_if(stage) if named in gates]
+            # An `if` that tests how a gate ended has provided for its being skipped, so it is taken not to run.
+            provisos = [self._asked(named) for named in stages_tested_by_if(stage) if named in gates]
             runs[stage] = formulas.all_of([condition, self.a_need_ran[stage], *provisos])
             around = [self.is_reached[group], self.a_need_ran[group]] if group else []
             self.is_reached[stage] = formulas.all_of([condition, *around])

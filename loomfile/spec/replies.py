@@ -26,6 +26,8 @@ _LINE_START = re.compile(r"[ \t\ufeff]*+(?:(?:`{3,}+|~{3,}+)\w*+[ \t]*+|[*_`]*+)
 _LINE_END = re.compile(r"[ \t*_`~]*+(?:[\r\n]|\Z)")
 _SENTENCE_END = re.compile(r"[ \t*_`~.]*+(?:[\r\n]|\Z)")
 _TEXT_END = re.compile(r"[\s*_`~.]*+\Z")
+_BARE_END = re.compile(r"[\s*_`~]*+\Z")
+_REMARK = re.compile(r"[*_`]*+[ \t]++(?:[-–—#(]|//|[A-Z])")  # a new sentence or a comment, after a value
 _LOWER_CASE_LINE = re.compile(r"[ \t\r*_`]*+\n[ \t]*+[a-z]")
 _MORE_ELEMENTS = re.compile(r"\s*+[,\]}]")
 _PARAGRAPH_END = re.compile(r"\n[ \t\r]*+(?:\n|```|~~~)|\Z")
@@ -71,7 +73,7 @@ def read_answer(text: str, outputs: Outputs, *, from_script: bool = False) -> Re
         return Reading(None, prose, _why_none(well_formed, outputs))
 
     value = answers[-1].value
-    others = _other_results(answers, outputs) if from_script else _other_answers(answers, later, outputs)
+    others = _other_results(answers, outputs) if from_script else _other_answers(text, answers, spans, outputs)
     shown = _canonical(value, outputs)
     for other in others:
         if (other_shown := _canonical(other, outputs)) != shown:
@@ -94,10 +96,11 @@ def read_last_value(text: str, outputs: Outputs) -> Reading:
     return Reading(None, text, "no JSON")
 
 
-def _other_answers(answers: Sequence[_Span], later: Sequence[_Span], outputs: Outputs) -> list[Any]:
-    """Returns the values with which an agent's last answer must agree, a possible correction included."""
-    corrections = [span.value for span in later if span.may_be_answer and isinstance(span.value, dict)]
-    return [span.value for span in answers[:-1]] + [value for value in corrections if outputs.resembles(value)]
+def _other_answers(text: str, answers: Sequence[_Span], spans: Sequence[_Span], outputs: Outputs) -> list[Any]:
+    """Returns the values with which an agent's last answer must agree: any that stands apart, or ends the reply."""
+    doubtful = [span.value for span in spans if span.may_be_answer or _BARE_END.match(text, span.end)]
+    objects = [value for value in doubtful if isinstance(value, dict) and outputs.resembles(value)]
+    return [span.value for span in answers[:-1]] + objects
 
 
 def _other_results(answers: Sequence[_Span], outputs: Outputs) -> list[Any]:
@@ -168,7 +171,8 @@ def _spans(text: str, outputs: Outputs, from_script: bool) -> Iterator[_Span]:
             continue
 
         wrapped = mid_sentence and _LOWER_CASE_LINE.match(text, end)
-        alone = starts_line and _LINE_END.match(text, end) and not wrapped and not _MORE_ELEMENTS.match(text, end)
+        ends_line = _LINE_END.match(text, end) or (not mid_sentence and text[start] == "{" and _REMARK.match(text, end))
+        alone = starts_line and ends_line and not wrapped and not _MORE_ELEMENTS.match(text, end)
         is_answer = alone or (after_colon and _TEXT_END.match(text, end))
         may_be_answer = (starts_line and not mid_sentence) or (after_colon and _SENTENCE_END.match(text, end))
         yield _Span(start, end, value, "", bool(is_answer), bool(may_be_answer))

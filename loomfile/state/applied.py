@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from loomfile.model.files import Files
@@ -27,6 +28,8 @@ class Applied(NamedTuple):
     branch: str = ""
     commit: str = ""  # the branch's tip
     replies: Sequence[str] | None = None  # those that no earlier apply had taken; version 1 did not record them
+    time: float = 0.0
+    forced: bool = False  # `before` may be the only copy of work of the user's
     started: bool = False  # written before the checkout is, in case loom is killed
 
     @property
@@ -40,8 +43,12 @@ class Applied(NamedTuple):
 
 def read_applied(line: Line) -> list[Applied]:
     """Those that were started and never ended are in it too."""
+    return read_applied_log(line.applied)
+
+
+def read_applied_log(path: Path) -> list[Applied]:
     found = []
-    for record in read_log(line.applied):
+    for record in read_log(path):
         known = {name: value for name, value in record.items() if name in Applied._fields}
         known.update({name: Files.from_json(known[name]) for name in _SNAPSHOTS if name in known})
         found.append(Applied(**known))

@@ -17,7 +17,8 @@ from loomfile.state.log import FORMAT, Record, check_format, write_whole
 HEADER = "# Written by loom. Commit it; `loom check` compares it with the checkout.\n"
 # These parts of a key differ between machines or commits, or could give a secret away.
 LOCAL_PARTS = frozenset(
-    {"head", "refs", "environment", "secrets", "env_file", "inherited", "ignored files", "linked files", "after"}
+    {"head", "refs", "environment", "secrets", "env_file", "inherited", "after"}
+    | {"ignored files", "linked files", "submodules"}
 )
 
 
@@ -42,10 +43,16 @@ def refuse_newer_lock(path: Path) -> None:
         read_lock(path)
 
 
-def write_lock(line: Line, state: RunState, digests: dict[str, str | None], private: Mapping[str, set[str]]) -> None:
-    """`private` has the parts of each stage's key that hold a secret, which could be guessed from their digests."""
-    secret_ids = {stage["id"] for stage in state.stages.values() if "id" in stage and _holds_secret(line, stage)}
-    stages = {name: _entry(state.stages[name], private.get(name, set()), secret_ids) for name in state.names()}
+def write_lock(
+    line: Line, state: RunState, digests: dict[str, str | None], private: Mapping[str, set[str]], *, secret_files: bool
+) -> None:
+    """Writes it, less the digests from which a secret could be guessed.
+
+    `private` has the parts of each stage's key that hold one. A result that holds one, in its text or in
+    `secret_files`, can reach any later key or envelope, so then all of those are left out.
+    """
+    has_digests = not secret_files and not any(_holds_secret(line, stage) for stage in state.stages.values())
+    stages = {name: _entry(state.stages[name], private.get(name, set()), has_digests) for name in state.names()}
     status = "partial" if state.ending.get("partial") and state.status == "succeeded" else str(state.status)
     data = (HEADER + dump_yaml({"version": FORMAT, "status": status, **digests, "stages": stages})).encode()
     if not line.lock_file.exists() or line.lock_file.read_bytes() != data:
@@ -59,18 +66,16 @@ def _holds_secret(line: Line, stage: Record) -> bool:
     return any(MASK.finds(line.blobs.chunks(text)) for at, text in enumerate(texts) if text and text not in texts[:at])
 
 
-def _entry(stage: Record, private: set[str], secret_ids: set[str]) -> dict[str, Any]:
+def _entry(stage: Record, private: set[str], has_digests: bool) -> dict[str, Any]:
     key = {part: value for part, value in stage.get("key", {}).items() if part not in LOCAL_PARTS | private}
-    if not secret_ids.isdisjoint(stage.get("parents", ())):
-        key = {part: value for part, value in key.items() if not part.startswith("need:")}
     entry = {
         "status": str(stage["status"]),
         "reason": str(stage.get("reason", "")),
-        "key": key,
+        "key": has_digests and key,
         "cli": stage.get("cli"),
         "cli_version": stage.get("version"),
         "model": stage.get("model") and MASK(stage["model"]),
-        "envelope": None if stage.get("id") in secret_ids else stage.get("id"),
+        "envelope": has_digests and stage.get("id"),
         "files": list(stage.get("change", {}).get("paths", ())),
         "answered_by": stage.get("by"),
     }

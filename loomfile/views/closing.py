@@ -25,7 +25,8 @@ def next_steps(line: Line, state: RunState, *, applying: bool) -> None:
             say(f"\n{count(len(more), 'more approval')} waiting: see `{line.command('status')}`.")
         say(f"Then go on with `{line.command(state.again)}`.")
     elif state.status is not Status.SUCCEEDED:
-        say(f"`{line.command('up')}` continues it; finished work is kept.")
+        again = line.command("up --replace" if state.sitting.get("replaces") else "up")
+        say(f"`{again}` continues it; finished work is kept.")
     elif (
         state.sitting["mode"] != "in-place" and state.result and state.result.tree != state.origin.tree and not applying
     ):
@@ -42,9 +43,13 @@ def handoffs(line: Line, state: RunState, names: Sequence[str]) -> None:
         emit([b"\n"])
 
 
-def applied(paths: Sequence[str], branch: str | None = None) -> None:
+def applied(paths: Sequence[str], branch: str | None = None, *, whole: bool = True) -> None:
     if not paths:
-        say("There is nothing to apply." if branch else "There is nothing to apply: the checkout has it all.")
+        say(
+            "There is nothing to apply: the checkout has it all."
+            if whole and not branch
+            else "There is nothing to apply."
+        )
     elif branch:
         say(f"Committed {count(len(paths), 'changed file')} to the new branch {branch}.")
     else:

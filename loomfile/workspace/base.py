@@ -113,6 +113,10 @@ class Workspace(ABC):
     def release_claims(self, keep: Iterable[Path] = ()) -> None:  # noqa: B027
         """Free every place that this line has claimed, but for these owners'."""
 
+    def submodule_edits_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
+        """Of the uncommitted changes inside submodules that such a stage can read."""
+        return ""
+
     def lacking(self) -> list[str]:
         """Ignored folders of the checkout that stages do not get."""
         return []
@@ -132,12 +136,21 @@ class Workspace(ABC):
         named = [path for path in self.own if any(self.from_folder(path) in text for text in texts)]
         return {path: self.repo.listing(files.tree).get(path) for path in named}
 
-    def prompt_files_in(self, files: Files, reads: tuple[str, ...] | None) -> dict[str, str | None]:
-        read = [path for path in self._prompts if reads is None or path in self.globs(reads)]
+    def prompt_files_in(
+        self, files: Files, reads: tuple[str, ...] | None, *, all_that_match: bool
+    ) -> dict[str, str | None]:
+        """Returns the prompt files that `reads` singles out or, with `all_that_match`, all that it allows."""
+        if all_that_match:
+            read = [path for path in self._prompts if reads is None or path in self.globs(reads)]
+        else:
+            read = [path for path in self._prompts if reads and self.globs(reads).singles_out(path)]
         return {path: self.repo.listing(files.tree).get(path) for path in read}
 
-    def outside_links_digest(self, files: Files, reads: tuple[str, ...]) -> str:
+    def outside_links_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
         """Of the files that it reads through links and that no snapshot holds: ignored ones, and those elsewhere."""
+        if reads == () or not self.repo.indirections(files.tree).links:
+            return ""
+        reads = reads or ("*",)
         read, listing = self._read_set(files.tree, reads), self.repo.listing(files.tree)
         links = [link for link, target in read.targets.items() if target not in listing and link in self.globs(reads)]
         return digest_files(self.repo.root, sorted(links))

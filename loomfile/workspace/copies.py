@@ -1,15 +1,19 @@
 """The ignored files that `workspace.copy` brings: one fixed copy for a command, and the secrets in them."""
 
+import configparser
 import json
 import os
 import re
 import shutil
+import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import StringIO
 from pathlib import Path
 
-from loomfile.model.secrets import secrets_in
+import yaml
+
+from loomfile.model.secrets import URL_LOGIN, secrets_in
 from loomfile.workspace.by_products import is_by_product
 
 LARGEST_SETTINGS_FILE = 1 << 20
@@ -17,6 +21,7 @@ LARGEST_SETTINGS_FILE = 1 << 20
 _SETTING = re.compile(
     r"""(?<![\w-])([\w-]{1,100})["']?[ \t]*[:=][ \t]*(?=("(?:[^"\\\n]|\\.)*")|'([^'\n]*)'|([^\s"'(),;]+)(?!\S))"""
 )
+_CONNECTION_PASSWORD = re.compile(r"(?i)[;=\"'](password)=([^;\n\"']+)")  # Server=db;Password=…;
 _NETRC = re.compile(r"\bpassword[ \t]+(\S+)")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----([\w\s+/=:,]*)-")
 
@@ -55,11 +60,13 @@ def secrets_in_files(root: Path, paths: Sequence[str], declared: set[str]) -> se
             if not is_by_product(path) and (root / path).stat().st_size <= LARGEST_SETTINGS_FILE:
                 text = (root / path).read_text("utf-8-sig", errors="replace")
                 for name, value in _settings(Path(path).name, text):
-                    found.update(secrets_in({name: value}, declared))
+                    variable = re.sub(r"[-.]|(?<=[a-z])(?=[A-Z])", "_", name)
+                    found.update(secrets_in({variable: value}, declared))
     return found
 
 
 def _settings(file: str, text: str) -> Iterator[tuple[str, str]]:
+    """Yields names and values. A file's name need not tell its format, so the usual shapes are looked for in each."""
     if "env" in file.split(".") or file.startswith(".env"):
         from dotenv import dotenv_values
 
@@ -68,8 +75,38 @@ def _settings(file: str, text: str) -> Iterator[tuple[str, str]]:
         yield "SECRET", text.strip()
     if file.endswith("netrc"):
         yield from (("PASSWORD", value) for value in _NETRC.findall(text))
+    if file.endswith("pgpass"):
+        yield from (("PASSWORD", line.split(":", 4)[-1]) for line in text.splitlines() if line.count(":") >= 4)
     yield from (("PRIVATE_KEY", body.strip()) for body in _PRIVATE_KEY.findall(text))
+    yield from (("URL", login[0]) for login in URL_LOGIN.finditer(text))
+    yield from _CONNECTION_PASSWORD.findall(text)
+    yield from _fields(_parsed(file, text), "", set())
     for name, quoted, single_quoted, bare in _SETTING.findall(text):
         with suppress(ValueError):
-            value = json.loads(quoted) if quoted else single_quoted or bare
-            yield re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name), value
+            yield name, json.loads(quoted) if quoted else single_quoted or bare
+
+
+def _parsed(file: str, text: str) -> object:
+    with suppress(ValueError, RecursionError, yaml.YAMLError, configparser.Error):
+        match Path(file).suffix:
+            case ".json":
+                return json.loads(text)
+            case ".yaml" | ".yml":
+                return list(yaml.load_all(text, Loader=yaml.BaseLoader))
+            case ".toml":
+                return tomllib.loads(text)
+            case ".ini" | ".cfg" | ".conf" | ".cnf" | ".properties":
+                parser = configparser.RawConfigParser(strict=False, allow_no_value=True)
+                parser.read_string(f"[top]\n{text}")
+                return [dict(section) for section in parser.values()]
+    return None
+
+
+def _fields(data: object, name: str, seen: set[int]) -> Iterator[tuple[str, str]]:
+    """`seen` keeps YAML's aliases from being walked more than once."""
+    if isinstance(data, str):
+        yield name, data
+    elif isinstance(data, dict | list) and id(data) not in seen:
+        seen.add(id(data))
+        for inner_name, inner in data.items() if isinstance(data, dict) else ((name, one) for one in data):
+            yield from _fields(inner, str(inner_name), seen)

@@ -2,7 +2,7 @@
 
 import posixpath
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 
@@ -39,6 +39,22 @@ class Globs:
     def singles_out(self, path: str) -> bool:
         """Whether it matches by more than a pattern for everything, such as `**`."""
         return path in self and path in self._specific
+
+    def names(self, path: str, committed: Collection[str]) -> bool:
+        """Whether a pattern is that very path, or one for files that are never committed, such as `tmp/**`.
+
+        A pattern such as `src/**` only gives a stage its scope.
+        """
+        if not self.singles_out(path):
+            return False
+        written, prefix = self._written
+        matching = (one for pattern in written if (one := globs((pattern,), prefix)).singles_out(path))
+        return any(
+            f"/{path}" in one.patterns or path in one._exact or not one._matches_any(committed) for one in matching
+        )
+
+    def _matches_any(self, paths: Collection[str]) -> bool:
+        return any(path in self for path in paths)
 
     @cached_property
     def _specific(self) -> "Globs":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loomfile.model.digest import digest
 from loomfile.model.files import Change, Files
+from loomfile.workspace import submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Say, Workspace, digest_files
 from loomfile.workspace.git import Git
 from loomfile.workspace.globs import Globs
@@ -104,6 +105,13 @@ class InPlace(Workspace):
         wanted = self.globs(reads)
         found = untracked_matching(self._git, wanted.as_excludes())
         return digest_files(self.root, [path for path in found if path in wanted])
+
+    def submodule_edits_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
+        if reads == () or not (self.root / ".gitmodules").exists():
+            return ""
+        edited = submodules.edited(self.repo, files.tree, self.root)
+        read = [path for path in edited if reads is None or self.globs(reads).reaches(path)]
+        return digest_files(self.root, [file for path in read for file in submodules.edited_files(self.root, path)])
 
     def enter(self, files: Files) -> Files:
         return self.current(files)

@@ -63,6 +63,7 @@ class Repo:
         self.listing = lru_cache(maxsize=4)(self._listing)
         self.folders = lru_cache(maxsize=4)(self._folders)
         self.indirections = lru_cache(maxsize=4)(self._indirections)
+        self._trees: dict[str | None, str] = {}  # by commit id
         self._link_targets: dict[str, str] = {}  # by blob
         self._compared = lru_cache(maxsize=64)(self._compare)
 
@@ -135,7 +136,9 @@ class Repo:
         return bool(before) and before != after and not (before and after and self.descends(after, before))
 
     def tree_of(self, commit: str | None) -> str:
-        return self.git("rev-parse", f"{commit}^{{tree}}") if commit else self.git("mktree")
+        if commit not in self._trees:
+            self._trees[commit] = self.git("rev-parse", f"{commit}^{{tree}}") if commit else self.git("mktree")
+        return self._trees[commit]
 
     def committed_work(self, base: Files, tip: str | None) -> list[str]:
         """Returns the files that were uncommitted in `base`, and that the commits from there to `tip` hold."""

@@ -43,6 +43,17 @@ def edited(repo: Repo, tree: str, root: Path) -> list[str]:
     return [path for path, commit in _submodules(repo.listing(tree)).items() if _is_edited(root / path, commit)]
 
 
+def edited_files(root: Path, submodule: str) -> list[str]:
+    """Returns its changed and untracked files, from `root`."""
+    if not (root / submodule / ".git").exists():
+        return []
+    git = Git(root / submodule)
+    changed = git.fields("diff", "-z", "--name-only", "--no-renames", "HEAD")
+    return [
+        f"{submodule}/{path}" for path in (*changed, *git.fields("ls-files", "-z", "--others", "--exclude-standard"))
+    ]
+
+
 def refuse_edits(repo: Repo, tree: str, root: Path) -> None:
     if paths := edited(repo, tree, root):
         raise GitError(

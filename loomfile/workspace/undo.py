@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_IMODE
@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     after: dict[str, list[str]]
     stamps: dict[str, list[int] | None]  # None where there was no file
     modes: dict[str, int]  # of the folders above them
+    renamed: Mapping[str, str] = {}  # new path to old
 
 
 class Undo:
@@ -113,7 +114,7 @@ class Undo:
         """`git apply` makes each file anew, and each folder that it empties on the way, as the umask has them."""
         moved = {plan.before[path][1]: path for path, entry in plan.after.items() if not int(entry[0])}
         for path, (mode, blob) in plan.after.items():
-            source = path if plan.stamps[path] else moved.get(blob, path)
+            source = path if plan.stamps[path] else moved.get(blob) or plan.renamed.get(path, path)
             old_mode = plan.before[source][0]
             if mode.startswith("100") and old_mode.startswith("100") and (self._copies / source).exists():
                 permissions = S_IMODE((self._copies / source).stat().st_mode)
@@ -138,7 +139,9 @@ class Undo:
         for path in filter(stamps.get, stamps):
             (self._copies / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(root / path, self._copies / path, follow_symlinks=False)
-        plan, draft = Plan(retry, before, after, stamps, modes), self.plan.with_suffix(".tmp")
+        deletes = any(not int(mode) for mode, _ in after.values())
+        renamed = {path: source for source, path in self._repo.renames(old, new).items()} if deletes else {}
+        plan, draft = Plan(retry, before, after, stamps, modes, renamed), self.plan.with_suffix(".tmp")
         draft.write_text(json.dumps(plan))
         draft.replace(self.plan)
         return plan

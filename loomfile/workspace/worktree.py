@@ -122,7 +122,10 @@ class Worktree:
         if writes is not None:
             rest = set(others).difference(added)
             ignored = [path for path in self._ignored_work(sorted(rest)) if not is_artifact(path)]
-            added += _named_in(writes, ignored)
+            if named := _named_in(writes, ignored):
+                names = some_of([from_folder(path, self.repo.prefix) for path in named], 10)
+                say(f"new files that git ignores are in its result, since `writes` names them: {names}")
+            added += named
             _tell_of_left_out(sorted(set(ignored).difference(added)), self.repo.prefix, say)
         self._remove_nested([path[:-1] for path in unignored if path.endswith("/")], say)
         ordinary = [[p for p in paths if not is_artifact(p) and not is_looms_own(p)] for paths in (changed, added)]

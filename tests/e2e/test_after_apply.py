@@ -97,3 +97,20 @@ def test_a_result_that_came_home_as_a_patch_is_not_made_again(project):
     project.loom("up", "ticket")
     project.loom("up")
     assert project.new_calls() == []
+
+
+def test_a_replace_that_failed_is_not_carried_over_to_the_next_ticket(project):
+    project.pipeline(TICKETS.replace("run: cat $OUT/ticket", "run: echo $TICKET | tee $OUT/ticket"))
+    project.loom("up", "--apply", env={"TICKET": "one"})
+    project.edit("[[sh:", "[[2:sh:false]] [[sh:")
+    assert "`loom up --replace` continues it" in project.loom("up", "--replace", code=1, env={"TICKET": "one"}).stderr
+    project.loom("up", "--apply", env={"TICKET": "two"})
+    assert project.read("README.md") == "hello\none\ntwo\n"
+
+
+def test_a_script_that_reads_no_file_runs_once_when_the_run_moves_to_the_checkout(project):
+    project.pipeline(TICKETS.replace("run: cat $OUT/ticket", "reads: [], cache: false, run: bash next"))
+    project.write("next", "echo x >> $OUT/taken; wc -l < $OUT/taken | tr -d ' ' | tee $OUT/ticket")
+    for _ in range(2):
+        project.loom("up", "--apply")
+    assert project.read("README.md") == "hello\n1\n2\n"

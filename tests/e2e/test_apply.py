@@ -29,6 +29,7 @@ def test_apply_merges_with_later_edits_wholly_or_not_at_all(project):
 
 def test_apply_never_overwrites_an_ignored_file_and_never_stops_half_way(project):
     project.write(".gitignore", "x-*\n")
+    project.commit()
     project.pipeline("""
         stages:
           edit: {run: ": > .gitignore; rm README.md; touch x-file x-folder; mkdir x-parent; touch x-parent/a"}

@@ -40,6 +40,8 @@ def test_the_diff_is_what_apply_does_to_todays_checkout(project):
     [
         ("git checkout -q list", "list: it undoes your edit"),
         ("git checkout -q list; echo theirs >> list", "list: it undoes an edit of yours"),
+        ("git checkout -q list; (echo theirs; cat list) > both; mv both list", "list: it undoes an edit of yours"),
+        (": > notes", "notes: it empties your untracked file"),
         ("rm list", "list: it deletes it, with your edit"),
         ("git clean -fdq", "notes: it deletes your untracked file"),
     ],
@@ -65,7 +67,10 @@ def test_a_result_that_takes_uncommitted_work_away_is_refused(project, script, s
     [
         ("rm notes", ", writes: [notes]", True),
         ("rm notes", ", writes: ['**']", False),
-        ("echo more >> notes; sed -i.bak s/mine/ours/ README.md; rm README.md.bak", "", True),
+        ("git checkout -q .", ", writes: ['*.md']", False),
+        ("git checkout -q .", ", writes: [README.md]", True),
+        ("rm notes", ", writes: ['note*']", True),
+        ("echo more >> notes; sed -i.bak s/mine/mine,ours/ README.md; rm README.md.bak", "", True),
     ],
 )
 def test_work_that_is_named_in_writes_or_built_on_is_not_taken_away(project, script, more, applies):
@@ -83,17 +88,58 @@ def test_a_result_that_left_its_history_is_refused(project):
     said = project.loom("up", "--apply", code=1).stderr
     assert "work left the history" in said and "feature" in said
     assert project.read("feature") == "mine\n"
+    assert "work left the history" in project.loom("apply", "--branch", "out", code=1).stderr
+
+
+def test_a_reply_that_undid_work_is_not_applied_over_it_once_it_is_committed(project):
+    project.write("reset", "git checkout -q .; echo new > new")
+    project.commit()
+    agent_does(project, "bash reset")
+    project.write("README.md", "mine\n")
+    project.loom("up", "--apply", code=1)
+    project.commit()
+    assert "which you have committed since" in project.loom("up", "--apply").stderr
+    assert (project.read("README.md"), project.read("new")) == ("mine\n", "new\n")
+
+
+def test_clean_keeps_what_a_forced_apply_took(project):
+    project.write("notes", "mine\n")
+    agent_does(project, "rm notes")
+    project.loom("up")
+    project.loom("apply", "--force")
+    project.loom("clean", "--all")
+    project.git("gc", "-q", "--prune=now")
+    undo(project)
+    assert project.read("notes") == "mine\n"
+
+
+def test_undo_takes_back_no_other_apply_than_the_last_and_none_that_is_elsewhere(project):
+    agent_does(project, "echo line >> README.md")
+    project.loom("up", "--apply")
+    project.commit()
+    project.loom("up", "--apply", "-p", "other")
+    assert "in another line of runs" in undo(project, code=1)
+    project.git("stash", "-q")
+    assert "holds nothing of the apply" in project.loom("apply", "--undo", "-p", "other", code=1).stderr
+    project.git("stash", "pop", "-q")
+    project.loom("apply", "--undo", "-p", "other")
+    undo(project)
+    assert project.read("README.md") == "hello\n"
 
 
 def test_permissions_are_kept_through_apply_and_undo(project):
-    for name in ("private", "tool", "gone"):
-        project.write(name, "old\n").chmod(0o600)
+    for name in ("private", "tool", "gone", "folder/list"):
+        project.write(name, LINES if "list" in name else f"{name}\n").chmod(0o600)
+    (project.root / "folder").chmod(0o700)
     project.commit()
-    agent_does(project, "echo new >> private; chmod +x tool; rm gone")
+    agent_does(
+        project, "echo new >> private; chmod +x tool; rm gone; mv folder/list list; echo more >> list; rmdir folder"
+    )
     project.loom("up", "--apply")
-    assert (mode(project, "private"), mode(project, "tool")) == (0o600, 0o700)
+    assert (mode(project, "private"), mode(project, "tool"), mode(project, "list")) == (0o600, 0o700, 0o600)
     project.loom("apply", "--undo")
     assert [mode(project, name) for name in ("private", "tool", "gone")] == [0o600] * 3
+    assert mode(project, "folder") == 0o700
 
 
 def test_undo_goes_back_one_apply_at_a_time_and_keeps_later_edits(project):

@@ -150,3 +150,11 @@ def test_a_yes_covers_a_changed_prompt_file(project):
     project.loom("up", "--approve", "gate")
     (project.outside / "text").write_text("harmful")
     project.loom("up", code=3)
+
+
+def test_a_yes_does_not_cover_another_time_in_the_text(project):
+    project.pipeline("stages: {test: {run: cat $OUT/text}, gate: {needs: test, approve: Go}}")
+    (project.outside / "text").write_text("1 passed in 0.1s")
+    project.loom("up", "--approve", "gate")
+    (project.outside / "text").write_text("1 passed in 900.0s")
+    project.loom("up", code=3)

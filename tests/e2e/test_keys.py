@@ -134,7 +134,9 @@ def test_tags_count_for_a_script_that_names_git_but_its_own_do_not(project):
     assert "v2" in project.loom("up").stdout
     assert marks(project, "ran") == ["blind"]
 
-    project.pipeline("stages: {release: {reads: [README.md], run: git tag v3}}")
+    project.pipeline(
+        "stages: {release: {reads: [README.md], run: git tag v3}, next: {needs: release, run: git branch b}}"
+    )
     project.loom("up")
     project.loom("up")
 
@@ -148,7 +150,10 @@ def test_head_counts_for_an_agent_whose_own_prompt_speaks_of_git(project):
           quotes: {prompt: "Explain: {{ stages.source.text }}"}
           near: {prompt: Write to the committee about digits.}
     """)
+    project.commit()
     paid(project)
+    project.commit()  # of the lock file alone
+    assert paid(project) == []
     project.git("commit", "-qm", "nothing", "--allow-empty")
     assert paid(project) == ["speaks"]
 
@@ -186,3 +191,51 @@ def test_an_outage_is_never_reused_as_a_verdict(project):
     assert paid(project) == ["crash"]
     assert {name for name, ending in endings(project).items() if ending != "succeeded"} == {"verdict", "says-no"}
     assert marks(project, "ran") == ["no"]
+
+
+def test_a_key_that_names_a_thing_counts_and_so_does_a_var_under_a_secrets_name(project):
+    project.pipeline("""
+        vars: {setting: {}}
+        stages:
+          told: {cli: fake, prompt: "Mend {{ env.S3_KEY }}"}
+          set: {cli: fake, env: {CONFIG_KEY: "{{ vars.setting }}"}, prompt: Mend it.}
+    """)
+    paid(project, "--var", "setting=timeouts", env={"S3_KEY": "reports/jan.csv"})
+    assert paid(project, "--var", "setting=retrying", env={"S3_KEY": "reports/feb.csv"}) == ["set", "told"]
+
+
+def test_a_continued_run_says_that_a_secret_has_changed(project):
+    project.pipeline("stages: {migrate: {run: echo $DB_PASSWORD | wc -c}, later: {needs: migrate, approve: Go}}")
+    project.loom("up", code=3, env={"DB_PASSWORD": "for-staging"})
+    assert "a secret changed" in project.loom("up", code=3, env={"DB_PASSWORD": "for-production"}).stderr
+
+
+def test_a_prompt_file_counts_for_stages_that_read_its_folder(project):
+    project.write("prompts/ask.md", "one")
+    project.pipeline("""
+        stages:
+          ask: {cli: fake, prompt_file: prompts/ask.md}
+          proofread: {cli: fake, reads: [prompts/**], prompt: Read.}
+          other: {cli: fake, prompt: Go.}
+          lint: {cache: true, run: grep -r one prompts}
+    """)
+    paid(project)
+    project.write("prompts/ask.md", "two")
+    assert paid(project, code=1) == ["ask", "proofread"]
+
+
+def test_a_link_out_of_the_repository_counts_for_a_stage_that_reads_everything(project):
+    (project.root / "spec").symlink_to(project.outside / "spec")
+    project.pipeline("stages: {build: {cli: fake, prompt: Go.}}")
+    for text in ("one", "two"):
+        (project.outside / "spec").write_text(text)
+        assert paid(project) == ["build"]
+
+
+def test_in_place_an_edit_inside_a_submodule_counts_for_a_script(project):
+    project.git("clone", "-q", ".", library := str(project.home / "library"))
+    project.git("-c", "protocol.file.allow=always", "submodule", "-q", "add", library, "lib")
+    project.pipeline("workspace: {mode: in-place}\nstages: {test: {reads: [lib/**], run: grep hello lib/README.md}}")
+    project.loom("up")
+    project.write("lib/README.md", "broken\n")
+    project.loom("up", code=1)

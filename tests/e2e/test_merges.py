@@ -89,6 +89,11 @@ def test_the_resolver_mends_a_miss_once(project):
         workspace: {{resolve: {{cli: mender}}}}
         stages: {{a: {WRITER}, b: {WRITER}, list: {{needs: [a, b], run: ls a.* b.*}}}}
     """)
+    project.pipeline(project.read("loom.yaml").replace("run: ls a.* b.*", "approve: Go"), "gated.yaml")
+    project.loom("up", "-f", "gated.yaml", code=3)
+    assert project.json("diff", "-f", "gated.yaml")["files"] == ["a.part", "b.mended"]
+    project.new_calls()
+
     assert project.loom("up").stdout.split() == ["a.part", "b.mended"]
     *writers, resolver = project.new_calls()
     assert writers == ["a", "b"] and "failed with exit code 1" in prompts(project, resolver)[0]
@@ -101,3 +106,28 @@ def test_the_resolver_mends_a_miss_once(project):
 def test_a_resolver_that_mends_nothing_fails_the_join(project):
     project.pipeline(f"workspace: {{resolve: {{cli: fake}}}}\nstages: {{a: {WRITER}, b: {WRITER}}}")
     assert "could not mend that" in project.loom("up", code=1).stderr
+
+
+def test_a_miss_from_outside_is_checked_again_before_the_resolver_is_paid_again(project):
+    flaky = WRITER.replace("test $(", "test -e $OUT/up || test $(")
+    project.pipeline(f"workspace: {{resolve: {{cli: fake}}}}\nstages: {{a: {flaky}, b: {flaky}}}")
+    project.loom("up", code=1)
+    project.new_calls()
+    (project.outside / "up").touch()
+    project.loom("up")
+    assert project.new_calls() == []
+
+
+def test_a_script_after_an_agent_does_not_hide_its_check(project):
+    other = "{cli: fake, prompt: '[[sh:touch b.part]]'}"
+    project.pipeline(f"stages: {{a: {WRITER}, format: {{needs: a, run: echo >> a.part}}, b: {other}}}")
+    assert "were merged with others" in project.loom("up", code=1).stderr
+
+
+def test_no_check_passes_on_what_another_stages_check_made(project):
+    project.pipeline("""
+        stages:
+          a: {cli: fake, prompt: "[[sh:touch a]]", verify: touch made}
+          b: {cli: fake, prompt: "[[sh:touch b]]", verify: test ! -e a || test -e made}
+    """)
+    assert "were merged with others" in project.loom("up", code=1).stderr

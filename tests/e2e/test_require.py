@@ -143,3 +143,14 @@ def test_a_rehearsal_is_held_to_it(project):
 def test_its_names_are_validated(project, stage, said):
     project.pipeline(f"stages: {{a: {{{stage}}}}}")
     assert said in project.loom("validate", code=2).stderr
+
+
+def test_a_stale_answer_does_not_meet_it(project):
+    project.pipeline("""
+        stages:
+          review: {cli: fake, prompt: '[[say:{"ok": true}]]', outputs: {ok: boolean}, require: outputs.ok}
+          ship: {needs: review, run: "true"}
+    """)
+    project.loom("up")
+    project.write("README.md", "not reviewed")
+    assert "cannot meet its `require`" in project.loom("run", "--stage", "ship", code=1).stderr

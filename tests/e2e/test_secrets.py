@@ -153,6 +153,9 @@ def test_where_the_chunks_end_makes_no_difference(data, secrets):
     [
         (".env", "export API_TOKEN='{}' # staging\n"),
         ("local.json", '{{"db": {{"adminPassword": "{}"}}}}'),
+        ("local.toml", 'token = """{}"""\n'),
+        ("local.yml", "api_token: >-\n  {}\n"),
+        ("local.env", "DSN=Server=db;Password={};\n"),
         ("local.yaml", "url: postgres://shop:{}@localhost/shop\n"),
     ],
 )
@@ -180,3 +183,13 @@ def test_the_lock_is_the_same_whatever_the_secret(project, name):
         project.loom("up", "--force", env={name: value})
         locks.append(project.read("loom.lock"))
     assert locks[0] == locks[1]
+
+
+@pytest.mark.parametrize("how", ["artifacts: [conf]", "merge: false"])
+def test_the_lock_is_the_same_whatever_secret_a_side_file_holds(project, how):
+    project.pipeline(f"stages: {{conf: {{run: echo $DB_PASS > conf, {how}}}, use: {{needs: conf, run: ls}}}}")
+    locks = set()
+    for value in ("hunter-7q4z", "hunter-8r5y"):
+        project.loom("up", env={"DB_PASS": value})
+        locks.add(project.read("loom.lock"))
+    assert len(locks) == 1

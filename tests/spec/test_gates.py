@@ -53,6 +53,7 @@ EXPOSED = {
     "a wider condition": [GATE, deploy_if("vars.a or vars.b")],
     "the opposite condition": [GATE, deploy_if("not vars.a")],
     "true of a skipped need": [GATE, deploy_if("stages.review.outputs.verdict != 'revise'")],
+    "true of the skipped gate": [GATE, deploy_if("stages.ok.text != 'dry-run'")],
     "one of two causes": ["c: {needs: review, if: vars.b, run: x}", "ok: {needs: c, approve: Go}", deploy_if("vars.b")],
     "after an always stage": [GATE, "c: {needs: ok, always: true, run: x}", "deploy: {needs: c, run: x}"],
     "after a gate that asks": [
