@@ -7,7 +7,7 @@ import urllib.request
 
 from mcp import Client, StdioServerParameters
 
-from loomfile.web.overview import stage_id
+from loomfile.integrations.web.overview import stage_id
 
 TIMES = 5
 

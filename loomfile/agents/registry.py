@@ -13,7 +13,7 @@ BUILTIN = {
     "claude": "loomfile.agents.claude",
     "codex": "loomfile.agents.codex",
     "cursor": "loomfile.agents.cursor",
-    "cursor-cloud": "loomfile.agents.cloud",
+    "cursor-cloud": "loomfile.integrations.cursor_cloud",
     "gemini": "loomfile.agents.gemini",
     "copilot": "loomfile.agents.copilot",
     "kimi": "loomfile.agents.kimi",

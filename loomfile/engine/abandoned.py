@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from loomfile.engine.visit import Visit
+from loomfile.engine.stage_run import StageRun
 
 
-def abandoned(visit: Visit, slot: str, cli: str, ticket: str) -> Iterator[tuple[str, str | None]]:
+def abandoned(visit: StageRun, instance_id: str, cli: str, ticket: str) -> Iterator[tuple[str, str | None]]:
     """Names each since the last good reply, and gives the ticket and session of those that `cli` can cancel."""
     run = visit.run
-    failed = list(takewhile(lambda work: work.reason, run.store.in_slot(slot)))
+    failed = list(takewhile(lambda job: job.outcome.reason, run.store.of_instance(instance_id)))
     for old, work in {work.ticket: work for work in reversed(failed)}.items():
         if old and old != ticket and work.in_doubt:
             cure = "cancelling it" if work.cli == cli else "cancel it there"
             run.say_once(f"its earlier call {old} may still be running on {work.cli}: {cure}", visit.name)
             if work.cli == cli:
-                parent = run.store.works.get(work.parent or "")
-                yield old, parent.conversation if parent else None
+                parent = run.store.jobs.get(work.parent or "")
+                yield old, parent.outcome.conversation if parent else None

@@ -9,9 +9,9 @@ from typing import Any
 from loomfile.agents.adapter import Adapter, Call
 from loomfile.agents.custom import Custom
 from loomfile.agents.registry import BUILTIN, Renamed, builtin
+from loomfile.executors.machine import locate
 from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.status import Reason
-from loomfile.sites.machine import locate
 from loomfile.spec.pipeline import Pipeline, Source
 from loomfile.spec.settings import cli_command
 

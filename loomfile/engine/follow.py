@@ -11,12 +11,12 @@ import trio
 
 from loomfile.agents.adapter import Reply
 from loomfile.agents.registry import reader_for
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
-from loomfile.model.work import Work
 from loomfile.process.jobs import End
 from loomfile.state.journal import Listener
-from loomfile.state.line import Line
+from loomfile.state.project import Project
 
 LOOK_SECONDS = 0.1
 SECONDS_TO_EXIT = 3  # for a CLI that has given its verdict
@@ -101,10 +101,12 @@ def _not_shown(amount: str) -> str:
 class Follower:
     """Shows one process's output, and at its end says what it amounts to."""
 
-    def __init__(self, intent: Work, line: Line, tell: Listener) -> None:
-        self._intent, self._blobs, self._tell = intent, line.blobs, tell
-        self._folder = folder = line.job(intent.id)
-        self._reader = reader = intent.cli and reader_for(intent.adapter, intent.cli, intent.totals, intent.schema)
+    def __init__(self, intent: JobRecord, project: Project, tell: Listener) -> None:
+        self._intent, self._blobs, self._tell = intent, project.blobs, tell
+        self._folder = folder = project.job(intent.id)
+        self._reader = reader = intent.call.cli and reader_for(
+            intent.call.adapter, intent.call.cli, intent.call.totals, intent.call.schema
+        )
         self._sources: list[Stream | Tail] = [Tail(folder / "stdout"), Tail(folder / "stderr")]
         self.denied: tuple[str, ...] = ()
         self.edits_denied = False
@@ -127,37 +129,36 @@ class Follower:
             self.look(last=False)
         await trio.sleep(0 if reader.hopeless else SECONDS_TO_EXIT)
 
-    def finish(self, end: End) -> Work:
+    def finish(self, end: End) -> JobRecord:
         """The work, but for its file changes."""
         self.look(last=True)
         reader, stderr = self._reader, self._blobs.take(self._folder / "stderr")
-        work = self._intent._replace(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)
+        job = self._intent.with_outcome(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)
         if reader:
-            work = self._with_reply(work, reader.finish(end.code, self._blobs.tail(stderr, 100, 16384)))
+            job = self._with_reply(job, reader.finish(end.code, self._blobs.tail(stderr, 100, 16384)))
         else:
-            work = work._replace(text=self._blobs.take(self._folder / "stdout"))
+            job = job.with_outcome(text=self._blobs.take(self._folder / "stdout"))
             if end.code:
-                work = work._replace(reason=Reason.EXIT, error=f"it exited with code {end.code}")
-        spoke_first = reader and (reader.over or (reader.hopeless and work.reason))
+                job = job.with_outcome(reason=Reason.EXIT, error=f"it exited with code {end.code}")
+        spoke_first = reader and (reader.over or (reader.hopeless and job.outcome.reason))
         if end.cause in ENDINGS and not (spoke_first and end.cause in ("stopped", "timeout")):
             reason, error = ENDINGS[end.cause]
-            work = work._replace(reason=reason, error=error, hint="")
-        return work
+            job = job.with_outcome(reason=reason, error=error, hint="")
+        return job
 
-    def _with_reply(self, work: Work, reply: Reply) -> Work:
+    def _with_reply(self, job: JobRecord, reply: Reply) -> JobRecord:
         self.edits_denied = reply.edits_denied
         self.denied = reply.denied
-        return work._replace(
+        model, version = job.call.model or reply.model, reply.version or job.call.version
+        job = job._replace(call=job.call._replace(model=model, version=version, totals=reply.totals))
+        return job.with_outcome(
             text=self._blobs.put(reply.text),
             structured=reply.structured,
             reason=reply.failure,
             error=reply.error,
             hint=reply.hint,
             usage=reply.usage,
-            totals=reply.totals,
             conversation=reply.session,
             conversation_lost=reply.session_lost,
             in_doubt=reply.in_doubt,
-            model=work.model or reply.model,
-            version=reply.version or work.version,
         )

@@ -4,21 +4,21 @@ import math
 
 import trio
 
-from loomfile.engine.board import Board
 from loomfile.engine.run import Run, Scope
+from loomfile.engine.scheduler import Scheduler
 from loomfile.engine.stage import run_stage
-from loomfile.model.result import Result
+from loomfile.model.result import StageResult
 from loomfile.model.status import Status
 
 
-async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
+async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[StageResult]]:
     """Start each stage the moment its needs have ended. Returns the results, and those of the final stages."""
-    board = Board(scope.graph)
-    scope = scope._replace(results=board.results)
+    scheduler = Scheduler(scope.graph)
+    scope = scope._replace(results=scheduler.results)
     waits = {scope.instance(name): list(map(scope.instance, node.waits)) for name, node in scope.graph.nodes.items()}
     run.journal.record("stages", parent=scope.group, names=list(waits), waits=waits)
     running: dict[str, trio.CancelScope] = {}
-    send, receive = trio.open_memory_channel[tuple[str, Result | None]](math.inf)
+    send, receive = trio.open_memory_channel[tuple[str, StageResult | None]](math.inf)
 
     async def attend(name: str, cancel: trio.CancelScope) -> None:
         result = None
@@ -28,7 +28,7 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
         send.send_nowait((name, result))
 
     async with trio.open_nursery() as nursery:
-        ready = board.roots()
+        ready = scheduler.roots()
         while ready or running:
             # One that was taken back may still be stopping.
             starting, ready = [n for n in ready if n not in running], [n for n in ready if n in running]
@@ -40,22 +40,22 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[Result]]:
             name, result = await receive.receive()
             if running.pop(name).cancel_called or result is None:
                 continue
-            ready += board.finish(name, result)
-            if outdated := _outdated(board, scope, name, result):
-                undone, again = board.take_back(outdated)
+            ready += scheduler.finish(name, result)
+            if outdated := _outdated(scheduler, scope, name, result):
+                undone, again = scheduler.invalidate(outdated)
                 ready = [name for name in ready if name not in undone] + again
                 for name in undone:
                     with run.jobs.guarded():
                         run.journal.record("stage", stage=scope.instance(name), status=Status.PENDING)
                     if name in running:
                         running[name].cancel()
-    return scope, [board.results[name] for name in board.finals()]
+    return scope, [scheduler.results[name] for name in scheduler.finals()]
 
 
-def _outdated(board: Board, scope: Scope, name: str, result: Result) -> list[str]:
+def _outdated(scheduler: Scheduler, scope: Scope, name: str, result: StageResult) -> list[str]:
     """The stages to go through again: one that a gate sent back, or a gate that has to ask after all."""
     if result.sends_back:
         return [result.sends_back]
-    if gates := result.asks_again - scope.inputs.borrowed:  # the others are for a graph further out
-        return [name, *(other for other in board.ended if board.results[other].borrowed & gates)]
+    if gates := result.reapprove - scope.inputs.cached_approvals:  # the others are for a graph further out
+        return [name, *(other for other in scheduler.ended if scheduler.results[other].cached_approvals & gates)]
     return []

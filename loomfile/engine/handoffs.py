@@ -9,7 +9,7 @@ from pathlib import Path
 from loomfile.engine.run import Run
 from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
-from loomfile.model.result import Result
+from loomfile.model.result import StageResult
 from loomfile.model.status import Status
 from loomfile.model.text import Text
 from loomfile.state.blobs import Blobs
@@ -19,12 +19,12 @@ AUTOMATIC_LIMIT = 64 * 1024
 INTRODUCTION = "Earlier stages handed on the following."
 
 
-def short_name(result: Result) -> str:
+def short_name(result: StageResult) -> str:
     """Without its groups, whose indexes change when an item is added before theirs."""
     return result.stage.rpartition(".")[2]
 
 
-def default_handoff(blobs: Blobs, result: Result) -> Text:
+def default_handoff(blobs: Blobs, result: StageResult) -> Text:
     if result.relays is not None:
         return gather(blobs, result.relays)
     pieces: list[Text] = [result.text]
@@ -39,7 +39,7 @@ def default_handoff(blobs: Blobs, result: Result) -> Text:
     return _joined(blobs, pieces)
 
 
-def is_json_of(blobs: Blobs, result: Result) -> bool:
+def is_json_of(blobs: Blobs, result: StageResult) -> bool:
     """Whether its text says no more than its outputs do."""
     try:
         return bool(_without_nulls(json.loads(blobs.read(result.text))) == _without_nulls(result.outputs))
@@ -54,7 +54,7 @@ def _without_nulls(value: object) -> object:
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
-def less_the_list(blobs: Blobs, need: Result, items: Sequence[object]) -> Result:
+def less_the_list(blobs: Blobs, need: StageResult, items: Sequence[object]) -> StageResult:
     """An item is told all that a need said but the list that it came from, or a longer list would outdate it."""
     if not need.ok or need.relays is not None or need.handoff != default_handoff(blobs, need):
         return need
@@ -75,7 +75,7 @@ def less_the_list(blobs: Blobs, need: Result, items: Sequence[object]) -> Result
     return replace(shorter, handoff=default_handoff(blobs, shorter))
 
 
-def gather(blobs: Blobs, results: Iterable[Result], part: str = "handoff") -> Text:
+def gather(blobs: Blobs, results: Iterable[StageResult], part: str = "handoff") -> Text:
     """Several stages' handoffs as one, under a heading each."""
     told = [result for result in results if getattr(result, part)]
     if len(told) == 1:
@@ -90,7 +90,7 @@ def _joined(blobs: Blobs, pieces: Sequence[Text]) -> Text:
     return blobs.join([text for piece in present for text in ("\n\n", piece)][1:])
 
 
-def _sources(results: Iterable[Result], quoted: Collection[str], prompt: str) -> Iterator[Result]:
+def _sources(results: Iterable[StageResult], quoted: Collection[str], prompt: str) -> Iterator[StageResult]:
     for result in results:
         if short_name(result) not in quoted:
             yield from [result] if result.relays is None else _sources(result.relays, quoted, prompt)
@@ -100,12 +100,12 @@ def _sources(results: Iterable[Result], quoted: Collection[str], prompt: str) ->
             yield from (one for one in relayed if not (isinstance(one.handoff, str) and one.handoff in prompt))
 
 
-def for_prompt(run: Run, stage: str, needs: Iterable[Result], quoted: Collection[str], prompt: str) -> list[str]:
+def for_prompt(run: Run, stage: str, needs: Iterable[StageResult], quoted: Collection[str], prompt: str) -> list[str]:
     sections = []
     for result in {one.stage: one for one in _sources(needs, quoted, prompt) if one.handoff}.values():
         if not isinstance(result.handoff, str) and result.handoff["size"] > AUTOMATIC_LIMIT:
             run.say_once(f"{result.stage}'s handoff is over 64 KB: it gets head, tail and the path of the whole", stage)
-        body = run.line.blobs.cut(result.handoff, AUTOMATIC_LIMIT)
+        body = run.project.blobs.cut(result.handoff, AUTOMATIC_LIMIT)
         sections.append(section(short_name(result), result.status, body))
     return [INTRODUCTION, *sections] if sections else []
 
@@ -115,18 +115,18 @@ def section(stage: str, status: Status, body: str) -> str:
     return f'<{tag} from="{stage}" status="{status}">\n{body}\n</{tag}>'
 
 
-def inputs_folder(run: Run, needs: Sequence[Result]) -> Path:
+def inputs_folder(run: Run, needs: Sequence[StageResult]) -> Path:
     """Stages with the same needs share one."""
-    name = digest([(need.stage, need.id, need.works) for need in needs])
+    name = digest([(need.stage, need.id, need.job_ids) for need in needs])
     if name not in run.input_folders:
-        folder = run.line.runs / run.id / "inputs" / name
+        folder = run.project.runs / run.id / "inputs" / name
         folder.mkdir(parents=True, exist_ok=True)
         for need in needs:
             for result in (need, *(need.each or ())):
                 # A process that was taken over may be reading the one that is there.
                 draft = folder / ".draft"
                 with draft.open("wb") as file:
-                    file.writelines(envelope(result.to_json(), run.line.blobs, run.workspace.repo.prefix))
+                    file.writelines(envelope(result.to_json(), run.project.blobs, run.workspace.repo.prefix))
                 draft.replace(folder / f"{short_name(result)}.md")
         run.input_folders[name] = folder
     return run.input_folders[name]

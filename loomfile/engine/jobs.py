@@ -11,50 +11,56 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
+from loomfile.cache.keys import differences
 from loomfile.engine.follow import LOOK_SECONDS, Follower
-from loomfile.engine.turns import Turns
+from loomfile.engine.limits import JobLimiter
+from loomfile.executors.base import CaptureGlobs, Executor
+from loomfile.executors.local import LocalExecutor
+from loomfile.executors.machine import Machine
 from loomfile.model.errors import StageError
+from loomfile.model.job import JobRecord
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
-from loomfile.model.work import Work
 from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
-from loomfile.process.slots import Slot
-from loomfile.reuse.keys import differences
-from loomfile.sites.base import Kept, Site
-from loomfile.sites.local import LocalSite
-from loomfile.sites.machine import Machine
+from loomfile.process.slots import CliPermit
 from loomfile.state.journal import Journal
-from loomfile.state.line import Line
-from loomfile.state.store import Store
+from loomfile.state.project import Project
+from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.pool import cache_folder
 
 if TYPE_CHECKING:
-    from loomfile.cluster.cluster import Cluster
+    from loomfile.integrations.ray.cluster import Cluster
 
 
 class Adopted(NamedTuple):
-    intent: Work
-    site: Site
+    intent: JobRecord
+    executor: Executor
     recorded: trio.Event
 
 
-def slot_for(cli: str) -> Slot:
-    return Slot(cache_folder().parent / "limits", cli)
+def permit_for(cli: str) -> CliPermit:
+    return CliPermit(cache_folder().parent / "limits", cli)
 
 
 class Jobs:
     def __init__(
-        self, line: Line, journal: Journal, store: Store, workspace: Workspace, keeper: Keeper, turns: Turns
+        self,
+        project: Project,
+        journal: Journal,
+        store: JobStore,
+        workspace: Workspace,
+        keeper: Keeper,
+        limiter: JobLimiter,
     ) -> None:
-        self.line = line
+        self.project = project
         self.journal = journal
         self.store = store
         self.workspace = workspace
         self.keeper = keeper
-        self.turns = turns
-        self.machine = Machine(line, workspace, keeper, journal.notice, lambda _: line.job(self.new_id()))
+        self.limiter = limiter
+        self.machine = Machine(project, workspace, keeper, journal.notice, lambda _: project.job(self.new_id()))
         self.adopted: dict[str, Adopted] = {}  # by slot, while they are being followed
         self.clusters: dict[str, Cluster] = {}  # by address
         self.giving_up = False  # on processes in a cluster that cannot be reached
@@ -75,15 +81,15 @@ class Jobs:
     def new_id(self) -> str:
         """Makes its folder too."""
         while True:
-            work = f"{self.journal.state.id}/{next(self._numbers)}"
+            job_id = f"{self.journal.state.id}/{next(self._numbers)}"
             try:
-                self.line.job(work).mkdir()
+                self.project.job(job_id).mkdir()
             except FileExistsError:
                 continue
-            return work
+            return job_id
 
     def cluster(self, address: str) -> "Cluster":
-        from loomfile.cluster.cluster import Cluster
+        from loomfile.integrations.ray.cluster import Cluster
 
         if address not in self.clusters:
             self.clusters[address] = Cluster(address, self.machine)
@@ -94,143 +100,157 @@ class Jobs:
             for cluster in self.clusters.values():
                 await cluster.link.close(in_use=bool(self.journal.state.open_jobs))
 
-    async def execute(self, intent: Work, site: Site, timeout: float | None) -> Work:
+    async def execute(self, intent: JobRecord, executor: Executor, timeout: float | None) -> JobRecord:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.workspace.pins.add([intent.change.before, intent.change.after])
         self.journal.record("job", work=intent.to_json(), sync=intent.kind == "agent")
-        await site.start(timeout)
-        return await self._conclude(intent, site)
+        await executor.start(timeout)
+        return await self._conclude(intent, executor)
 
     def adopt_open_jobs(self, nursery: trio.Nursery) -> None:
         state = self.journal.state
-        for intent in [Work.from_json(state.jobs[work]) for work in sorted(state.open_jobs)]:
-            site: Site
+        for intent in [JobRecord.from_json(state.jobs[job_id]) for job_id in sorted(state.open_jobs)]:
+            executor: Executor
             held = ExitStack()
-            if intent.site:
-                from loomfile.cluster.site import RemoteSite
+            if intent.placement.remote:
+                from loomfile.integrations.ray.executor import RayExecutor
 
-                site = RemoteSite.resume(self.cluster(intent.site[0]), intent, giving_up=self.giving_up)
-                if intent.cli:  # no keeper here has held its place under `limits`
-                    held.enter_context(closing(slot_for(intent.cli))).try_to_start(None)
+                executor = RayExecutor.resume(
+                    self.cluster(intent.placement.remote[0]), intent, giving_up=self.giving_up
+                )
+                if intent.call.cli:  # no keeper here has held its place under `limits`
+                    held.enter_context(closing(permit_for(intent.call.cli))).try_to_start(None)
             else:
-                site = LocalSite(self.machine, intent.stage, self.workspace.resume(intent.place))
-            self.adopted[intent.slot] = Adopted(intent, site, trio.Event())
-            self.turns.seize(alone=self.workspace.mode == "in-place" and intent.may_edit and intent.kind != "shell")
-            held.callback(self.turns.give_back)
-            held.callback(site.release)
-            nursery.start_soon(self._take_over, intent, site, held)
+                executor = LocalExecutor(self.machine, intent.stage, self.workspace.resume(intent.placement.workdir))
+            self.adopted[intent.instance_id] = Adopted(intent, executor, trio.Event())
+            self.limiter.seize(
+                alone=self.workspace.mode == "in-place" and intent.placement.may_edit and intent.kind != "shell"
+            )
+            held.callback(self.limiter.give_back)
+            held.callback(executor.release)
+            nursery.start_soon(self._take_over, intent, executor, held)
 
-    async def _take_over(self, intent: Work, site: Site, held: ExitStack) -> None:
+    async def _take_over(self, intent: JobRecord, executor: Executor, held: ExitStack) -> None:
         with held, self.guarded():
-            if recorded := self.store.works.get(intent.id):
-                await self._done(recorded, site)
-            elif (await self._conclude(intent, site)).reason is Reason.LOST:
-                whose = f"its process on {site.host}" if site.host else "its process"
+            if recorded := self.store.jobs.get(intent.id):
+                await self._done(recorded, executor)
+            elif (await self._conclude(intent, executor)).outcome.reason is Reason.LOST:
+                whose = f"its process on {executor.host}" if executor.host else "its process"
                 again = "" if intent.kind == "shell" or self.giving_up else ", so it has to run again"
                 self.journal.notice(f"{whose} was lost{again}", intent.stage)
-        self.adopted.pop(intent.slot).recorded.set()
+        self.adopted.pop(intent.instance_id).recorded.set()
 
-    async def settle(self, slot: str, *, stop: bool) -> None:
+    async def settle(self, instance_id: str, *, stop: bool) -> None:
         """Wait until a process that was taken over is recorded."""
-        if slot in self.adopted:
-            intent, site, recorded = self.adopted[slot]
+        if instance_id in self.adopted:
+            intent, executor, recorded = self.adopted[instance_id]
             try:
                 if not stop:
                     await recorded.wait()
             finally:
                 if not recorded.is_set() and not self.leaving:
                     with trio.CancelScope(shield=True):
-                        await site.stop(intent.id)
+                        await executor.stop(intent.id)
             await recorded.wait()
 
-    async def _conclude(self, intent: Work, site: Site) -> Work:
-        if intent.may_edit:
+    async def _conclude(self, intent: JobRecord, executor: Executor) -> JobRecord:
+        if intent.placement.may_edit:
             self._writers.add(intent.id)
             self._beside_writers = dict.fromkeys(self._beside_writers, True)
         else:
             self._beside_writers[intent.id] = bool(self._writers)
         try:
-            return await self._follow(intent, site)
+            return await self._follow(intent, executor)
         finally:
             self._writers.discard(intent.id)
             self._beside_writers.pop(intent.id, None)
 
-    async def _follow(self, intent: Work, site: Site) -> Work:
-        follower = Follower(intent, self.line, self.journal.tell)
+    async def _follow(self, intent: JobRecord, executor: Executor) -> JobRecord:
+        follower = Follower(intent, self.project, self.journal.tell)
 
         async def watch() -> None:
             await follower.until_nothing_is_to_come()
-            await site.stop(intent.id)
+            await executor.stop(intent.id)
 
         try:
-            if (end := await _end_at_once(intent, site)) is None:
+            if (end := await _end_at_once(intent, executor)) is None:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(watch)
-                    end = await site.wait(intent.id)
+                    end = await executor.wait(intent.id)
                     nursery.cancel_scope.cancel()
         except BaseException as error:
             if not self.leaving and not _has_fault(error):
                 # It may have finished just now, and then its work is kept like any other.
                 with trio.CancelScope(shield=True):
-                    await self._record(follower, await site.stop(intent.id), site)
+                    await self._record(follower, await executor.stop(intent.id), executor)
             raise
-        return await self._record(follower, end, site)
+        return await self._record(follower, end, executor)
 
-    async def _record(self, follower: Follower, end: End, site: Site) -> Work:
-        work = follower.finish(end)
+    async def _record(self, follower: Follower, end: End, executor: Executor) -> JobRecord:
+        job = follower.finish(end)
         for call in follower.denied:
-            self.journal.notice(f"{work.cli} was denied: {call}", work.stage)
+            self.journal.notice(f"{job.call.cli} was denied: {call}", job.stage)
         with trio.CancelScope(shield=True):
-            if work.kind == "verify" or end.cause == "unstarted":
-                await site.disturb()
+            if job.kind == "verify" or end.cause == "unstarted":
+                await executor.mark_dirty()
             else:
-                work = await self._capture(work, site)
-        if follower.edits_denied and work.may_edit and not work.reason and not work.change.digest:
+                job = await self._capture(job, executor)
+        if follower.edits_denied and job.placement.may_edit and not job.outcome.reason and not job.change.digest:
             hint = "Allow them with `permissions: full`, or in the CLI's own settings."
-            work = work._replace(reason=Reason.DENIED, error="every edit that it tried was denied", hint=hint)
+            job = job.with_outcome(reason=Reason.DENIED, error="every edit that it tried was denied", hint=hint)
         if end.cause != "unstarted":
-            self.workspace.pins.add([work.change.after])
-            self.store.add(work)
-        await self._done(work, site)
-        return work
+            self.workspace.pins.add([job.change.after])
+            self.store.add(job)
+        await self._done(job, executor)
+        return job
 
-    async def _capture(self, work: Work, site: Site) -> Work:
-        so_far = work.change
+    async def _capture(self, job: JobRecord, executor: Executor) -> JobRecord:
+        so_far = job.change
         try:
-            kept = Kept(work.artifacts, work.writes if work.kind == "agent" else None)
-            change, notices = await site.capture(so_far.after, kept)
-            work = work._replace(notices=tuple(notices) if work.kind == "agent" else ())
-            if change.paths and self.workspace.mode == "in-place" and self._beside_writers.get(work.id):
+            kept = CaptureGlobs(job.placement.artifacts, job.call.writes if job.kind == "agent" else None)
+            change, notices = await executor.capture(so_far.after, kept)
+            job = job.with_outcome(notices=tuple(notices) if job.kind == "agent" else ())
+            if change.paths and self.workspace.mode == "in-place" and self._beside_writers.get(job.id):
                 notices.append(
                     "files changed while it ran beside a stage that may write; they are put down to that one"
                 )
                 change = so_far
             elif so_far.before != so_far.after:
-                change = self.workspace.chain(so_far, change, work.stage)
-            elif (last := self.store.latest(work.slot)) and not last.reason and self._same_definition(last, work):
+                change = self.workspace.chain(so_far, change, job.stage)
+            elif (
+                (last := self.store.latest(job.instance_id))
+                and not last.outcome.reason
+                and self._same_definition(last, job)
+            ):
                 change = self.workspace.repeat(last.change, change)
         except StageError as error:
-            return work if work.reason else work._replace(reason=error.reason, error=error.message, hint=error.hint)
-        if work.artifacts and not change.after.artifacts and not work.reason:
+            return (
+                job
+                if job.outcome.reason
+                else job.with_outcome(reason=error.reason, error=error.message, hint=error.hint)
+            )
+        if job.placement.artifacts and not change.after.artifacts and not job.outcome.reason:
             notices.append("`artifacts` matches no file")
         for notice in notices:
-            self.journal.notice(notice, work.stage)
-        return work._replace(change=change)
+            self.journal.notice(notice, job.stage)
+        return job._replace(change=change)
 
-    def _same_definition(self, one: Work, other: Work) -> bool:
+    def _same_definition(self, one: JobRecord, other: JobRecord) -> bool:
         return not differences(self.store.key_of(one), self.store.key_of(other), ("prompt files", "linked files"))
 
-    async def _done(self, work: Work, site: Site) -> None:
-        usage = work.usage._asdict() if work.usage != Usage() else None
-        self.journal.record("done", work=work.id, stage=work.stage, kind=work.kind, seconds=work.seconds, usage=usage)
-        await site.done(work.id)
+    async def _done(self, job: JobRecord, executor: Executor) -> None:
+        usage = job.outcome.usage._asdict() if job.outcome.usage != Usage() else None
+        self.journal.record(
+            "done", work=job.id, stage=job.stage, kind=job.kind, seconds=job.outcome.seconds, usage=usage
+        )
+        await executor.done(job.id)
 
 
-async def _end_at_once(intent: Work, site: Site) -> End | None:
+async def _end_at_once(intent: JobRecord, executor: Executor) -> End | None:
     """A short script on this machine costs less than a task to watch it."""
-    if not intent.site:
+    if not intent.placement.remote:
         with trio.move_on_after(LOOK_SECONDS / 2):
-            return await site.wait(intent.id)
+            return await executor.wait(intent.id)
     return None
 
 

@@ -7,32 +7,32 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from loomfile.cache import keys, version_1
+from loomfile.cache.job_cache import JobSpec
+from loomfile.cache.scripts import is_plain, may_find_files, words_in
+from loomfile.cache.timings import without_timings
 from loomfile.engine import placing
 from loomfile.engine.names import Lazy, with_texts_changed
 from loomfile.engine.run import Run
-from loomfile.engine.visit import Visit
+from loomfile.engine.stage_run import StageRun
 from loomfile.model.errors import TemplateError
-from loomfile.model.result import Result
+from loomfile.model.job import JobKind
+from loomfile.model.names import path_of
+from loomfile.model.result import StageResult
 from loomfile.model.secrets import MASK, secrets_in, without_secrets
 from loomfile.model.text import Text
-from loomfile.model.work import WorkKind
-from loomfile.reuse import keys, version_1
-from loomfile.reuse.recall import Wanted
-from loomfile.reuse.scripts import is_plain, may_find_files, words_in
-from loomfile.reuse.selection import path_of
-from loomfile.reuse.timings import without_timings
 from loomfile.spec.settings import Settings, settings
 from loomfile.state.blobs import READ_LIMIT
 
 GIT_WORDS = re.compile(r"\b(?:(?i:git|(?:un)?commit(?:s|ted|ting)?|branch(?:es)?|rebas(?:e|ed|ing))|HEAD)\b")
 
 
-def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Sequence[str] = ()) -> Wanted:
+def want(visit: StageRun, kind: JobKind, parts: Mapping[str, object], scripts: Sequence[str] = ()) -> JobSpec:
     """Returns what a work must match: `parts`, and all that any process of this stage depends on."""
     run, own, is_script = visit.run, visit.settings, kind != "agent"
     scripts = [*scripts, *(script.code for service in own.services.values() for script in service if script)]
     words = words_in(scripts)
-    files = run.workspace.current(visit.inputs.files, with_head="git" in words)
+    snapshot = run.workspace.current(visit.inputs.snapshot, with_head="git" in words)
     reads = None if kind == "verify" else own.reads
     cached = visit.scope.cache if own.cache is None else own.cache
     inherited = keys.named_variables(words - visit.env.keys(), run.env)
@@ -46,37 +46,37 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Seq
         "cwd": visit.cwd,
         "services": {name: [script and script.identity for script in both] for name, both in own.services.items()},
         "artifacts": own.artifacts,
-        "head": "git" in words and [files.head, files.staged],
+        "head": "git" in words and [snapshot.head, snapshot.staged],
         "after": visit.always
         and not cached
-        and [run.journal.state.setbacks, [result.works for result in visit.inputs.waited]],
+        and [run.journal.state.setbacks, [result.job_ids for result in visit.inputs.waited]],
         "reads": run.in_place and reads is not None and [reads],
-        "named files": run.workspace.own_files_named(files, [*scripts, *(reads or ())]),
+        "named files": run.workspace.own_files_named(snapshot, [*scripts, *(reads or ())]),
         **{keys.NEED + path_of(need.stage): need.id for need in visit.inputs.needs},
         "setup": is_script and [script.identity for script in run.provisions.setup],
         "ignored files": (is_script or reads) and run.workspace.ignored_digest(reads),
     }
     counted = exact | {part: without_secrets(values, run.secret_names) for part, values in variables.items()}
     counted["vars"] = _vars_passed_as_secrets(visit)
-    counted["linked files"] = run.workspace.outside_links_digest(run.base if reads is None else files, reads)
-    counted["submodules"] = is_script and run.workspace.submodule_edits_digest(files, reads)
+    counted["linked files"] = run.workspace.outside_links_digest(run.base if reads is None else snapshot, reads)
+    counted["submodules"] = is_script and run.workspace.submodule_edits_digest(snapshot, reads)
     if kind != "shell":
         counted |= {keys.NEED + path_of(need.stage): untimed_id(run, need) for need in visit.inputs.needs}
     if kind == "agent":
         counted |= _untimed_prompt(visit)
     plain = all(map(is_plain, scripts))
     finds_files = is_script and (not plain or any(map(may_find_files, scripts)))
-    counted["prompt files"] = run.workspace.prompt_files_in(files, reads, all_that_match=finds_files)
+    counted["prompt files"] = run.workspace.prompt_files_in(snapshot, reads, all_that_match=finds_files)
     run.mask_secrets(visit.env)
     key = make_key(visit, counted)
     if is_script:
         key |= _surroundings(visit, words, parts, plain=plain)
-    return Wanted(
+    return JobSpec(
         kind,
         visit.name,
-        visit.slot,
+        visit.instance_id,
         key,
-        files,
+        snapshot,
         reads,
         visit.mode,
         visit.tolerated,
@@ -87,7 +87,7 @@ def want(visit: Visit, kind: WorkKind, parts: Mapping[str, object], scripts: Seq
     )
 
 
-def make_key(visit: Visit, parts: Mapping[str, object]) -> dict[str, str]:
+def make_key(visit: StageRun, parts: Mapping[str, object]) -> dict[str, str]:
     """Digests each part, and notes those from which a secret could be guessed, to keep them out of the lock file."""
     run = visit.run
     texts = keys.part_texts(parts, run.stand_ins)
@@ -97,10 +97,10 @@ def make_key(visit: Visit, parts: Mapping[str, object]) -> dict[str, str]:
 
 
 def version_1_key(run: Run, parts: Mapping[str, object]) -> keys.Key:
-    return version_1.key_of(parts, run.env, run.secret_names, str(run.line.folder))
+    return version_1.key_of(parts, run.env, run.secret_names, str(run.project.folder))
 
 
-def _vars_passed_as_secrets(visit: Visit) -> list[str]:
+def _vars_passed_as_secrets(visit: StageRun) -> list[str]:
     """The stage's variables that are named like secrets and hold a var. A var says what the work is, so it counts."""
     secrets = secrets_in(visit.env)
     given = {value for value in visit.names["vars"].values() if isinstance(value, str)} if secrets else set()
@@ -108,7 +108,7 @@ def _vars_passed_as_secrets(visit: Visit) -> list[str]:
     return sorted(value for value in secrets if value in given and value not in inherited)
 
 
-def _why_uncached(visit: Visit, kind: WorkKind, cached: bool | None) -> str:
+def _why_uncached(visit: StageRun, kind: JobKind, cached: bool | None) -> str:
     if visit.always and not cached:
         return "it always runs"
     if cached is False:
@@ -118,7 +118,7 @@ def _why_uncached(visit: Visit, kind: WorkKind, cached: bool | None) -> str:
     return ""
 
 
-def _surroundings(visit: Visit, words: set[str], parts: Mapping[str, object], *, plain: bool) -> dict[str, str]:
+def _surroundings(visit: StageRun, words: set[str], parts: Mapping[str, object], *, plain: bool) -> dict[str, str]:
     """The parts of a script's key that count only in a new run."""
     run, environment = visit.run, visit.run.environment
     secrets = environment.secrets
@@ -135,7 +135,7 @@ def _surroundings(visit: Visit, words: set[str], parts: Mapping[str, object], *,
     return {part: digest for part, digest in found.items() if digest}
 
 
-def untimed_id(run: Run, result: Result) -> str:
+def untimed_id(run: Run, result: StageResult) -> str:
     """Returns the envelope's id as it would be without the times that scripts printed."""
     if result.cli:
         return result.id
@@ -143,7 +143,7 @@ def untimed_id(run: Run, result: Result) -> str:
     def untimed(text: Text) -> Text:
         if not isinstance(text, str) and text["size"] > READ_LIMIT:
             return text
-        whole = run.line.blobs.read(text)
+        whole = run.project.blobs.read(text)
         return shorter if (shorter := without_timings(whole)) != whole else text
 
     if result.id not in run.untimed_ids:
@@ -152,17 +152,17 @@ def untimed_id(run: Run, result: Result) -> str:
     return run.untimed_ids[result.id]
 
 
-def _untimed_prompt(visit: Visit) -> dict[str, Any]:
+def _untimed_prompt(visit: StageRun) -> dict[str, Any]:
     """The prompt without the times that it quotes from other stages. Those in its own words still count."""
     own = visit.settings
     written = f"{own.prompt}\n{own.system or ''}"
-    if without_timings(written) == written and str(visit.run.line.blobs.folder) not in written:
+    if without_timings(written) == written and str(visit.run.project.blobs.folder) not in written:
         return {}
     untimed = _rendered_with(visit, without_timings, ("text", "stderr", "handoff"))
     return {"prompt": untimed.prompt, "system": untimed.system}
 
 
-def _speaks_of_git(visit: Visit) -> bool:
+def _speaks_of_git(visit: StageRun) -> bool:
     """Whether its own prompt does, vars and item included. What it quotes from other stages does not count."""
     if not GIT_WORDS.search(f"{visit.settings.prompt}\n{visit.settings.system or ''}"):
         return False
@@ -170,7 +170,7 @@ def _speaks_of_git(visit: Visit) -> bool:
     return bool(GIT_WORDS.search(f"{own.prompt}\n{own.system or ''}"))
 
 
-def _rendered_with(visit: Visit, change: Callable[[str], str], fields: Sequence[str] | None) -> Settings:
+def _rendered_with(visit: StageRun, change: Callable[[str], str], fields: Sequence[str] | None) -> Settings:
     """Renders the stage again, with `change` applied to these fields of other stages' results, or to all."""
     if visit.is_resolver:  # it has no template
         return visit.settings

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from loomfile.model.files import Files
-from loomfile.model.result import Result
+from loomfile.model.result import StageResult
+from loomfile.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from loomfile.engine.visit import Visit
+    from loomfile.engine.stage_run import StageRun
 
 
 @dataclass(frozen=True, eq=False)
 class Writer:
     """A stage that succeeded, and whose file changes travel."""
 
-    result: Result
+    result: StageResult
     earlier: tuple[Writer, ...] = ()  # the last writers of its inputs
-    checked_by: tuple[Visit, ...] = ()  # the stages whose `verify` stands for it after a merge
+    checked_by: tuple[StageRun, ...] = ()  # the stages whose `verify` stands for it after a merge
     writes: tuple[str, ...] = ()
 
 
@@ -27,21 +27,21 @@ class Lineage:
     def __init__(self) -> None:
         self._last: dict[tuple[str, str], tuple[Writer, ...]] = {}
 
-    def last_writers(self, files: Files) -> tuple[Writer, ...]:
+    def last_writers(self, snapshot: Snapshot) -> tuple[Writer, ...]:
         """One, or one for each branch if the files are a merge."""
-        return self._last.get((files.commit, files.history), ())
+        return self._last.get((snapshot.commit, snapshot.history), ())
 
-    def set(self, files: Files, last_writers: Iterable[Writer]) -> None:
-        self._last[files.commit, files.history] = tuple(last_writers)
+    def set(self, snapshot: Snapshot, last_writers: Iterable[Writer]) -> None:
+        self._last[snapshot.commit, snapshot.history] = tuple(last_writers)
 
-    def last_of_all(self, sides: Sequence[Files]) -> list[Writer]:
+    def last_of_all(self, sides: Sequence[Snapshot]) -> list[Writer]:
         """The sides' last writers, less those that another of them built on."""
         writers = list(dict.fromkeys(writer for side in sides for writer in self.last_writers(side)))
         built_on = _with_earlier(one for writer in writers for one in writer.earlier) if writers[1:] else {}
         return [writer for writer in writers if writer not in built_on]
 
-    def all_writers(self, files: Files) -> list[Writer]:
-        return list(_with_earlier(self.last_writers(files)))
+    def all_writers(self, snapshot: Snapshot) -> list[Writer]:
+        return list(_with_earlier(self.last_writers(snapshot)))
 
 
 def _with_earlier(writers: Iterable[Writer]) -> dict[Writer, None]:

@@ -7,7 +7,7 @@ from typing import Any
 from loomfile.engine.run import Run, Scope
 from loomfile.model.digest import decode
 from loomfile.model.errors import TemplateError
-from loomfile.model.result import Result
+from loomfile.model.result import StageResult
 from loomfile.model.status import Status
 from loomfile.state.blobs import READ_LIMIT
 
@@ -83,8 +83,8 @@ def diff_text(run: Run, old: str, new: str) -> str:
     return decode(patch)
 
 
-def fields_of(run: Run, result: Result, *behind: Mapping[str, Any]) -> Lazy:
-    blobs, change = run.line.blobs, result.change
+def fields_of(run: Run, result: StageResult, *behind: Mapping[str, Any]) -> Lazy:
+    blobs, change = run.project.blobs, result.change
     had_a_turn = result.status in (Status.SUCCEEDED, Status.FAILED, Status.REJECTED)
     fields: dict[str, Callable[[], Any]] = {
         "text": lambda: blobs.read(result.text, f"{result.stage}'s text"),
@@ -127,5 +127,5 @@ def with_texts_changed(value: Any, change: Callable[[str], str], fields: Sequenc
     return Lazy({name: partial(field, name) for name in value}) if isinstance(value, Mapping) else value
 
 
-def results_of(run: Run, results: Mapping[str, Result]) -> dict[str, Lazy]:
+def results_of(run: Run, results: Mapping[str, StageResult]) -> dict[str, Lazy]:
     return {name: fields_of(run, result) for name, result in results.items()}

@@ -5,20 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from loomfile.engine import joins
-from loomfile.engine.containers import standing
 from loomfile.engine.lineage import Writer
 from loomfile.engine.run import Run
-from loomfile.engine.visit import Unsettled, Visit
+from loomfile.engine.stage_run import Deferred, StageRun
+from loomfile.engine.stages.group import standing
 from loomfile.model.errors import StageError
-from loomfile.model.files import Files
-from loomfile.model.result import Result
-from loomfile.model.status import Status
-from loomfile.reuse.selection import Mode
+from loomfile.model.result import StageResult
+from loomfile.model.snapshot import Snapshot
+from loomfile.model.status import Mode, Status
 
 FINAL_JOIN = "result"  # stands where a stage's name would, in its notices and jobs
 
 
-async def outcome_of(run: Run, results: Mapping[str, Result], *, continued: bool) -> dict[str, Any]:
+async def outcome_of(run: Run, results: Mapping[str, StageResult], *, continued: bool) -> dict[str, Any]:
     """Returns the fields of the `end` event."""
     in_order = [results[name] for name in run.pipeline.graph.nodes]
     finals = joins.furthest(run.pipeline.graph, results)
@@ -34,8 +33,8 @@ async def outcome_of(run: Run, results: Mapping[str, Result], *, continued: bool
     ):
         outcome["again"] = "up"  # `loom run` once more would pay for them again
     complete = status in (Status.SUCCEEDED, Status.PENDING)
-    sides = [result.files for result in finals]
-    parts = [files for result in in_order for files in result.finished_parts]
+    sides = [result.snapshot for result in finals]
+    parts = [snapshot for result in in_order for snapshot in result.finished_parts]
     merged = await _final_join(run, [*sides, *parts], complete=complete)
     if "result" not in merged and parts and not complete:
         run.journal.notice(f"the result leaves out the items that succeeded: {merged['error']}")
@@ -45,33 +44,33 @@ async def outcome_of(run: Run, results: Mapping[str, Result], *, continued: bool
     return outcome | merged
 
 
-async def _final_join(run: Run, sides: Sequence[Files], *, complete: bool) -> dict[str, Any]:
+async def _final_join(run: Run, sides: Sequence[Snapshot], *, complete: bool) -> dict[str, Any]:
     """For a run that is not complete nothing is paid or run, so the merge may stay unchecked."""
     node = replace(next(iter(run.pipeline.graph.nodes.values())), name=FINAL_JOIN, path=FINAL_JOIN, kind="group")
-    visit = Visit(run, run.top, node, run.top.inputs)
+    visit = StageRun(run, run.top, node, run.top.inputs)
     visit.mode = Mode.NORMAL if complete else Mode.PASSIVE
     try:
         merged = await joins.merge(visit, sides, run.base)
         try:
-            files = await joins.checked(visit, merged)
-        except Unsettled:
-            return {"result": merged.files, "unchecked": True, **_for_apply(run, merged.files)}
+            snapshot = await joins.checked(visit, merged)
+        except Deferred:
+            return {"result": merged.snapshot, "unchecked": True, **_for_apply(run, merged.snapshot)}
     except StageError as error:
         return {"reason": error.reason, "error": error.message, "hint": error.hint}
-    except Unsettled:
+    except Deferred:
         return {"error": "the changes so far conflict"}
-    return {"result": files, **_for_apply(run, files)}
+    return {"result": snapshot, **_for_apply(run, snapshot)}
 
 
-def _for_apply(run: Run, result: Files) -> dict[str, Any]:
+def _for_apply(run: Run, result: Snapshot) -> dict[str, Any]:
     """The replies in the result, the files that `writes` names, and the stages that left their history."""
     if run.in_place or run.dry:
         return {}
     replies, named, strayed = list[str](), set[str](), dict[str, Sequence[str]]()
     for writer in run.lineage.all_writers(result):
         change = writer.result.change
-        if reply := run.store.works.get(writer.result.reply or ""):
-            replies += [work.id for work in run.store.conversation(reply)]
+        if reply := run.store.jobs.get(writer.result.reply or ""):
+            replies += [job.id for job in run.store.conversation(reply)]
         if writer.writes:
             named.update(_named_by_writes(run, writer))
         if run.workspace.repo.leaves_history(change.before.head, change.after.head):

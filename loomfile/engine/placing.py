@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 
 from loomfile.engine.run import Run
+from loomfile.executors.base import OWN_CLUSTER, Executor
 from loomfile.model.errors import LoomError, StageError
 from loomfile.model.status import Reason
-from loomfile.sites.base import OWN_CLUSTER, Site
 from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import Settings
 
@@ -41,9 +41,9 @@ def _travelling(run: Run) -> Mapping[str, str]:
     return {**run.env_files, **{name: run.env[name] for name in run.secret_names if name in run.env}}
 
 
-def variables(run: Run, site: Site, own: Mapping[str, str]) -> Mapping[str, str]:
+def variables(run: Run, executor: Executor, own: Mapping[str, str]) -> Mapping[str, str]:
     """What a process gets on top of its machine's environment."""
-    return {**_travelling(run), **own} if site.where else own
+    return {**_travelling(run), **own} if executor.where else own
 
 
 def less_those_left_behind(run: Run, whose: str, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -3,34 +3,35 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loomfile.engine import checks
-from loomfile.engine.run import Forecast
-from loomfile.engine.seat import Seat
-from loomfile.engine.turns import Clock
-from loomfile.engine.visit import Visit
+from loomfile.cache.scripts import words_in
+from loomfile.engine.lease import Lease
+from loomfile.engine.limits import TimeBudget
+from loomfile.engine.run import PlanEntry
+from loomfile.engine.stage_run import StageRun
+from loomfile.engine.stages import checks
 from loomfile.model.digest import digest
-from loomfile.model.files import Files, some_of
-from loomfile.reuse.scripts import words_in
-from loomfile.reuse.selection import Mode
-from loomfile.spec.shell import Script
+from loomfile.model.snapshot import Snapshot, some_of
+from loomfile.model.status import Mode
+from loomfile.templates.shell import Script
 
 OF_ONE_STAGE = frozenset({"LOOM_STAGE", "LOOM_INPUTS"})
 
 
-class Recheck(Visit):
+class Recheck(StageRun):
     """The `verify` of stages that run it alike, with their environment, as a job of the stage that joins them."""
 
-    def __init__(self, joining: Visit, stages: Sequence[Visit], files: Files, *, miss_stands: bool) -> None:
+    def __init__(self, joining: StageRun, stages: Sequence[StageRun], snapshot: Snapshot, *, miss_stands: bool) -> None:
         first, run = stages[0], joining.run
-        inputs = first.inputs._replace(files=files, borrowed=joining.inputs.borrowed)
+        inputs = first.inputs._replace(snapshot=snapshot, cached_approvals=joining.inputs.cached_approvals)
         super().__init__(run, first.scope._replace(clocks=joining.scope.clocks), first.node, inputs)
         self.name = joining.name
-        self.slot = f"merge-{digest([joining.slot if joining.is_resolver else '', *sorted(s.slot for s in stages)])}"
+        owner = joining.instance_id if joining.is_resolver else ""
+        self.instance_id = f"merge-{digest([owner, *sorted(stage.instance_id for stage in stages)])}"
         self.settings = replace(first.settings, verify=distinct_scripts(stages))
         self.mode = Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL
         self.flow = first.flow._replace(always=joining.always)
-        self.seat = Seat(run, first.name)
-        self.clock = Clock(sum(stage.settings.timeout or 0 for stage in stages))
+        self.lease = Lease(run, first.name)
+        self.clock = TimeBudget(sum(stage.settings.timeout or 0 for stage in stages))
         self._stages = stages
         self._miss_stands = miss_stands
 
@@ -40,44 +41,49 @@ class Recheck(Visit):
 
     def start(self, why: str) -> None:
         """The joining stage has not started yet, so this is only a notice."""
-        self.forecast = Forecast("run", why)
+        self.forecast = PlanEntry("run", why)
         self.say(f"running the `verify` of {listed(self._stages)} on the merged files")
 
 
-def listed(stages: Sequence[Visit]) -> str:
+def listed(stages: Sequence[StageRun]) -> str:
     return some_of(list(dict.fromkeys(stage.name for stage in stages)), 5)
 
 
-def distinct_scripts(stages: Sequence[Visit]) -> tuple[Script, ...]:
+def distinct_scripts(stages: Sequence[StageRun]) -> tuple[Script, ...]:
     return tuple({script.identity: script for stage in stages for script in stage.settings.verify}.values())
 
 
-def beyond(stages: Sequence[Visit], passed: Sequence[Visit]) -> list[Visit]:
+def beyond(stages: Sequence[StageRun], passed: Sequence[StageRun]) -> list[StageRun]:
     """Returns those stages that have a command which is not among those that have passed."""
     done = {command for stage in passed for command in _commands(stage)}
     return [stage for stage in stages if not done.issuperset(_commands(stage))]
 
 
 async def recheck(
-    joining: Visit, stages: Sequence[Visit], files: Files, reply: str | None = None, *, miss_stands: bool = False
+    joining: StageRun,
+    stages: Sequence[StageRun],
+    snapshot: Snapshot,
+    reply: str | None = None,
+    *,
+    miss_stands: bool = False,
 ) -> None:
     """Runs each distinct command once, and raises the first miss. `miss_stands` reuses a recorded miss."""
     for group in _sharing_commands(stages):
-        check = Recheck(joining, group, files, miss_stands=miss_stands)
+        check = Recheck(joining, group, snapshot, miss_stands=miss_stands)
         # Several stages may join the same branches; the first checks, and the others reuse.
-        async with joining.run.locks[check.slot]:
+        async with joining.run.locks[check.instance_id]:
             try:
-                await checks.verify_files(check, files, "the merged files have to be checked", reply)
+                await checks.verify_files(check, snapshot, "the merged files have to be checked", reply)
             finally:
-                check.seat.leave()
+                check.lease.leave()
                 if joining.run.dry and check.forecast:
                     joining.forecast = joining.forecast or check.forecast
 
 
-def _sharing_commands(stages: Sequence[Visit]) -> list[list[Visit]]:
+def _sharing_commands(stages: Sequence[StageRun]) -> list[list[StageRun]]:
     """Groups the stages that have a command in common. Each group starts from clean files."""
     groups = {stage: [stage] for stage in stages}
-    first_with: dict[object, Visit] = {}
+    first_with: dict[object, StageRun] = {}
     for stage in stages:
         for command in _commands(stage):
             ours, theirs = groups[stage], groups[first_with.setdefault(command, stage)]
@@ -87,14 +93,14 @@ def _sharing_commands(stages: Sequence[Visit]) -> list[list[Visit]]:
     return list({id(group): group for group in groups.values()}.values())
 
 
-def _commands(stage: Visit) -> list[object]:
+def _commands(stage: StageRun) -> list[object]:
     surroundings = _surroundings(stage)
     return [(surroundings, script.identity) for script in stage.settings.verify]
 
 
-def _surroundings(stage: Visit) -> str:
+def _surroundings(stage: StageRun) -> str:
     """A digest of all that makes the same command another."""
     own = stage.settings
     services = {name: [script and script.identity for script in both] for name, both in own.services.items()}
     is_its_own = not OF_ONE_STAGE.isdisjoint(words_in(script.code for script in own.verify))
-    return digest(stage.cwd, stage.env, services, repr(stage.runs_on), is_its_own and stage.slot)
+    return digest(stage.cwd, stage.env, services, repr(stage.runs_on), is_its_own and stage.instance_id)

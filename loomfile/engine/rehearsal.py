@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from loomfile.engine.visit import Visit
-from loomfile.engine.works import Spot
+from loomfile.engine.stage_run import StageRun
+from loomfile.engine.works import JobPaths
+from loomfile.executors.base import Command, bash
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
+from loomfile.model.names import path_of
 from loomfile.model.status import Reason
-from loomfile.reuse.selection import path_of
-from loomfile.sites.base import Command, bash
 from loomfile.spec.rehearsal import RESOLVER, Scripted
 from loomfile.state.answers import Answer
 from loomfile.state.journal import RunState
@@ -74,26 +74,26 @@ class Rehearsal:
             raise StageError(Reason.MISSING, "the rehearsal never approves", "List a rejection, then an approval.")
         return Answer(bool(reply.approve), reply.text, choice, "rehearsal")
 
-    def command(self, visit: Visit, spot: Spot) -> Command:
+    def command(self, visit: StageRun, paths: JobPaths) -> Command:
         reply = self._next(visit.name)
         text = reply.text
         if reply.outputs is not None:
             text = f"{text}\n{json.dumps(reply.outputs, ensure_ascii=False)}".lstrip("\n")
         files, lines = {"reply": encode(text)}, []
         for number, (name, content) in enumerate(reply.files.items()):
-            path = spot.site.root / visit.run.workspace.repo.prefix / name
+            path = paths.executor.root / visit.run.workspace.repo.prefix / name
             if content is None:
                 lines.append(shlex.join(("rm", "-rf", str(path))))
                 continue
             files[f"file-{number}"] = encode(content)
-            source = shlex.quote(str(spot.folder / f"file-{number}"))
+            source = shlex.quote(str(paths.folder / f"file-{number}"))
             lines += [
                 shlex.join(("mkdir", "-p", str(path.parent))),
                 f"cat {source} >{shlex.quote(str(path))}",
             ]
-        lines.append(shlex.join(("cat", str(spot.folder / "reply"))))
+        lines.append(shlex.join(("cat", str(paths.folder / "reply"))))
         if reply.fail:
             said = reply.fail if isinstance(reply.fail, str) else "it fails in this rehearsal"
             lines.append(f"printf '%s\\n' {shlex.quote(said)} >&2; exit 1")
         files["script.sh"] = encode("\n".join(lines))
-        return Command(bash(spot.folder / "script.sh"), files, real=False)
+        return Command(bash(paths.folder / "script.sh"), files, real=False)

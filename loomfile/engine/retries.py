@@ -2,24 +2,24 @@
 
 import trio
 
-from loomfile.engine.turns import Clock
-from loomfile.engine.visit import Visit
+from loomfile.engine.limits import TimeBudget
+from loomfile.engine.stage_run import StageRun
 from loomfile.model.errors import StageError
+from loomfile.model.job import JobRecord
 from loomfile.model.status import Reason
-from loomfile.model.work import Work
 
 PASSING_OUTAGES = (Reason.QUOTA, Reason.SERVER)
 NEVER_RETRIED = (Reason.AUTH, Reason.MISSING, Reason.TEMPLATE, Reason.CANCELLED)
 FIRST_BACKOFF_SECONDS = 15
 
 
-def error_of(work: Work) -> StageError:
-    assert work.reason
-    hint = "Give it longer with `timeout`." if work.reason is Reason.TIMEOUT else work.hint
-    return StageError(work.reason, work.error, hint)
+def error_of(job: JobRecord) -> StageError:
+    assert job.outcome.reason
+    hint = "Give it longer with `timeout`." if job.outcome.reason is Reason.TIMEOUT else job.outcome.hint
+    return StageError(job.outcome.reason, job.outcome.error, hint)
 
 
-async def retry(visit: Visit, error: StageError, attempt: int) -> bool:
+async def retry(visit: StageRun, error: StageError, attempt: int) -> bool:
     """Says so and waits out the delay, if the stage has another try."""
     times, delay, any_failure = visit.settings.retry
     worth_it = error.reason in PASSING_OUTAGES or (any_failure and error.reason not in NEVER_RETRIED)
@@ -31,7 +31,7 @@ async def retry(visit: Visit, error: StageError, attempt: int) -> bool:
     if not visit.run.dry:
         when = f" in {delay:g} s" if delay else ""
         visit.say(f"{error.headline}; trying again{when} (retry {attempt + 1} of {times})")
-        with visit.run.jobs.turns.busy():
+        with visit.run.jobs.limiter.busy():
             await trio.sleep(delay)
-    visit.clock = Clock(visit.settings.timeout)
+    visit.clock = TimeBudget(visit.settings.timeout)
     return True

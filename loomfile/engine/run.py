@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import trio
 
+from loomfile.cache.job_cache import JobCache
 from loomfile.engine.jobs import Jobs
+from loomfile.engine.limits import TimeBudget
 from loomfile.engine.lineage import Lineage, Writer
+from loomfile.engine.selection import Selection
 from loomfile.engine.trial import Trial
-from loomfile.engine.turns import Clock
-from loomfile.model.files import Files
-from loomfile.model.result import Result
+from loomfile.model.job import JobRecord
+from loomfile.model.result import StageResult
 from loomfile.model.secrets import SECRET_LENGTH, secrets_in
+from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Status
-from loomfile.model.work import Work
-from loomfile.reuse.recall import Memory
-from loomfile.reuse.selection import Selection
 from loomfile.spec.pipeline import Graph, Pipeline
 from loomfile.spec.runs_on import RunsOn
 from loomfile.spec.settings import Limits, WorkspaceSettings
@@ -38,13 +38,13 @@ Action = Literal["reuse", "maybe", "run"]
 Asker = Callable[[Record], Awaitable[Answer | None]]
 
 
-class Forecast(NamedTuple):
+class PlanEntry(NamedTuple):
     action: Action
     why: str
 
 
 @dataclass
-class People:
+class Approvals:
     """How gates and stages get their answers."""
 
     asker: Asker | None = None  # at a terminal
@@ -52,7 +52,7 @@ class People:
     in_advance: list[tuple[str, str | None]] = field(default_factory=list)  # (stage, choice)
     channels: Sequence[str] = ()  # those that can take an answer
     carried: Mapping[str, Record] = field(default_factory=dict)  # asks that were open when this engine began
-    must_ask: dict[str, Forecast] = field(default_factory=dict)  # gates whose earlier yes will not do, by slot
+    must_ask: dict[str, PlanEntry] = field(default_factory=dict)  # gates whose earlier yes will not do, by slot
     would_ask: bool = False  # in a plan: a gate has no answer
     rung: trio.Event = field(default_factory=trio.Event)
     listening: dict[Path, tuple[str, str, trio.CancelScope]] = field(default_factory=dict)
@@ -64,9 +64,9 @@ class People:
         self.rung = trio.Event()
 
     @contextmanager
-    def heard_from(self, job: Path, stage: str, slot: str) -> Iterator[None]:
+    def heard_from(self, job: Path, stage: str, instance_id: str) -> Iterator[None]:
         """While it runs, this job may ask questions."""
-        self.listening[job] = (stage, slot, scope := trio.CancelScope())
+        self.listening[job] = (stage, instance_id, scope := trio.CancelScope())
         self.someone_runs.set()
         try:
             yield
@@ -80,10 +80,10 @@ class Run:
         self,
         pipeline: Pipeline,
         jobs: Jobs,
-        memory: Memory,
+        cache: JobCache,
         *,
-        base: Files,
-        origin: Files,
+        base: Snapshot,
+        origin: Snapshot,
         expected: Sequence[Step],
         variables: Mapping[str, Any],
         env: Mapping[str, str],
@@ -92,14 +92,14 @@ class Run:
         provisions: WorkspaceSettings,
         limits: Limits,
         selection: Selection,
-        people: People,
+        approvals: Approvals,
         rehearsal: Rehearsal | None = None,
         fail_fast: bool = False,
         dry: bool = False,
     ) -> None:
         self.pipeline = pipeline
         self.jobs = jobs
-        self.memory = memory
+        self.cache = cache
         self.base = base
         self.origin = origin  # the checkout
         self.trial = Trial(selection, expected)
@@ -110,12 +110,12 @@ class Run:
         self.provisions = provisions
         self.limits = limits
         self.selection = selection
-        self.people = people
+        self.approvals = approvals
         self.rehearsal = rehearsal
         self.fail_fast = fail_fast
         self.dry = dry  # a plan: nothing runs and nothing is recorded
-        self.line, self.journal, self.store, self.workspace = (
-            jobs.line,
+        self.project, self.journal, self.store, self.workspace = (
+            jobs.project,
             jobs.journal,
             jobs.store,
             jobs.workspace,
@@ -128,15 +128,17 @@ class Run:
         self.mask_secrets({**env, **file_env})
         # Text that is no part of any key. Not a short secret, such as a PIN, which also turns up by chance.
         secrets = secrets_in(dict(sorted(env.items())), self.secret_names).items()
-        self.stand_ins = {str(self.line.folder): "LOOM_STATE"} | {v: n for v, n in secrets if len(v) >= SECRET_LENGTH}
-        self.environment = memory.environment
+        self.stand_ins = {str(self.project.folder): "LOOM_STATE"} | {
+            v: n for v, n in secrets if len(v) >= SECRET_LENGTH
+        }
+        self.environment = cache.environment
         self.private_parts: dict[str, set[str]] = defaultdict(set)  # of each stage's key: those that hold a secret
         self.untimed_ids: dict[str, str] = {}  # by envelope id
-        self.open_slots = {self.journal.state.jobs[work]["slot"] for work in self.journal.state.open_jobs}
+        self.open_instances = {self.journal.state.jobs[job_id]["slot"] for job_id in self.journal.state.open_jobs}
 
-        self.forecasts: dict[str, Forecast] = {}
-        self.used: dict[str, Work] = {}  # everything that this engine's results rest on
-        self.snapshots: list[Files] = []
+        self.forecasts: dict[str, PlanEntry] = {}
+        self.used: dict[str, JobRecord] = {}  # everything that this engine's results rest on
+        self.snapshots: list[Snapshot] = []
         self.stale = False  # some result was taken although it is not current
         self.first_failure = ""  # under --fail-fast
         self.stoppable: set[trio.CancelScope] = set()
@@ -164,14 +166,14 @@ class Run:
             if self.dry:
                 hide_secrets(new)
             else:
-                learn_secrets(self.line, new)
+                learn_secrets(self.project, new)
 
     def say_once(self, message: str, stage: str | None = None) -> None:
         if (message, stage) not in self._said:
             self._said.add((message, stage))
             self.journal.notice(message, stage)
 
-    def report(self, result: Result) -> None:
+    def report(self, result: StageResult) -> None:
         if result.status is Status.WAITING and result.stage in self.journal.state.open_asks:
             return  # its `ask` event says more
         self.journal.record("result", **result.to_json())
@@ -180,7 +182,7 @@ class Run:
 
     def add_writer(self, writer: Writer) -> None:
         result = writer.result
-        self.lineage.set(result.files, [writer])
+        self.lineage.set(result.snapshot, [writer])
         if self.trial.is_open:
             differences = self.workspace.repo.differences(result.change.before.tree, result.change.after.tree)
             self.trial.confirm(Step.of(result.stage, differences))
@@ -193,12 +195,12 @@ class Run:
         self.stale, self.first_failure = False, ""
         self.used.clear()
         self.forecasts.clear()
-        self.people.must_ask.clear()
+        self.approvals.must_ask.clear()
         self.workspace.start_from(base)
         self.journal.notice(why)
         self.journal.record("base", base=base.to_json(), base_digest=self.workspace.content_digest(base.tree), why=why)
 
-    def forecast(self, stage: str, forecast: Forecast) -> None:
+    def forecast(self, stage: str, forecast: PlanEntry) -> None:
         """A stage is met once in each round; the costliest meeting counts."""
         order = ("reuse", "maybe", "run")
         known = self.forecasts.get(stage)
@@ -213,16 +215,18 @@ class Run:
 
 
 class Inputs(NamedTuple):
-    files: Files
-    needs: tuple[Result, ...] = ()  # whose handoffs it is given: its groups' needs, then its own
-    waited: tuple[Result, ...] = ()  # those, and the stages that its templates name
-    borrowed: frozenset[str] = frozenset()
-    unsure: frozenset[str] = frozenset()
+    snapshot: Snapshot
+    needs: tuple[StageResult, ...] = ()  # whose handoffs it is given: its groups' needs, then its own
+    waited: tuple[StageResult, ...] = ()  # those, and the stages that its templates name
+    cached_approvals: frozenset[str] = frozenset()
+    assumed: frozenset[str] = frozenset()
 
-    def following(self, result: Result) -> Inputs:
+    def following(self, result: StageResult) -> Inputs:
         """For the next round, item or revision."""
         return self._replace(
-            files=result.files, borrowed=self.borrowed | result.borrowed, unsure=self.unsure | result.unsure
+            snapshot=result.snapshot,
+            cached_approvals=self.cached_approvals | result.cached_approvals,
+            assumed=self.assumed | result.assumed,
         )
 
 
@@ -233,9 +237,9 @@ class Scope(NamedTuple):
     inputs: Inputs
     names: Mapping[str, Any]  # for templates: vars, and perhaps item, round and previous
     env: Mapping[str, str]
-    results: Mapping[str, Result] = {}
+    results: Mapping[str, StageResult] = {}
     group: str = ""  # the instance that this is the inside of
-    slot: str = ""
+    instance_id: str = ""
     outer: tuple[Scope, str] | None = None  # the graph around it, and the group's name there
     cwd: str | None = None
     cache: bool | None = None
@@ -243,13 +247,13 @@ class Scope(NamedTuple):
     runs_on: RunsOn = "local"
     tolerated: bool = False
     always: bool = False
-    clocks: tuple[Clock, ...] = ()
+    clocks: tuple[TimeBudget, ...] = ()
     feedback: tuple[str, ...] = ()  # what people said in sending the group back
 
     def instance(self, name: str) -> str:
         return f"{self.group}.{name}" if self.group else name
 
-    def find(self, name: str) -> Result:
+    def find(self, name: str) -> StageResult:
         if name in self.graph.nodes or self.outer is None:
             return self.results[name]
         return self.outer[0].find(name)

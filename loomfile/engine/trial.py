@@ -6,7 +6,9 @@ and only the scripts that lead to those changes run.
 
 from collections.abc import Iterable
 
-from loomfile.reuse.selection import Mode, Selection, path_of
+from loomfile.engine.selection import Selection
+from loomfile.model.names import path_of
+from loomfile.model.status import Mode
 from loomfile.workspace.steps import Step
 
 

@@ -9,168 +9,169 @@ from typing import Any, NamedTuple
 
 import trio
 
+from loomfile.cache import keys, version_1
+from loomfile.cache.job_cache import JobSpec
+from loomfile.cache.scripts import words_in
 from loomfile.engine import handoffs, placing
-from loomfile.engine.run import Forecast, Run
-from loomfile.engine.visit import Unsettled, Visit
+from loomfile.engine.run import PlanEntry, Run
+from loomfile.engine.stage_run import Deferred, StageRun
+from loomfile.executors.base import Command, ExecRequest, Executor, ExecutorLost, Setup
 from loomfile.model.errors import StageError
-from loomfile.model.files import Change, Files
-from loomfile.model.status import Reason
-from loomfile.model.work import Work
-from loomfile.reuse import keys, version_1
-from loomfile.reuse.recall import Wanted
-from loomfile.reuse.scripts import words_in
-from loomfile.reuse.selection import Mode
-from loomfile.sites.base import Command, Order, Setup, Site, SiteLost
+from loomfile.model.job import AgentCall, JobRecord, Placement
+from loomfile.model.snapshot import Change, Snapshot
+from loomfile.model.status import Mode, Reason
 from loomfile.state.mailbox import Mailbox
 
 
-class Spot(NamedTuple):
+class JobPaths(NamedTuple):
     """Where a command is about to run."""
 
-    site: Site
+    executor: Executor
     cwd: Path
     folder: Path
 
 
-async def recall(visit: Visit, wanted: Wanted) -> tuple[Work | None, str]:
+async def recall(visit: StageRun, spec: JobSpec) -> tuple[JobRecord | None, str]:
     """A work, with the reason if it is stale; or the reason that there is none."""
     run = visit.run
-    _convert_old_keys(visit, wanted)
-    if wanted.slot in run.jobs.adopted:
-        await _take_over(visit, wanted)
-    elif run.dry and wanted.slot in run.open_slots:
+    _convert_old_keys(visit, spec)
+    if spec.instance_id in run.jobs.adopted:
+        await _take_over(visit, spec)
+    elif run.dry and spec.instance_id in run.open_instances:
         return None, "the process that an earlier `loom up` left is taken over"
-    work, why, kept = run.memory.recall(wanted)
-    if work is None:
+    job, why, kept = run.cache.lookup(spec)
+    if job is None:
         return None, why
     if kept:
-        work = _keep(visit, work, wanted)
+        job = _keep(visit, job, spec)
     if why:
         run.stale = True
-        if run.memory.files_objection(run.store.works[work.id], wanted):
-            run.memory.unsettled.add(work.id)
+        if run.cache.files_objection(run.store.jobs[job.id], spec):
+            run.cache.unsettled.add(job.id)
         run.say_once(f"its recorded result is used, though it is stale: {why}", visit.name)
-    elif work.kind == "shell" and (changed := _changed_within_run(run, work, wanted)):
+    elif job.kind == "shell" and (changed := _changed_within_run(run, job, spec)):
         run.say_once(f"{changed}; this run's finished scripts stand (--restart runs them again)")
-    for notice in work.notices:
+    for notice in job.outcome.notices:
         run.say_once(notice, visit.name)
-    for earlier in (*run.store.conversation(work)[:-1], work):
+    for earlier in (*run.store.conversation(job)[:-1], job):
         visit.use(earlier)
-    return work, why
+    return job, why
 
 
-def _changed_within_run(run: Run, work: Work, wanted: Wanted) -> str:
-    if names := run.environment.changed_since(work.key.get("environment")):
+def _changed_within_run(run: Run, job: JobRecord, spec: JobSpec) -> str:
+    if names := run.environment.changed_since(job.key.get("environment")):
         return f"{keys.files_changed(names)} in the environment"
-    same_variables = work.key.get("environment") == wanted.key.get("environment")
-    return "a secret changed" if same_variables and work.key.get("secrets") != wanted.key.get("secrets") else ""
+    same_variables = job.key.get("environment") == spec.key.get("environment")
+    return "a secret changed" if same_variables and job.key.get("secrets") != spec.key.get("secrets") else ""
 
 
-def _convert_old_keys(visit: Visit, wanted: Wanted) -> None:
+def _convert_old_keys(visit: StageRun, spec: JobSpec) -> None:
     """Gives today's key to the slot's works that are current by version 1's rules."""
     run = visit.run
-    open_job = [run.jobs.adopted[wanted.slot].intent] if wanted.slot in run.jobs.adopted else []
-    if not (old := version_1.unconverted(run.store, [*run.store.in_slot(wanted.slot), *open_job])):
+    open_job = [run.jobs.adopted[spec.instance_id].intent] if spec.instance_id in run.jobs.adopted else []
+    if not (old := version_1.unconverted(run.store, [*run.store.of_instance(spec.instance_id), *open_job])):
         return
-    if wanted.kind != "agent":
+    if spec.kind != "agent":
         # A script's environment was not recorded, so it runs again, unless that could cost a call or an approval.
-        is_costly = visit.inputs.borrowed or (wanted.kind == "shell" and visit.node.path in run.before_agents)
-        old = [work for work in old if is_costly or work.id in run.memory.of_this_run]
-    converted = version_1.convert(run.store, old, wanted.version_1_key(), wanted.key)
-    if wanted.kind == "agent" and wanted.files.head and converted and wanted.minds_head():
-        run.store.mark("head", converted, wanted.files.head)  # it did not count then
-    if wanted.kind == "shell" and not wanted.uncached and any(w.id not in run.memory.of_this_run for w in converted):
-        again = run.line.command(f"run --stage {shlex.quote(visit.name)}")
+        is_costly = visit.inputs.cached_approvals or (spec.kind == "shell" and visit.node.path in run.before_agents)
+        old = [job for job in old if is_costly or job.id in run.cache.of_this_run]
+    converted = version_1.convert(run.store, old, spec.version_1_key(), spec.key)
+    if spec.kind == "agent" and spec.snapshot.head and converted and spec.minds_head():
+        run.store.mark("head", converted, spec.snapshot.head)  # it did not count then
+    if spec.kind == "shell" and not spec.uncached and any(w.id not in run.cache.of_this_run for w in converted):
+        again = run.project.command(f"run --stage {shlex.quote(visit.name)}")
         visit.say(f"an earlier loom did not record its environment, so it is taken to be today's; if not: {again}")
 
 
-async def _take_over(visit: Visit, wanted: Wanted) -> None:
+async def _take_over(visit: StageRun, spec: JobSpec) -> None:
     run = visit.run
-    intent = run.jobs.adopted[wanted.slot].intent
-    why = "" if wanted.mode is Mode.PASSIVE else run.memory.objection(intent, wanted, lenient=run.memory.keep)
+    intent = run.jobs.adopted[spec.instance_id].intent
+    why = "" if spec.mode is Mode.PASSIVE else run.cache.stale_reason(intent, spec, lenient=run.cache.keep)
     if why:
         visit.say(f"stopping the process that an earlier `loom up` left: {why}")
     else:
         visit.start("taken over from an earlier `loom up`")
-    with run.people.heard_from(run.line.job(intent.id), visit.name, visit.slot):
-        await run.jobs.settle(wanted.slot, stop=bool(why))
+    with run.approvals.heard_from(run.project.job(intent.id), visit.name, visit.instance_id):
+        await run.jobs.settle(spec.instance_id, stop=bool(why))
 
 
-def _keep(visit: Visit, work: Work, wanted: Wanted) -> Work:
+def _keep(visit: StageRun, job: JobRecord, spec: JobSpec) -> JobRecord:
     """Record it again on today's files, so that it stays current without `--keep`."""
     run = visit.run
     run.say_once("its reply is kept although files that it reads changed (--keep)", visit.name)
     if run.dry or run.in_place:
-        return work
-    key = run.memory.whole_key(wanted)
-    kept = work._replace(id=run.jobs.new_id(), key=key, key_version=keys.VERSION, logs=work.logs or work.id)
+        return job
+    key = run.cache.whole_key(spec)
+    kept = job._replace(id=run.jobs.new_id(), key=key, key_version=keys.VERSION, logs=job.logs or job.id)
     run.workspace.pins.add([kept.change.before, kept.change.after])
     run.store.add(kept)
-    if closed := run.store.marked("closed", work):
+    if closed := run.store.marked("closed", job):
         run.store.mark("closed", [kept], closed)
     return kept
 
 
 async def perform(
-    visit: Visit,
-    wanted: Wanted,
+    visit: StageRun,
+    spec: JobSpec,
     why: str,
-    command: Callable[[Spot], Command],
+    command: Callable[[JobPaths], Command],
     so_far: Change | None = None,
     **facts: Any,
-) -> Work:
+) -> JobRecord:
     """Run a process on the stage's files, or on `so_far`'s result. `facts` are fields of the work."""
     run = visit.run
     visit.require_go_ahead(why)
     if run.dry:
-        return _assume(visit, wanted, why)
-    site = await visit.site()
-    visit.start(f"{why}; on {site.host}" if site.host else why)
+        return _assume(visit, spec, why)
+    executor = await visit.executor()
+    visit.start(f"{why}; on {executor.host}" if executor.host else why)
     with _hinting(visit, Reason.SETUP):
-        before = await arrange(run, site, so_far.after if so_far else wanted.files)
+        before = await materialize(run, executor, so_far.after if so_far else spec.snapshot)
     with _hinting(visit, Reason.WORKSPACE):
-        cwd = await site.working_folder(visit.cwd)
-    if wanted.reads and run.workspace.reads_nothing(before, wanted.reads):
+        cwd = await executor.working_folder(visit.cwd)
+    if spec.reads and run.workspace.reads_nothing(before, spec.reads):
         run.say_once("`reads` matches no file, so no change to a file makes it run again", visit.node.path)
-    intent = Work(
+    intent = JobRecord(
         run.jobs.new_id(),
-        wanted.kind,
+        spec.kind,
         visit.name,
         visit.node.path,
-        wanted.slot,
-        run.memory.whole_key(wanted),
+        spec.instance_id,
+        run.cache.whole_key(spec),
         so_far._replace(after=before) if so_far else Change.none(before),
         key_version=keys.VERSION,
-        place=str(site.root),
-        site=site.where,
-        artifacts=visit.settings.artifacts,
-        may_edit=visit.may_write,
-        **facts,
+        attempt=facts.pop("attempt", 0),
+        placement=Placement(str(executor.root), executor.where, visit.settings.artifacts, visit.may_write),
+        call=AgentCall(**facts),
     )
-    work = await _execute(visit, intent, command(Spot(site, cwd, site.here(run.line.job(intent.id)))), site, cwd)
-    if work.site and work.id not in run.store.works:
-        raise SiteLost(f"its process on {site.host} never started")
-    run.memory.made.add(work.id)
-    visit.use(work)
-    if "refs" in work.key and (refs := run.workspace.repo.refs_digest()) != work.key["refs"]:
-        run.store.mark("refs", [work], refs)  # a tag that it made does not outdate it
-    if work.site and work.reason is Reason.LOST and work.kind != "shell":
-        raise SiteLost(f"its process on {site.host} was lost")
-    return work
+    job = await _execute(
+        visit, intent, command(JobPaths(executor, cwd, executor.here(run.project.job(intent.id)))), executor, cwd
+    )
+    if job.placement.remote and job.id not in run.store.jobs:
+        raise ExecutorLost(f"its process on {executor.host} never started")
+    run.cache.made.add(job.id)
+    visit.use(job)
+    if "refs" in job.key and (refs := run.workspace.repo.refs_digest()) != job.key["refs"]:
+        run.store.mark("refs", [job], refs)  # a tag that it made does not outdate it
+    if job.placement.remote and job.outcome.reason is Reason.LOST and job.kind != "shell":
+        raise ExecutorLost(f"its process on {executor.host} was lost")
+    return job
 
 
-async def arrange(run: Run, site: Site, files: Files) -> Files:
+async def materialize(run: Run, executor: Executor, snapshot: Snapshot) -> Snapshot:
     """Returns what a stage will find there."""
     if not run.provisions.setup:
-        return await site.arrange(files, None)
-    if site.where:
+        return await executor.materialize(snapshot, None)
+    if executor.where:
         named = words_in(script.code for script in run.provisions.setup) - run.file_env.keys()
         placing.less_those_left_behind(run, "workspace.setup", keys.named_variables(named, run.env))
-    setup = Setup(run.provisions.setup, run.provisions.setup_digest, placing.variables(run, site, run.file_env), run.id)
-    return await site.arrange(files, site.here(setup))
+    setup = Setup(
+        run.provisions.setup, run.provisions.setup_digest, placing.variables(run, executor, run.file_env), run.id
+    )
+    return await executor.materialize(snapshot, executor.here(setup))
 
 
-def lacking(visit: Visit) -> str:
+def lacking(visit: StageRun) -> str:
     """What `setup` has made on a node is not known here."""
     run = visit.run
     if (visit.demands and run.provisions.setup) or not (folders := run.workspace.lacking()):
@@ -182,7 +183,7 @@ def lacking(visit: Visit) -> str:
 
 
 @contextmanager
-def _hinting(visit: Visit, reason: Reason) -> Iterator[None]:
+def _hinting(visit: StageRun, reason: Reason) -> Iterator[None]:
     try:
         yield
     except StageError as error:
@@ -191,37 +192,39 @@ def _hinting(visit: Visit, reason: Reason) -> Iterator[None]:
         raise
 
 
-async def _execute(visit: Visit, intent: Work, command: Command, site: Site, cwd: Path) -> Work:
-    run, folder = visit.run, visit.run.line.job(intent.id)
+async def _execute(visit: StageRun, intent: JobRecord, command: Command, executor: Executor, cwd: Path) -> JobRecord:
+    run, folder = visit.run, visit.run.project.job(intent.id)
     inputs = str(handoffs.inputs_folder(run, visit.inputs.needs))
-    env = site.here({**placing.variables(run, site, visit.env), "LOOM_RUN": run.id, "LOOM_INPUTS": inputs})
-    services = site.here(visit.settings.services) if command.real else {}
-    order = Order(intent.id, command, cwd, env, services, intent.kind == "verify", intent.adapter is not None)
+    env = executor.here({**placing.variables(run, executor, visit.env), "LOOM_RUN": run.id, "LOOM_INPUTS": inputs})
+    services = executor.here(visit.settings.services) if command.real else {}
+    request = ExecRequest(
+        intent.id, command, cwd, env, services, intent.kind == "verify", intent.call.adapter is not None
+    )
     clocks = (visit.clock, *visit.scope.clocks)
     with ExitStack() as stack:
         for clock in clocks:
             stack.enter_context(clock.ticking())
         try:
             with _hinting(visit, Reason.SERVICE):
-                await site.prepare(order, min(clock.left for clock in clocks))
+                await executor.prepare(request, min(clock.left for clock in clocks))
             left, began = min(clock.left for clock in clocks), trio.current_time()
-            with run.people.heard_from(folder, visit.name, visit.slot):
-                work = await run.jobs.execute(intent, site, max(left, 0.001) if left < math.inf else None)
+            with run.approvals.heard_from(folder, visit.name, visit.instance_id):
+                job = await run.jobs.execute(intent, executor, max(left, 0.001) if left < math.inf else None)
         except BaseException:
             if not run.jobs.leaving:
-                await site.abandon()
+                await executor.abandon()
             raise
     if Mailbox.of(folder).pause_file.exists():
         for clock in clocks:
-            clock.limit += trio.current_time() - began - work.seconds  # the time spent waiting for a person
-    return work
+            clock.limit += trio.current_time() - began - job.outcome.seconds  # the time spent waiting for a person
+    return job
 
 
-def _assume(visit: Visit, wanted: Wanted, why: str) -> Work:
+def _assume(visit: StageRun, spec: JobSpec, why: str) -> JobRecord:
     """A plan goes on as if the stage gave the same result as last time."""
-    visit.forecast = visit.forecast or Forecast("run", why)
-    work = None if wanted.slot in visit.assumed else visit.run.memory.last_success(wanted)
-    if work is None:
-        raise Unsettled(why)
-    visit.assumed.add(wanted.slot)
-    return work
+    visit.forecast = visit.forecast or PlanEntry("run", why)
+    job = None if spec.instance_id in visit.assumed else visit.run.cache.last_success(spec)
+    if job is None:
+        raise Deferred(why)
+    visit.assumed.add(spec.instance_id)
+    return job

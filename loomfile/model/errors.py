@@ -37,7 +37,7 @@ class MissingExtra(UsageError):
 
 
 @dataclass(frozen=True)
-class Mistake:
+class Diagnostic:
     """One thing wrong in a file. Lines and columns count from 1."""
 
     file: str
@@ -63,9 +63,9 @@ class Mistake:
 class FileError(UsageError):
     """Every mistake found in a pipeline or rehearsal file."""
 
-    def __init__(self, mistakes: Sequence[Mistake]) -> None:
+    def __init__(self, mistakes: Sequence[Diagnostic]) -> None:
         super().__init__("\n\n".join(map(str, mistakes)))
-        self.mistakes = tuple(mistakes)
+        self.diagnostics = tuple(mistakes)
 
 
 class StageError(LoomError):

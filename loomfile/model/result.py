@@ -9,19 +9,19 @@ from functools import cached_property
 from typing import Any
 
 from loomfile.model.digest import digest_bytes
-from loomfile.model.files import Change, Files
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason, Status
 from loomfile.model.text import Text, likeness, without_places
 from loomfile.model.usage import Usage
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class StageResult:
     stage: str
     status: Status
     change: Change  # its own, whether or not that travels
-    files: Files  # what later stages get
-    slot: str = ""
+    snapshot: Snapshot  # what later stages get
+    instance_id: str = ""
     reason: Reason | None = None
     error: str = ""  # why it did not succeed
     hint: str = ""
@@ -32,11 +32,11 @@ class Result:
     stderr: Text = ""
     blocks: bool = False  # stages that need it cannot start
     at_join: bool = False  # it failed where branches meet
-    finished_parts: tuple[Files, ...] = ()  # of a fan-out or group that did not succeed: what its other parts made
+    finished_parts: tuple[Snapshot, ...] = ()  # of a fan-out or group that did not succeed: what its other parts made
 
     reused: bool = False
     key: Mapping[str, str] = field(default_factory=dict)
-    works: tuple[str, ...] = ()  # the recorded work that it rests on
+    job_ids: tuple[str, ...] = ()  # the recorded work that it rests on
     reply: str | None = None  # the one among them that a revision continues from
     parents: tuple[str, ...] = ()
     cli: str | None = None
@@ -47,13 +47,13 @@ class Result:
     seconds: float = 0.0
 
     item: Any = None
-    each: tuple[Result, ...] | None = None
-    stages: Mapping[str, Result] | None = None
-    relays: tuple[Result, ...] | None = None  # results whose handoffs stand for its own
+    each: tuple[StageResult, ...] | None = None
+    stages: Mapping[str, StageResult] | None = None
+    relays: tuple[StageResult, ...] | None = None  # results whose handoffs stand for its own
 
-    borrowed: frozenset[str] = frozenset()  # gates up to here that were passed on an earlier run's yes
-    unsure: frozenset[str] = frozenset()  # in a plan: stages up to here whose result is only assumed
-    asks_again: frozenset[str] = frozenset()  # borrowed gates that must ask before this stage can run
+    cached_approvals: frozenset[str] = frozenset()  # gates up to here that were passed on an earlier run's yes
+    assumed: frozenset[str] = frozenset()  # in a plan: stages up to here whose result is only assumed
+    reapprove: frozenset[str] = frozenset()  # borrowed gates that must ask before this stage can run
     sends_back: str | None = None  # the stage that a rejection returns to
 
     @property
@@ -78,10 +78,12 @@ class Result:
         return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))
 
     def to_json(self) -> dict[str, Any]:
-        named = ("reason", "error", "hint", "text", "outputs", "handoff", "stderr", "reused", "key", "works")
+        named = ("reason", "error", "hint", "text", "outputs", "handoff", "stderr", "reused", "key")
         facts = ("parents", "cli", "version", "model", "by", "seconds", "item", "blocks")
         data = {name: value for name in named + facts if (value := getattr(self, name))}
         data |= {"stage": self.stage, "status": self.status, "id": self.id, "change": self.change.to_json()}
+        if self.job_ids:
+            data["works"] = self.job_ids
         if self.exit_code is not None:
             data["exit_code"] = self.exit_code
         if self.usage != Usage():

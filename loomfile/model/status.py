@@ -1,6 +1,6 @@
 """How a stage or a run stands, and why."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum
 
 
 class Status(StrEnum):
@@ -13,6 +13,16 @@ class Status(StrEnum):
     SKIPPED = "skipped"
     BLOCKED = "blocked"
     CANCELLED = "cancelled"
+
+
+class Mode(Enum):
+    """How a command treats a stage."""
+
+    NORMAL = "reused if current, else run"
+    FRESH = "run whatever is recorded"
+    RECORDED = "reused even if stale; run only if it has no result"
+    PASSIVE = "reused if current, else left pending"
+    OFF = "left pending"
 
 
 class Reason(StrEnum):

@@ -9,15 +9,16 @@ from stat import S_IMODE
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.files import Files, some_of
+from loomfile.model.names import containers_of
+from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.model.status import Status
-from loomfile.ops.inspect import containers_of, relative
+from loomfile.ops.inspect import relative
 from loomfile.ops.results import result_of
 from loomfile.state.applied import Applied, add_applied, read_applied, read_applied_log, rewrite_applied
 from loomfile.state.journal import RunState, find_run
-from loomfile.state.line import Line
-from loomfile.state.store import Store
-from loomfile.workspace import landing
+from loomfile.state.project import Project
+from loomfile.state.store import JobStore
+from loomfile.workspace import checkout
 from loomfile.workspace.base import Say
 from loomfile.workspace.losses import lost_work
 from loomfile.workspace.pins import Pins
@@ -38,42 +39,46 @@ class Preview(NamedTuple):
     may_force: bool = False
 
 
-def preview(line: Line, state: RunState, repo: Repo, now: Files | None = None) -> Preview:
-    now, result = now or _checkout(line, repo), result_of(line, state)
-    on_branch = f"put the run's changes on a branch with `{_command(line, state)} --branch NAME`"
-    merge = landing.merge_into(repo, now, state.base, state.origin, result)
+def preview(project: Project, state: RunState, repo: Repo, now: Snapshot | None = None) -> Preview:
+    now, result = now or _checkout(project, repo), result_of(project, state)
+    on_branch = f"put the run's changes on a branch with `{_command(project, state)} --branch NAME`"
+    merge = checkout.merge_into(repo, now, state.base, state.origin, result)
     if not merge.clean:
         message = f"the run and your checkout both changed {', '.join(merge.conflicts)}"
         return Preview(state.base.tree, result.tree, LoomError(message, f"Undo yours and apply again, or {on_branch}."))
-    if obstacle := landing.obstacle(repo, now.tree, merge.tree):
+    if obstacle := checkout.obstacle(repo, now.tree, merge.tree):
         return Preview(now.tree, merge.tree, LoomError(obstacle, f"Clear that and apply again, or {on_branch}."))
     paths = list(repo.differences(now.tree, merge.tree))
     checks = (_takes_back_applied, _leaves_history, _loses_work) if paths else ()
-    if refusals := [refusal for check in checks if (refusal := check(line, state, repo, paths))]:
-        hint = f"{refusals[0].hint} `{_command(line, state)} --force` applies it all the same."
+    if refusals := [refusal for check in checks if (refusal := check(project, state, repo, paths))]:
+        hint = f"{refusals[0].hint} `{_command(project, state)} --force` applies it all the same."
         return Preview(now.tree, merge.tree, LoomError("\n".join(one.message for one in refusals), hint), True)
     return Preview(now.tree, merge.tree)
 
 
-def _takes_back_applied(line: Line, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
+def _takes_back_applied(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
     """A run that began from before an applied result takes back whatever of it that it has not made again."""
-    base, origin, result = state.base, state.origin, result_of(line, state)
+    base, origin, result = state.base, state.origin, result_of(project, state)
     is_whole = state.status is Status.SUCCEEDED and not _left_out(state, state.names())
-    if base.tree == origin.tree or (state.sitting.get("replaces") and is_whole):
+    if base.tree == origin.tree or (state.invocation.get("replaces") and is_whole):
         return None
-    if "applied" in state.sitting and {Step(*step) for step in state.sitting["applied"]} <= steps_of(repo, result):
+    if "applied" in state.invocation and {Step(*step) for step in state.invocation["applied"]} <= steps_of(
+        repo, result
+    ):
         return None
     if not (taken := [path for path in paths if path in repo.differences(base.tree, origin.tree)]):
         return None
     return LoomError(
         f"the checkout holds an earlier run's result, and this run would take part of it back: {_named(state, taken)}",
-        f"`{line.command('up --restart')}` builds on it." if is_whole else f"Finish it with `{line.command('up')}`.",
+        f"`{project.command('up --restart')}` builds on it."
+        if is_whole
+        else f"Finish it with `{project.command('up')}`.",
     )
 
 
-def _leaves_history(line: Line, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
+def _leaves_history(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
     strayed = state.ending.get("strayed", {})
-    if not strayed and repo.leaves_history(state.base.head, result_of(line, state).head):
+    if not strayed and repo.leaves_history(state.base.head, result_of(project, state).head):
         strayed = {"a stage": paths}
     theirs = {path for changed in strayed.values() for path in changed}
     if not (named := [path for path in paths if path in theirs]):
@@ -85,9 +90,9 @@ def _leaves_history(line: Line, state: RunState, repo: Repo, paths: list[str]) -
     )
 
 
-def _loses_work(line: Line, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
+def _loses_work(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
     allowed = set(state.ending.get("named", ()))
-    lost = lost_work(repo, state.base, result_of(line, state), (path for path in paths if path not in allowed))
+    lost = lost_work(repo, state.base, result_of(project, state), (path for path in paths if path not in allowed))
     if not lost:
         return None
     rows = [f"  {path}: it {how}" for path, how in zip(relative(state, list(lost)), lost.values(), strict=True)]
@@ -99,7 +104,7 @@ def _loses_work(line: Line, state: RunState, repo: Repo, paths: list[str]) -> Lo
 
 
 def apply(
-    line: Line,
+    project: Project,
     run: str | None,
     *,
     branch: str | None = None,
@@ -108,107 +113,109 @@ def apply(
     say: Say = lambda said: None,
 ) -> list[str]:
     """Returns the paths that changed, from the pipeline's folder."""
-    find_run(line, run)
-    with line.locked(), closing(Store(line.results, writable=True)) as store:
-        state = find_run(line, run)
-        if state.sitting["mode"] == "in-place":
+    find_run(project, run)
+    with project.locked(), closing(JobStore(project.results, writable=True)) as store:
+        state = find_run(project, run)
+        if state.invocation["mode"] == "in-place":
             raise UsageError("this run worked in place, so its changes are in the folder already")
         if state.status is not Status.SUCCEEDED and not unfinished:
             partly = ", or take what its successful stages did with --unfinished" if state.result else ""
             raise LoomError(
                 f"run {state.id} has not succeeded: it is {state.status}",
-                f"Finish it with `{line.command('up')}`{partly}.",
+                f"Finish it with `{project.command('up')}`{partly}.",
             )
-        result = result_of(line, state)
-        repo = Repo.holding(line.pipeline.parent, state.origin.tree, result.tree)
-        replies = [work for work in replies_in(state, store) if not store.marked("applied", store.works[work])]
-        applied = Applied(state.id, result.tree, ignored=ignored_applied(line, repo), replies=replies, time=time.time())
+        result = result_of(project, state)
+        repo = Repo.holding(project.pipeline.parent, state.origin.tree, result.tree)
+        replies = [job_id for job_id in replies_in(state, store) if not store.marked("applied", store.jobs[job_id])]
+        applied = Applied(
+            state.id, result.tree, ignored=ignored_applied(project, repo), replies=replies, time=time.time()
+        )
         if result.tree != state.base.tree:
-            digest, variables = state.ending["digest"], state.sitting["vars_digest"]
+            digest, variables = state.ending["digest"], state.invocation["vars_digest"]
             applied = applied._replace(base=state.base, result=result, digest=digest, vars=variables)
         if branch is None:
-            applied, paths = _to_checkout(line, state, repo, applied, force=force, say=say)
+            applied, paths = _to_checkout(project, state, repo, applied, force=force, say=say)
         else:
             changed = list(repo.differences(state.base.tree, result.tree))
-            if not force and (refusal := _leaves_history(line, state, repo, changed)):
+            if not force and (refusal := _leaves_history(project, state, repo, changed)):
                 raise LoomError(f"{refusal.message}; nothing was committed", f"{refusal.hint} --force overrides this.")
-            message = f"{state.sitting.get('name') or line.pipeline.name}: {', '.join(_writers(state))}\n"
-            if paths := landing.commit_to_branch(repo, state.base, result, branch, message, say):
+            message = f"{state.invocation.get('name') or project.pipeline.name}: {', '.join(_writers(state))}\n"
+            if paths := checkout.commit_to_branch(repo, state.base, result, branch, message, say):
                 applied = applied._replace(branch=branch, commit=repo.git("rev-parse", f"refs/heads/{branch}"))
-        rewrite_applied(line, [*(one for one in read_applied(line) if not one.started), applied])
-        store.mark("applied", (store.works[work] for work in replies))
+        rewrite_applied(project, [*(one for one in read_applied(project) if not one.started), applied])
+        store.mark("applied", (store.jobs[job_id] for job_id in replies))
         _tell_of_gaps(state, say)
         return relative(state, paths)
 
 
 def _to_checkout(
-    line: Line, state: RunState, repo: Repo, applied: Applied, *, force: bool, say: Say
+    project: Project, state: RunState, repo: Repo, applied: Applied, *, force: bool, say: Say
 ) -> tuple[Applied, list[str]]:
-    with _writing(line, repo, say) as lock:
-        now = _checkout(line, repo)
-        old, new, refusal, may_force = preview(line, state, repo, now)
+    with _writing(project, repo, say) as lock:
+        now = _checkout(project, repo)
+        old, new, refusal, may_force = preview(project, state, repo, now)
         if refusal and not (force and may_force):
             gap = "\nNothing" if "\n" in refusal.message else "; nothing"
             raise LoomError(f"{refusal.message}{gap} was applied", refusal.hint)
         changes = repo.differences(old, new)
         if not changes:  # an apply that was killed may have written them all
-            killed = [one for one in read_applied(line) if one.started and one.after and one.after.tree == now.tree]
+            killed = [one for one in read_applied(project) if one.started and one.after and one.after.tree == now.tree]
             return (killed[-1] if killed else applied)._replace(started=False), []
         deleted = [path for path, entry in changes.items() if entry.endswith("D")]
         folders = {str(folder) for path in deleted for folder in PurePosixPath(path).parents[:-1]}
         modes = {path: S_IMODE(os.lstat(repo.root / path).st_mode) for path in (*deleted, *folders)}
-        before, after = Files(old, now.commit), Files(new, repo.commit(new, "applied"))
+        before, after = Snapshot(old, now.commit), Snapshot(new, repo.commit(new, "applied"))
         added = [path for path, entry in changes.items() if entry.endswith("A")]
         applied = applied._replace(before=before, after=after, modes=modes, forced=refusal is not None)
-        Pins(repo, line.folder).add([before, after])
-        add_applied(line, applied._replace(started=True, ignored=[*applied.ignored, *added]))
-        landing.write(repo, lock, old, new, _command(line, state) + " --force" * force)
-    if state.sitting.get("replaces") and state.base.tree != state.origin.tree:
+        Pins(repo, project.folder).add([before, after])
+        add_applied(project, applied._replace(started=True, ignored=[*applied.ignored, *added]))
+        checkout.write(repo, lock, old, new, _command(project, state) + " --force" * force)
+    if state.invocation.get("replaces") and state.base.tree != state.origin.tree:
         say("This replaces the result that was applied before.")
-    if ignored := landing.ignored_in_checkout(repo, added):
+    if ignored := checkout.ignored_in_checkout(repo, added):
         say(f"git ignores {_named(state, ignored)}: to commit the whole result, add that with `git add -f`.")
     return applied._replace(ignored=sorted({*applied.ignored, *ignored})), list(changes)
 
 
-def undo(line: Line, run: str | None, say: Say) -> tuple[Applied, list[str]]:
+def undo(project: Project, run: str | None, say: Say) -> tuple[Applied, list[str]]:
     """Takes back the last apply that changed anything, or that of `run`. Returns it, and the paths that changed."""
-    state = find_run(line, run)
-    with line.locked(), closing(Store(line.results, writable=True)) as store:
-        log = [one for one in read_applied(line) if not one.started]
+    state = find_run(project, run)
+    with project.locked(), closing(JobStore(project.results, writable=True)) as store:
+        log = [one for one in read_applied(project) if not one.started]
         changing = (one for one in reversed(log) if one.after or one.branch or (one.replies is None and one.result))
         last = next((one for one in changing if not run or one.run == state.id), None)
         if last is None:
             raise LoomError(f"there is no apply {f'of run {state.id} ' * bool(run)}to take back")
-        if not run and (other := _later_apply(line, last)):
+        if not run and (other := _later_apply(project, last)):
             raise LoomError(
                 f"the last apply here was that of run {other.run}, in another line of runs",
                 f"Take it back with `loom apply --undo --run {other.run}`, or this line's with `--run {last.run}`.",
             )
-        repo = Repo.open(line.pipeline.parent)
-        paths = _delete_branch(repo, last) if last.branch else _revert(line, repo, last, say)
+        repo = Repo.open(project.pipeline.parent)
+        paths = _delete_branch(repo, last) if last.branch else _revert(project, repo, last, say)
         # Later applies of the same result changed nothing, yet they say that it is applied.
         undone = [last, *(one for one in log[log.index(last) :] if not (one.after or one.branch))]
-        rewrite_applied(line, (one for one in log if one not in undone))
-        replies = [store.works[work] for one in undone for work in one.replies or () if work in store.works]
+        rewrite_applied(project, (one for one in log if one not in undone))
+        replies = [store.jobs[job_id] for one in undone for job_id in one.replies or () if job_id in store.jobs]
         store.mark("applied", replies, None)
         return last, relative(state, paths)
 
 
-def _later_apply(line: Line, applied: Applied) -> Applied | None:
+def _later_apply(project: Project, applied: Applied) -> Applied | None:
     """Returns the last apply of another pipeline or `-p` name in this folder, if it came after this one."""
-    others = (one for log in line.home.glob(f"*/{line.applied.name}") for one in read_applied_log(log))
+    others = (one for log in project.home.glob(f"*/{project.applied.name}") for one in read_applied_log(log))
     later = [one for one in others if one.time > applied.time and (one.after or one.branch) and not one.started]
     return max(later, key=lambda one: one.time, default=None)
 
 
-def _revert(line: Line, repo: Repo, applied: Applied, say: Say) -> list[str]:
+def _revert(project: Project, repo: Repo, applied: Applied, say: Say) -> list[str]:
     before, after = applied.before, applied.after
     if not (before and after):
         raise LoomError(f"run {applied.run} was applied by an earlier loom, which kept no way back")
-    if not all(map(Pins(repo, line.folder).holds, (before, after))):
+    if not all(map(Pins(repo, project.folder).holds, (before, after))):
         raise LoomError("the files from before that apply are gone from the repository")
-    with _writing(line, repo, say) as lock:
-        now = _checkout(line, repo)
+    with _writing(project, repo, say) as lock:
+        now = _checkout(project, repo)
         merge = repo.transplant(after.tree, before.tree, now.tree)
         if not merge.clean:
             raise LoomError(
@@ -220,10 +227,10 @@ def _revert(line: Line, repo: Repo, applied: Applied, say: Say) -> list[str]:
                 f"the checkout holds nothing of the apply of run {applied.run}, so nothing was taken back",
                 "Switch to the branch that has it, or name an earlier apply with --run.",
             )
-        if obstacle := landing.obstacle(repo, now.tree, merge.tree):
+        if obstacle := checkout.obstacle(repo, now.tree, merge.tree):
             raise LoomError(f"{obstacle}; nothing was taken back", "Clear that and try again.")
         new_folders = {path for path in applied.modes if not os.path.lexists(repo.root / path)}
-        landing.write(repo, lock, now.tree, merge.tree, line.command("apply --undo"))
+        checkout.write(repo, lock, now.tree, merge.tree, project.command("apply --undo"))
     changes = repo.differences(now.tree, merge.tree)
     for path in applied.modes:
         if (path in changes or path in new_folders) and not (repo.root / path).is_symlink():
@@ -242,10 +249,10 @@ def _delete_branch(repo: Repo, applied: Applied) -> list[str]:
 
 
 @contextmanager
-def _writing(line: Line, repo: Repo, say: Say) -> Iterator[int]:
+def _writing(project: Project, repo: Repo, say: Say) -> Iterator[int]:
     """Takes the checkout's lock, and first puts back what an interrupted apply left."""
     way_back = Undo(repo)
-    (link := line.folder / "applying").unlink(missing_ok=True)
+    (link := project.folder / "applying").unlink(missing_ok=True)
     link.symlink_to(way_back.plan)  # for `loom status`, which does not open the repository
     with way_back.locked() as lock:
         if way_back.recover():
@@ -253,27 +260,27 @@ def _writing(line: Line, repo: Repo, say: Say) -> Iterator[int]:
         yield lock
 
 
-def _checkout(line: Line, repo: Repo) -> Files:
-    return snapshot_checkout(repo, ignored_applied(line, repo))
+def _checkout(project: Project, repo: Repo) -> Snapshot:
+    return snapshot_checkout(repo, ignored_applied(project, repo))
 
 
-def ignored_applied(line: Line, repo: Repo) -> list[str]:
+def ignored_applied(project: Project, repo: Repo) -> list[str]:
     """The files that applies have written although git ignores them. They count as files of the checkout."""
-    if not (log := read_applied(line)):
+    if not (log := read_applied(project)):
         return []
     last = log[-1]
-    if last.replies is None and last.base and last.result and Pins(repo, line.folder).holds(last.result):
+    if last.replies is None and last.base and last.result and Pins(repo, project.folder).holds(last.result):
         changes = repo.differences(last.base.tree, last.result.tree)  # version 1 did not record them
-        return landing.ignored_in_checkout(repo, [path for path, entry in changes.items() if entry.endswith("A")])
-    return landing.ignored_in_checkout(repo, list(last.ignored)) if last.started else list(last.ignored)
+        return checkout.ignored_in_checkout(repo, [path for path, entry in changes.items() if entry.endswith("A")])
+    return checkout.ignored_in_checkout(repo, list(last.ignored)) if last.started else list(last.ignored)
 
 
-def replies_in(state: RunState, store: Store) -> list[str]:
+def replies_in(state: RunState, store: JobStore) -> list[str]:
     """The agents' works whose changes are in the run's result. Version 1 did not say, so there all that passed."""
     if "replies" in state.ending:
-        return [work for work in state.ending["replies"] if work in store.works]
-    used = (store.works[work] for work in sorted(state.used) if work in store.works)
-    return [one.id for work in used if store.marked("passed", work) for one in store.conversation(work)]
+        return [work for work in state.ending["replies"] if work in store.jobs]
+    used = (store.jobs[job_id] for job_id in sorted(state.used) if job_id in store.jobs)
+    return [one.id for job in used if store.marked("passed", job) for one in store.conversation(job)]
 
 
 def _tell_of_gaps(state: RunState, say: Say) -> None:
@@ -296,9 +303,9 @@ def _writers(state: RunState) -> list[str]:
     return [name for name, stage in stages if stage["status"] == Status.SUCCEEDED and stage["change"].get("paths")]
 
 
-def _command(line: Line, state: RunState) -> str:
-    words = "apply" + f" --run {state.id}" * (state.id != line.current())
-    return line.command(words + " --unfinished" * (state.status is not Status.SUCCEEDED))
+def _command(project: Project, state: RunState) -> str:
+    words = "apply" + f" --run {state.id}" * (state.id != project.current())
+    return project.command(words + " --unfinished" * (state.status is not Status.SUCCEEDED))
 
 
 def _named(state: RunState, paths: list[str]) -> str:

@@ -5,31 +5,34 @@ import time
 from collections.abc import Callable, Iterator
 
 from loomfile.model.errors import LoomError
+from loomfile.model.job import JobRecord
+from loomfile.model.names import containers_of
 from loomfile.model.status import Status
-from loomfile.model.work import Work
-from loomfile.ops.inspect import containers_of, find_stage, jobs_of
+from loomfile.ops.inspect import find_stage, jobs_of
 from loomfile.state.journal import Listener, RunState, last_run
-from loomfile.state.line import Line
 from loomfile.state.log import Record
-from loomfile.state.masks import recall_secrets
+from loomfile.state.masks import load_masks
+from loomfile.state.project import Project
 
 LOOK_SECONDS = 0.1
 
 
-def follow(line: Line, run: str | None, listener: Listener, ask: Callable[[RunState], None] | None = None) -> RunState:
+def follow(
+    project: Project, run: str | None, listener: Listener, ask: Callable[[RunState], None] | None = None
+) -> RunState:
     """With no run named, that of an engine that is just starting is followed rather than the one before it."""
     from loomfile.engine.follow import Follower
 
-    if not run and _is_starting(line):
+    if not run and _is_starting(project):
         listener({"event": "notice", "time": time.time(), "message": "waiting for the engine that is starting"})
-        while _is_starting(line):
+        while _is_starting(project):
             time.sleep(LOOK_SECONDS)
-    state = RunState(run or line.current() or "")
+    state = RunState(run or project.current() or "")
     followers: dict[str, Follower] = {}
-    for events in _new_events(line, state):
+    for events in _new_events(project, state):
         for event in events:
             if event["event"] == "job":
-                followers[event["work"]["id"]] = Follower(Work.from_json(event["work"]), line, listener)
+                followers[event["work"]["id"]] = Follower(JobRecord.from_json(event["work"]), project, listener)
             elif event["event"] == "done" and event["work"] in followers:
                 followers.pop(event["work"]).look(last=True)
             listener(event)
@@ -40,13 +43,13 @@ def follow(line: Line, run: str | None, listener: Listener, ask: Callable[[RunSt
     return state
 
 
-def growing_logs(line: Line, state: RunState, stage: str | None) -> Iterator[list[tuple[str, str, Record, bool]]]:
+def growing_logs(project: Project, state: RunState, stage: str | None) -> Iterator[list[tuple[str, str, Record, bool]]]:
     """Again and again: the processes so far, each with whether it has ended. Stops after the stage's end."""
     state = RunState(state.id)
-    for events in _new_events(line, state):
+    for events in _new_events(project, state):
         if stage in state.stages or stage is None or state.status is not Status.RUNNING:
-            jobs = jobs_of(line, state, stage)
-            yield [(name, work, job, work not in state.open_jobs) for name, work, job in jobs]
+            jobs = jobs_of(project, state, stage)
+            yield [(name, job_id, job, job_id not in state.open_jobs) for name, job_id, job in jobs]
             if stage and _has_ended(state, stage) and not events:
                 return
         elif state.stages and stage.partition(".")[0].partition("[")[0] not in state.stages:
@@ -59,26 +62,26 @@ def _has_ended(state: RunState, stage: str) -> bool:
     return state.stages.get(stage, {}).get("event") == "result" and not may_repeat
 
 
-def _new_events(line: Line, state: RunState) -> Iterator[list[Record]]:
+def _new_events(project: Project, state: RunState) -> Iterator[list[Record]]:
     """What has been added since the last look, applied to `state`, for as long as the engine lives."""
-    with line.journal(state.id).open("rb", buffering=0) as journal:
+    with project.journal(state.id).open("rb", buffering=0) as journal:
         at = len(journal.readline())
         while True:
-            live = line.is_live() and line.current() == state.id
+            live = project.is_live() and project.current() == state.id
             journal.seek(at)  # half a record may be cut off and written over, so it is read again
             records = journal.readall().split(b"\n")[:-1]
             at += sum(map(len, records)) + len(records)
             events = [json.loads(record) for record in records]
             for event in events:
                 state.apply(event)
-            recall_secrets(line)
+            load_masks(project)
             yield events
             if not live:
                 break
             time.sleep(LOOK_SECONDS)
     if state.status is Status.RUNNING:
-        raise LoomError(f"the engine of run {state.id} has died", f"`{line.command('up')}` takes its stages over.")
+        raise LoomError(f"the engine of run {state.id} has died", f"`{project.command('up')}` takes its stages over.")
 
 
-def _is_starting(line: Line) -> bool:
-    return line.is_live() and not ((last := last_run(line)) and last.status is Status.RUNNING)
+def _is_starting(project: Project) -> bool:
+    return project.is_live() and not ((last := last_run(project)) and last.status is Status.RUNNING)

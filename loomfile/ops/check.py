@@ -10,8 +10,8 @@ from loomfile.workspace.scan import with_files
 
 def check(target: Target) -> str | None:
     """Returns what is amiss."""
-    pipeline, line = target.load(), target.line()
-    lock, name = read_lock(line.lock_file), line.lock_file.name
+    pipeline, project = target.load(), target.open_project()
+    lock, name = read_lock(project.lock_file), project.lock_file.name
     if lock is None:
         return f"there is no {name}"
     if not lock:
@@ -20,10 +20,10 @@ def check(target: Target) -> str | None:
         return f"the pipeline has changed since {name} was written"
     if lock.get("status") != "succeeded":
         return f"the run in {name} is {lock.get('status')}"
-    repo = Repo.open(line.pipeline.parent)
+    repo = Repo.open(project.pipeline.parent)
     if repo.git_dir is None:
-        line.create()
-    workspace = InPlace(repo, line.folder, own_files(pipeline), writer=False)
+        project.create()
+    workspace = InPlace(repo, project.folder, own_files(pipeline), writer=False)
     tree = workspace.checkout().tree
     # A stage may have added files that git ignores, which a look at the checkout passes over.
     written = {path for stage in lock.get("stages", {}).values() for path in stage.get("files", ())}

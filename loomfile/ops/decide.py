@@ -6,8 +6,8 @@ import time
 from loomfile.model.errors import UsageError
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
 from loomfile.state.journal import find_run
-from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.project import Project
 
 
 def refuse_inside_stage() -> None:
@@ -16,7 +16,7 @@ def refuse_inside_stage() -> None:
 
 
 def answer(
-    line: Line,
+    project: Project,
     stage: str | None,
     *,
     approved: bool,
@@ -28,13 +28,15 @@ def answer(
 
     `shown` is the run and the ask that the person saw; then no other is answered.
     """
-    state = find_run(line, None)
-    answered = {name: read_answer(line, state.id, ask["ask"]) for name, ask in state.open_asks.items()}
+    state = find_run(project, None)
+    answered = {name: read_answer(project, state.id, ask["ask"]) for name, ask in state.open_asks.items()}
     waiting = [name for name, given in answered.items() if given is None]
     if stage is None and len(waiting or answered) == 1:
         stage = next(iter(waiting or answered))
     if stage not in state.open_asks:
-        hint = f"Waiting: {', '.join(waiting)}" if waiting else f"`{line.command('status')}` shows how the run stands."
+        hint = (
+            f"Waiting: {', '.join(waiting)}" if waiting else f"`{project.command('status')}` shows how the run stands."
+        )
         problem = "several approvals are waiting; name one" if waiting else "no approval is waiting"
         raise UsageError(f"`{stage}` is not waiting for an answer" if stage else problem, hint)
     ask = state.open_asks[stage]
@@ -46,14 +48,14 @@ def answer(
     if choice and not ask["choices"]:
         raise UsageError(f"{stage} has no choices", "Leave out --choice.")
     if "deadline" in ask and time.time() > ask["deadline"]:
-        leave_answer(line, state.id, ask["ask"], Answer(False, timed_out=True))
-    if not leave_answer(line, state.id, ask["ask"], Answer(approved, message, choice, this_user())):
-        first = read_answer(line, state.id, ask["ask"])
+        leave_answer(project, state.id, ask["ask"], Answer(False, timed_out=True))
+    if not leave_answer(project, state.id, ask["ask"], Answer(approved, message, choice, this_user())):
+        first = read_answer(project, state.id, ask["ask"])
         assert first
         verdict = (
             "timed out" if first.timed_out else f"was {'approved' if first.approved else 'rejected'} by {first.by}"
         )
         raise UsageError(
-            f"{stage} {verdict} already, and the first answer stands", f"Go on with `{line.command('up')}`."
+            f"{stage} {verdict} already, and the first answer stands", f"Go on with `{project.command('up')}`."
         )
     return ask, state.again

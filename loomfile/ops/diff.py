@@ -6,7 +6,7 @@ from loomfile.model.status import Status
 from loomfile.ops.apply import preview
 from loomfile.ops.results import trees_to_compare
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
+from loomfile.state.project import Project
 from loomfile.workspace.repo import Repo
 
 
@@ -16,18 +16,18 @@ class Diff(NamedTuple):
     notes: list[str]
 
 
-def diff(line: Line, state: RunState, stage: str | None, *, from_base: bool = False) -> Diff:
-    trees = trees_to_compare(line, state, stage)
-    repo, notes = Repo.holding(line.pipeline.parent, *trees), list[str]()
+def diff(project: Project, state: RunState, stage: str | None, *, from_base: bool = False) -> Diff:
+    trees = trees_to_compare(project, state, stage)
+    repo, notes = Repo.holding(project.pipeline.parent, *trees), list[str]()
     if stage is not None:
         return Diff(repo, trees, notes)
     if state.status is not Status.SUCCEEDED:
         notes.append(f"the run has not succeeded ({state.status}); these are its changes so far")
-    if from_base or state.sitting["mode"] == "in-place":
+    if from_base or state.invocation["mode"] == "in-place":
         return Diff(repo, trees, notes)
-    old, new, refusal, _ = preview(line, state, repo)
+    old, new, refusal, _ = preview(project, state, repo)
     if refusal:
-        notes.append(f"`{line.command('apply')}` would refuse these changes, because {refusal}")
+        notes.append(f"`{project.command('apply')}` would refuse these changes, because {refusal}")
     elif old == new and trees[0] != trees[1]:
-        notes.append(f"the checkout has all of the run's changes; `{line.command('diff --from-base')}` shows them")
+        notes.append(f"the checkout has all of the run's changes; `{project.command('diff --from-base')}` shows them")
     return Diff(repo, (old, new), notes)

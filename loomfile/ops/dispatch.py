@@ -12,11 +12,11 @@ from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.target import Target, user_config_file
-from loomfile.spec.syntax import has_markup
 from loomfile.spec.user_config import read_user_config
 from loomfile.state.envelope import dump_yaml
 from loomfile.state.journal import find_run, last_run
-from loomfile.state.line import DISPATCHED, Line
+from loomfile.state.project import DISPATCHED, Project
+from loomfile.templates.syntax import has_markup
 from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.repo import Repo
@@ -51,42 +51,46 @@ def prepare(task: Task, say: Say, *, relay: str | None = None, replay: str | Non
     task = _completed(task)
     cwd = Path(task.cwd or "")
     top = next((folder for folder in (cwd, *cwd.parents) if (folder / ".git").exists()), cwd)
-    line = Line(top / DISPATCHED, os.urandom(4).hex())
-    line.create()
-    _drop_old_tasks(line)
+    project = Project(top / DISPATCHED, os.urandom(4).hex())
+    project.create()
+    _drop_old_tasks(project)
     files = {"task.json": json.dumps(asdict(task)).encode(), **carried}
-    files[line.written_pipeline.name] = dump_yaml(_pipeline(task, line, str(cwd.relative_to(top)), carried)).encode()
+    files[project.written_pipeline.name] = dump_yaml(
+        _pipeline(task, project, str(cwd.relative_to(top)), carried)
+    ).encode()
     for name, content in files.items():
-        (line.folder / name).write_bytes(content)
-    target = Target.of(line)
+        (project.folder / name).write_bytes(content)
+    target = Target.of(project)
     try:
         target.load()
     except FileError as error:
-        discard(line)
-        if any(DISPATCHED not in mistake.file for mistake in error.mistakes):
+        discard(project)
+        if any(DISPATCHED not in diagnostic.file for diagnostic in error.diagnostics):
             raise  # in the user's config
-        raise UsageError("\n".join(f"{m.message}. {m.hint}".strip() for m in error.mistakes)) from None
+        raise UsageError("\n".join(f"{m.message}. {m.hint}".strip() for m in error.diagnostics)) from None
     return target
 
 
-def discard(line: Line) -> None:
-    if line.current() is None:
-        remove(line.folder)
+def discard(project: Project) -> None:
+    if project.current() is None:
+        remove(project.folder)
 
 
-def _drop_old_tasks(new: Line) -> None:
+def _drop_old_tasks(new: Project) -> None:
     folders = list(new.home.glob(f"{DISPATCHED}@*"))
     if len(folders) <= KEPT_TASKS * 1.2:
         return
     from loomfile.ops.clean import clean
 
-    lines = [Line(new.pipeline, folder.name.partition("@")[2]) for folder in folders]
-    for line in sorted((line for line in lines if line.current()), key=lambda line: line.current() or "")[:-KEPT_TASKS]:
+    projects = [Project(new.pipeline, folder.name.partition("@")[2]) for folder in folders]
+    for project in sorted(
+        (project for project in projects if project.current()), key=lambda project: project.current() or ""
+    )[:-KEPT_TASKS]:
         with suppress(LoomError, OSError):  # it is live, or another dispatch is dropping it
-            if (last := last_run(line)) and last.status in (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED):
-                clean(line, keep=0, may_lose=lambda runs: False)
-                if not line.run_ids():
-                    remove(line.folder)
+            if (last := last_run(project)) and last.status in (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED):
+                clean(project, keep=0, may_lose=lambda runs: False)
+                if not project.run_ids():
+                    remove(project.folder)
 
 
 def _completed(task: Task) -> Task:
@@ -101,12 +105,12 @@ def _completed(task: Task) -> Task:
 
 
 def _replayed(given: Task, run: str, say: Say) -> tuple[Task, dict[str, bytes]]:
-    line = Target(run=run).line_to_read()
-    if not line.dispatched:
+    project = Target(run=run).project_to_read()
+    if not project.dispatched:
         raise UsageError(
-            f"run {run} was not dispatched", f"Run its pipeline again with `{line.command('up --force')}`."
+            f"run {run} was not dispatched", f"Run its pipeline again with `{project.command('up --force')}`."
         )
-    earlier = json.loads((line.folder / "task.json").read_bytes())
+    earlier = json.loads((project.folder / "task.json").read_bytes())
     if given.cli and given.cli != earlier["cli"]:
         if earlier["model"] or earlier["flags"]:
             say(f"loom: the model and flags given for {earlier['cli']} are left out")
@@ -114,21 +118,21 @@ def _replayed(given: Task, run: str, say: Say) -> tuple[Task, dict[str, bytes]]:
     task = Task(**(earlier | {name: value for name, value in asdict(given).items() if value}))
     if not given.cwd and task.cwd != os.getcwd():
         say(f"loom: it works in {task.cwd}, as before")
-    return task, {name: path.read_bytes() for name in (HANDOFF, PATCH) if (path := line.folder / name).exists()}
+    return task, {name: path.read_bytes() for name in (HANDOFF, PATCH) if (path := project.folder / name).exists()}
 
 
 def _relayed(run: str) -> dict[str, bytes]:
-    line = Target(run=run).line_to_read()
-    state = find_run(line, run)
-    if state.status is not Status.SUCCEEDED or line.rehearsal:
-        what = "a rehearsal" if line.rehearsal else f"{state.status}"
+    project = Target(run=run).project_to_read()
+    state = find_run(project, run)
+    if state.status is not Status.SUCCEEDED or project.rehearsal:
+        what = "a rehearsal" if project.rehearsal else f"{state.status}"
         raise UsageError(
-            f"run {state.id} is {what}, so it has no result to pass on", f"See `{line.command('status')}`."
+            f"run {state.id} is {what}, so it has no result to pass on", f"See `{project.command('status')}`."
         )
     handoffs = [state.stages[name].get("handoff", "") for name in state.ending["finals"]]
-    carried = {HANDOFF: b"\n\n".join(b"".join(line.blobs.chunks(text)) for text in handoffs if text)}
-    if state.sitting["mode"] != "in-place" and state.result and state.result.tree != state.base.tree:
-        carried[PATCH] = Repo.open(line.pipeline.parent).diff(state.base.tree, state.result.tree)
+    carried = {HANDOFF: b"\n\n".join(b"".join(project.blobs.chunks(text)) for text in handoffs if text)}
+    if state.invocation["mode"] != "in-place" and state.result and state.result.tree != state.base.tree:
+        carried[PATCH] = Repo.open(project.pipeline.parent).diff(state.base.tree, state.result.tree)
     return carried
 
 
@@ -137,7 +141,7 @@ def _literal(text: str, *filters: str) -> str:
     return f"{{{{ {' | '.join([ascii(text), *filters])} }}}}" if has_markup(text) or not text.isprintable() else text
 
 
-def _pipeline(task: Task, line: Line, cwd: str, carried: dict[str, bytes]) -> dict[str, Any]:
+def _pipeline(task: Task, project: Project, cwd: str, carried: dict[str, bytes]) -> dict[str, Any]:
     flags: dict[str, list[object]] = {}
     for name, equals, value in (flag.partition("=") for flag in task.flags):
         flags.setdefault(name, []).append(_literal(value) if equals else True)
@@ -150,7 +154,7 @@ def _pipeline(task: Task, line: Line, cwd: str, carried: dict[str, bytes]) -> di
     }
     stages: dict[str, Any] = {STAGE: {key: value for key, value in stage.items() if value}}
     if carried:
-        patch, handoff = (shlex.quote(str(line.folder / name)) for name in (PATCH, HANDOFF))
+        patch, handoff = (shlex.quote(str(project.folder / name)) for name in (PATCH, HANDOFF))
         # The checkout may hold those changes already.
         apply = f"git apply --reverse --check {patch} 2>/dev/null || git apply --whitespace=nowarn {patch}\n"
         stages = {RELAY: {"run": _literal(f"{apply if PATCH in carried else ''}cat {handoff}", "shell")}, **stages}
@@ -166,16 +170,16 @@ def preview(target: Target) -> dict[str, Any]:
     from loomfile.engine.clis import Cli
     from loomfile.spec.settings import settings
 
-    pipeline, line = target.load(), target.line()
+    pipeline, project = target.load(), target.open_project()
     node, names = pipeline.nodes[STAGE], {"vars": {}, "env": os.environ}
     own = settings(node, names)
     prompt = own.prompt
-    if RELAY in pipeline.nodes and (told := line.blobs.take(line.folder / HANDOFF)):
-        section = handoffs.section(RELAY, Status.SUCCEEDED, line.blobs.cut(told, handoffs.AUTOMATIC_LIMIT))
+    if RELAY in pipeline.nodes and (told := project.blobs.take(project.folder / HANDOFF)):
+        section = handoffs.section(RELAY, Status.SUCCEEDED, project.blobs.cut(told, handoffs.AUTOMATIC_LIMIT))
         prompt = "\n\n".join([prompt.rstrip("\n"), handoffs.INTRODUCTION, section])
-    cwd = line.pipeline.parent / (own.cwd or "")
+    cwd = project.pipeline.parent / (own.cwd or "")
     commands = tuple(script.shown for script in own.verify)
-    call = Call(prompt, cwd, line.folder, own.permissions, own.model, flags=own.flags, commands=commands)
+    call = Call(prompt, cwd, project.folder, own.permissions, own.model, flags=own.flags, commands=commands)
     return {
         "cli": own.cli,
         "model": own.model,
@@ -183,6 +187,6 @@ def preview(target: Target) -> dict[str, Any]:
         "cwd": str(cwd),
         "verify": commands,
         "timeout": own.timeout,
-        "relays_files": (line.folder / PATCH).exists(),
+        "relays_files": (project.folder / PATCH).exists(),
         "prompt": prompt,
     }

@@ -11,11 +11,11 @@ import trio
 from loomfile import __version__
 from loomfile.agents.registry import BUILTIN
 from loomfile.engine.clis import Cli
+from loomfile.executors.base import lack_of_ray
+from loomfile.executors.machine import ask
 from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.target import Target
-from loomfile.sites.base import lack_of_ray
-from loomfile.sites.machine import ask
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars, is_required, load_env_files

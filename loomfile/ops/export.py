@@ -11,75 +11,77 @@ from pathlib import Path
 
 from loomfile import __version__
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
-from loomfile.model.work import Work
 from loomfile.ops.leaks import leaks_in_objects, leaks_in_records, log_fields
 from loomfile.state import archive
 from loomfile.state.blobs import CHUNK, Blobs
 from loomfile.state.journal import RunState, find_run
-from loomfile.state.line import Line
 from loomfile.state.log import Record, read_log, rewrite_log
-from loomfile.state.parcel import Parcel, snapshots_in
-from loomfile.state.store import Store
+from loomfile.state.project import Project
+from loomfile.state.run_export import RunExport, snapshots_in
+from loomfile.state.store import JobStore
 from loomfile.workspace import bundles
 from loomfile.workspace.repo import Repo
 
 SHOWN_LEAKS = 10
 
 
-def export(line: Line, wanted: str | None, path: Path) -> RunState:
-    run = find_run(line, wanted).id
+def export(project: Project, wanted: str | None, path: Path) -> RunState:
+    run = find_run(project, wanted).id
     if not path.parent.is_dir():
         raise UsageError(f"there is no folder {path.parent}")
     if os.path.lexists(path) and not archive.may_replace(path):
         raise UsageError(f"{path} exists, and is not an export of loom's", "Name a new file.")
-    if line.dispatched:
+    if project.dispatched:
         raise UsageError(
             "a dispatched task has no pipeline file, so no clone could import it",
-            f"`{line.command('report')}` describes it, and `{line.command('diff')}` gives its changes.",
+            f"`{project.command('report')}` describes it, and `{project.command('diff')}` gives its changes.",
         )
-    if line.is_live():
+    if project.is_live():
         raise UsageError(
             "the run's engine is still at work",
-            f"If it only waits, run `{line.command('down')}`, then `{line.command('up')}` without -d or --wait.",
+            f"If it only waits, run `{project.command('down')}`, then `{project.command('up')}` without -d or --wait.",
         )
-    with line.locked(), tempfile.TemporaryDirectory(prefix="export-", dir=line.folder) as scratch:
-        events, folder = read_log(line.journal(run)), Path(scratch)
+    with project.locked(), tempfile.TemporaryDirectory(prefix="export-", dir=project.folder) as scratch:
+        events, folder = read_log(project.journal(run)), Path(scratch)
         state = RunState(run, events)
         if state.open_jobs:
             raise UsageError(
                 f"run {state.id} has processes that no engine has seen to their end",
-                f"Take them over with `{line.command('up')}`, or stop them with `{line.command('down')}`.",
+                f"Take them over with `{project.command('up')}`, or stop them with `{project.command('down')}`.",
             )
-        repo = Repo.holding(line.pipeline.parent, state.origin.tree)
-        parcel = Parcel(run, events, list(_results(line, state, events, repo)))
-        objects = bundles.objects_beyond(repo, parcel.snapshots(), state.origin.head)
-        _refuse([*leaks_in_records(line, parcel), *leaks_in_objects(repo, parcel, objects)], line)
-        _copy_texts(line, parcel, folder)
-        _copy_answers(line, state, folder)
-        rewrite_log(folder / archive.JOURNAL, parcel.events)
-        rewrite_log(folder / archive.RESULTS, parcel.results)
+        repo = Repo.holding(project.pipeline.parent, state.origin.tree)
+        exported = RunExport(run, events, list(_results(project, state, events, repo)))
+        objects = bundles.objects_beyond(repo, exported.snapshots(), state.origin.head)
+        _refuse([*leaks_in_records(project, exported), *leaks_in_objects(repo, exported, objects)], project)
+        _copy_texts(project, exported, folder)
+        _copy_answers(project, state, folder)
+        rewrite_log(folder / archive.JOURNAL, exported.events)
+        rewrite_log(folder / archive.RESULTS, exported.results)
         (folder / archive.PACK).write_bytes(bundles.pack(repo, objects))
-        manifest = {"loom": __version__, "run": state.id, "pipeline": repo.prefix + line.pipeline.name}
-        archive.write_archive(folder, dict(_logs(line, parcel)), manifest, path)
+        manifest = {"loom": __version__, "run": state.id, "pipeline": repo.prefix + project.pipeline.name}
+        archive.write_archive(folder, dict(_logs(project, exported)), manifest, path)
     return state
 
 
-def _results(line: Line, state: RunState, events: list[Record], repo: Repo) -> Iterator[Record]:
+def _results(project: Project, state: RunState, events: list[Record], repo: Repo) -> Iterator[Record]:
     """The part of the results log that this run made or used."""
-    store, head = Store(line.results), state.origin.head
+    store, head = JobStore(project.results), state.origin.head
     envelopes = {event["id"] for event in events if event["event"] == "result"}
 
-    def is_needed(work: Work) -> bool:
+    def is_needed(job: JobRecord) -> bool:
         # A reply that --keep recorded again is listed in results by the id of its logs.
-        used = work.id in state.used or work.logs in state.used
-        rejects_a_result = any(one.split()[-1] in envelopes for one in work.revises)
-        return work.run == state.id or used or rejects_a_result
+        used = job.id in state.used or job.logs in state.used
+        rejects_a_result = any(one.split()[-1] in envelopes for one in job.decision.revises)
+        return job.run == state.id or used or rejects_a_result
 
-    chosen = {reply.id for work in filter(is_needed, store.works.values()) for reply in store.conversation(work)}
-    heads = {files.head for record in (state.sitting, *state.stages.values()) for files in snapshots_in(record)}
+    chosen = {reply.id for job in filter(is_needed, store.jobs.values()) for reply in store.conversation(job)}
+    heads = {
+        snapshot.head for record in (state.invocation, *state.stages.values()) for snapshot in snapshots_in(record)
+    }
     travels = cache(lambda commit: commit in heads or not (commit and head) or repo.descends(commit, head))
-    for record in read_log(line.results):
+    for record in read_log(project.results):
         if "exhausted" in record:
             yield record
         elif "mark" in record:
@@ -100,46 +102,46 @@ def _results(line: Line, state: RunState, events: list[Record], repo: Repo) -> I
                 yield record
 
 
-def _refuse(leaks: list[str], line: Line) -> None:
+def _refuse(leaks: list[str], project: Project) -> None:
     if places := list(dict.fromkeys(leaks)):
         more = [f"and {len(places) - SHOWN_LEAKS} more"] if places[SHOWN_LEAKS:] else []
         raise LoomError(
             "\n  ".join(["nothing was exported, because a secret is in:", *places[:SHOWN_LEAKS], *more]),
-            f"Results travel exact, so they cannot be masked. Keep it out, and run `{line.command('up --restart')}`.",
+            f"Results stay exact, so they cannot be masked. Keep it out, and run `{project.command('up --restart')}`.",
         )
 
 
-def _copy_texts(line: Line, parcel: Parcel, folder: Path) -> None:
+def _copy_texts(project: Project, exported: RunExport, folder: Path) -> None:
     copies = Blobs(folder / "blobs")
     copies.folder.mkdir()
-    for record in parcel.records():
+    for record in exported.records():
         for name in log_fields(record):
             if isinstance(record[name], str):
                 record[name] = MASK(record[name])
             else:
                 with (draft := folder / "draft").open("wb") as masked:
-                    masked.writelines(MASK.stream(line.blobs.chunks(record[name])))
+                    masked.writelines(MASK.stream(project.blobs.chunks(record[name])))
                 record[name] = copies.take(draft)
                 draft.unlink()
-    for text in parcel.texts():
+    for text in exported.texts():
         if not isinstance(text, str) and not copies.path(text).exists():
-            shutil.copyfile(line.blobs.path(text), copies.path(text))
+            shutil.copyfile(project.blobs.path(text), copies.path(text))
 
 
-def _logs(line: Line, parcel: Parcel) -> Iterator[tuple[str, Iterator[bytes]]]:
-    run = parcel.state.id
-    own = {f"{run}/{job.name}" for job in (line.runs / run).iterdir() if job.name.isdigit()}  # setup's too
-    for work in sorted(own | parcel.work_ids() | parcel.used_ids()):
-        job = f"{line.runs}/{work}"
+def _logs(project: Project, exported: RunExport) -> Iterator[tuple[str, Iterator[bytes]]]:
+    run = exported.state.id
+    own = {f"{run}/{job.name}" for job in (project.runs / run).iterdir() if job.name.isdigit()}  # setup's too
+    for job_id in sorted(own | exported.job_ids() | exported.used_ids()):
+        job = f"{project.runs}/{job_id}"
         for name in sorted(glob("*", root_dir=job) + glob("service-*/*", root_dir=job)):
             if re.fullmatch(archive.LOG, name) and os.path.isfile(log := f"{job}/{name}"):
-                yield f"logs/{work}/{name}", _masked(log)
+                yield f"logs/{job_id}/{name}", _masked(log)
 
 
-def _copy_answers(line: Line, state: RunState, folder: Path) -> None:
+def _copy_answers(project: Project, state: RunState, folder: Path) -> None:
     (folder / "answers").mkdir()
     for ask in state.asks:
-        if (answer := line.answer(state.id, ask)).exists():
+        if (answer := project.answer(state.id, ask)).exists():
             shutil.copyfile(answer, folder / "answers" / ask)
 
 

@@ -1,6 +1,5 @@
 """Reading runs. Everything here comes from journals, so it works beside a live engine and with a broken file."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,14 +8,14 @@ from typing import Any
 
 from loomfile.model.digest import decode
 from loomfile.model.errors import UsageError
-from loomfile.model.files import from_folder
+from loomfile.model.snapshot import from_folder
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.process.jobs import probe
 from loomfile.state.answers import read_answer
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
 from loomfile.state.log import Record, read_log
+from loomfile.state.project import Project
 
 EXIT_CODES = {Status.FAILED: 1, Status.WAITING: 3, Status.CANCELLED: 130}
 
@@ -24,14 +23,9 @@ EXIT_CODES = {Status.FAILED: 1, Status.WAITING: 3, Status.CANCELLED: 130}
 def find_stage(state: RunState, name: str) -> str:
     if name in state.stages:
         return name
-    from loomfile.reuse.selection import unknown_stage
+    from loomfile.model.names import unknown_stage
 
     raise unknown_stage(name, state.names())
-
-
-def containers_of(name: str) -> list[str]:
-    """The groups, fan-outs and items around an instance: `a`, `a[0]` and `a[0].b` for `a[0].b[1]`."""
-    return [name[: found.start()] for found in re.finditer(r"[.\[]", name)]
 
 
 def last_stage(state: RunState) -> str:
@@ -44,36 +38,36 @@ def last_stage(state: RunState) -> str:
     return last[0]
 
 
-def engine_of(line: Line, state: RunState) -> str | None:
+def engine_of(project: Project, state: RunState) -> str | None:
     if state.status is not Status.RUNNING:
         return None
-    return "live" if line.current() == state.id and line.is_live() else "dead"
+    return "live" if project.current() == state.id and project.is_live() else "dead"
 
 
-def status(line: Line, state: RunState) -> dict[str, Any]:
-    engine, now = engine_of(line, state), time.time()
+def status(project: Project, state: RunState) -> dict[str, Any]:
+    engine, now = engine_of(project, state), time.time()
     stages = {name: _stage_status(state.stages[name]) for name in state.names()}
-    for work in state.open_jobs:
-        folder = line.job(work)
-        if (entry := stages.get(state.jobs[work]["stage"])) and entry["status"] == Status.RUNNING:
-            entry["process"] = "running" if "site" in state.jobs[work] or probe(folder) is None else "ended"
+    for job_id in state.open_jobs:
+        folder = project.job(job_id)
+        if (entry := stages.get(state.jobs[job_id]["stage"])) and entry["status"] == Status.RUNNING:
+            entry["process"] = "running" if "site" in state.jobs[job_id] or probe(folder) is None else "ended"
             with suppress(OSError):
                 entry["silent_seconds"] = round(
                     now - max((folder / n).stat().st_mtime for n in ("stdout", "stderr")), 1
                 )
     for name, ask in state.open_asks.items():
-        answer = read_answer(line, state.id, ask["ask"])
+        answer = read_answer(project, state.id, ask["ask"])
         stages[name] |= {key: ask.get(key) for key in ("question", "choices", "committed", "folder")}
         stages[name]["answer"] = answer and answer._asdict()
     run_status = state.status
-    at_work = any(state.jobs[work]["stage"] not in state.open_asks for work in state.open_jobs)
+    at_work = any(state.jobs[job_id]["stage"] not in state.open_asks for job_id in state.open_jobs)
     if engine == "live" and state.open_asks and not at_work:
         run_status = Status.WAITING
     return {
         "run": state.id,
         "status": run_status,
         "engine": engine,
-        "rehearsal": line.rehearsal,
+        "rehearsal": project.rehearsal,
         "partial": state.ending.get("partial", False),
         "reason": state.ending.get("reason"),
         "error": state.ending.get("error"),
@@ -92,10 +86,10 @@ def _stage_status(stage: dict[str, Any]) -> dict[str, Any]:
 
 
 def relative(state: RunState, paths: list[str]) -> list[str]:
-    return [from_folder(path, state.sitting["prefix"]) for path in paths]
+    return [from_folder(path, state.invocation["prefix"]) for path in paths]
 
 
-def show(line: Line, state: RunState, name: str) -> dict[str, Any]:
+def show(project: Project, state: RunState, name: str) -> dict[str, Any]:
     stage = state.stages[find_stage(state, name)]
     change = stage.get("change", {})
     shown = {
@@ -104,8 +98,8 @@ def show(line: Line, state: RunState, name: str) -> dict[str, Any]:
         "reason": stage.get("reason"),
         "error": stage.get("error"),
         "reused": stage.get("reused", False),
-        "rehearsal": line.rehearsal,
-        **{part: decode(b"".join(line.blobs.chunks(stage.get(part, "")))) for part in ("text", "handoff")},
+        "rehearsal": project.rehearsal,
+        **{part: decode(b"".join(project.blobs.chunks(stage.get(part, "")))) for part in ("text", "handoff")},
         "outputs": stage.get("outputs", {}),
         "files": relative(state, change.get("paths", [])),
         "artifacts": relative(state, change.get("artifacts", [])),
@@ -128,15 +122,15 @@ def show(line: Line, state: RunState, name: str) -> dict[str, Any]:
     return shown | {key: stage[key] for key in facts if key in stage}
 
 
-def history(line: Line, most: int) -> dict[str, Any]:
+def history(project: Project, most: int) -> dict[str, Any]:
     """Newest first. Medians are of the times that a stage ran, so reuse does not pull them down."""
     from statistics import median
 
     runs = []
     spent: dict[str, list[tuple[float, Usage]]] = defaultdict(list)
-    for run in line.run_ids()[::-1][:most]:
-        events = read_log(line.journal(run))
-        if not (state := RunState(run, events)).sitting:
+    for run in project.run_ids()[::-1][:most]:
+        events = read_log(project.journal(run))
+        if not (state := RunState(run, events)).invocation:
             continue
         for name, (seconds, usage) in state.spent.items():
             spent[name].append((seconds, usage))
@@ -147,7 +141,7 @@ def history(line: Line, most: int) -> dict[str, Any]:
             {
                 "run": run,
                 "status": state.status,
-                "engine": engine_of(line, state),
+                "engine": engine_of(project, state),
                 "partial": state.ending.get("partial", False),
                 "started": state.opening["time"],
                 "seconds": round(state.seconds, 3),
@@ -173,40 +167,40 @@ def history(line: Line, most: int) -> dict[str, Any]:
     return {"runs": runs, "stages": medians}
 
 
-def jobs_of(line: Line, state: RunState, stage: str | None) -> list[tuple[str, str, Record]]:
+def jobs_of(project: Project, state: RunState, stage: str | None) -> list[tuple[str, str, Record]]:
     """(stage, work, its record) for each process behind these stages, in every round, in this run or an earlier one."""
-    works = _reused_works(line, state)
-    for work, job in state.jobs.items():
-        works[job["stage"]].append(work)
+    works = _reused_works(project, state)
+    for job_id, job in state.jobs.items():
+        works[job["stage"]].append(job_id)
     # A fan-out may have had more items in an earlier round than it has now.
     names = [*state.names(), *(name for name in works if name not in state.stages)]
     if stage is not None:
         names = [name for name in names if name == stage or name.startswith((f"{stage}.", f"{stage}["))]
         if not names:
             find_stage(state, stage)
-    found = [(name, work) for name in names for work in works[name]]
+    found = [(name, job_id) for name in names for job_id in works[name]]
     if stage and not found and not state.stages[stage].get("works") and state.status is not Status.RUNNING:
         stands = state.stages[stage]["status"]
         why = "it ran no process" if stands in (Status.SUCCEEDED, Status.FAILED) else f"it is {stands}"
         raise UsageError(f"{stage} has no logs: {why}")
     jobs = state.jobs
-    if any(work not in jobs for _, work in found):
-        jobs = {r["work"]["id"]: r["work"] for r in read_log(line.results) if "work" in r} | jobs
-    return [(name, work, jobs.get(work, {"kind": None})) for name, work in found]
+    if any(job_id not in jobs for _, job_id in found):
+        jobs = {r["work"]["id"]: r["work"] for r in read_log(project.results) if "work" in r} | jobs
+    return [(name, job_id, jobs.get(job_id, {"kind": None})) for name, job_id in found]
 
 
-def _reused_works(line: Line, state: RunState) -> defaultdict[str, list[str]]:
+def _reused_works(project: Project, state: RunState) -> defaultdict[str, list[str]]:
     """By stage, the works that its results rest on and that this run started no process for."""
     results = [stage for stage in state.stages.values() if stage.get("event") == "result"]
     listed = {work for result in results for work in result.get("works", ())}
-    if any("/" in work and work not in listed and work not in state.jobs for work in state.used):
+    if any("/" in job_id and job_id not in listed and job_id not in state.jobs for job_id in state.used):
         # The state holds only each stage's last result. Those of earlier rounds and revisions are in the journal.
-        results = [*_results_of_last_engine(read_log(line.journal(state.id))), *results]
+        results = [*_results_of_last_engine(read_log(project.journal(state.id))), *results]
     works: defaultdict[str, list[str]] = defaultdict(list)
     for result in results:
-        for work in _work_ids(result):
-            if work not in state.jobs and work not in works[result["stage"]]:
-                works[result["stage"]].append(work)
+        for job_id in _work_ids(result):
+            if job_id not in state.jobs and job_id not in works[result["stage"]]:
+                works[result["stage"]].append(job_id)
     return works
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from loomfile.model.secrets import MASK
 from loomfile.state.answers import read_answer
-from loomfile.state.line import Line
 from loomfile.state.log import Record
-from loomfile.state.parcel import Parcel
+from loomfile.state.project import Project
+from loomfile.state.run_export import RunExport
 from loomfile.workspace import bundles
 from loomfile.workspace.repo import Repo
 
@@ -27,31 +27,31 @@ def log_fields(record: Record) -> list[str]:
     return [name for name in names if name in record]
 
 
-def leaks_in_records(line: Line, parcel: Parcel) -> Iterator[str]:
-    for record in parcel.records():
+def leaks_in_records(project: Project, exported: RunExport) -> Iterator[str]:
+    for record in exported.records():
         yield from (f"the var {name}" for name, value in record.get("vars", {}).items() if MASK(value) != value)
         for name in ("text", "handoff"):
-            if name in record and name not in log_fields(record) and MASK.finds(line.blobs.chunks(record[name])):
+            if name in record and name not in log_fields(record) and MASK.finds(project.blobs.chunks(record[name])):
                 yield f"the {name} of {record['stage']}"
         for name, words in DATA_FIELDS.items():
             if name in record and MASK.within(record[name]) != record[name]:
                 yield f"the {words} of {record['stage']}"
-    for ask, record in parcel.state.asks.items():
-        if (answer := read_answer(line, parcel.state.id, ask)) and MASK(answer.message) != answer.message:
+    for ask, record in exported.state.asks.items():
+        if (answer := read_answer(project, exported.state.id, ask)) and MASK(answer.message) != answer.message:
             yield f"the answer to {record['stage']}"
 
 
-def leaks_in_objects(repo: Repo, parcel: Parcel, objects: Mapping[str, str]) -> Iterator[str]:
+def leaks_in_objects(repo: Repo, exported: RunExport, objects: Mapping[str, str]) -> Iterator[str]:
     for name, content in bundles.contents(repo, objects) if MASK.fingerprints else ():
         if MASK.spans(content):
-            yield _whose(repo, parcel, name, objects[name])
+            yield _whose(repo, exported, name, objects[name])
 
 
-def _whose(repo: Repo, parcel: Parcel, name: str, path: str) -> str:
-    if repo.listing(parcel.state.origin.tree).get(path, "").endswith(name):
-        how = ", uncommitted," if parcel.state.origin.head else ""
+def _whose(repo: Repo, exported: RunExport, name: str, path: str) -> str:
+    if repo.listing(exported.state.origin.tree).get(path, "").endswith(name):
+        how = ", uncommitted," if exported.state.origin.head else ""
         return f"{path}, which was in the checkout{how} when the run began"
-    for work in parcel.works:
+    for work in exported.jobs:
         if path in (*work["change"].get("paths", ()), *work["change"].get("artifacts", ())):
             return f"{path}, as {work['stage']} changed it"
     return f"{path or 'a commit message or a file name'} in a snapshot (`git show {name}`)"

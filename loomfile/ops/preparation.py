@@ -1,27 +1,27 @@
 """What `loom up` and `loom plan` both settle before the engine starts."""
 
+from loomfile.cache import version_1
+from loomfile.cache.environment import Environment
+from loomfile.cache.job_cache import JobCache
 from loomfile.engine.jobs import Jobs
+from loomfile.engine.limits import JobLimiter
 from loomfile.engine.rehearsal import Rehearsal
-from loomfile.engine.run import People, Run
-from loomfile.engine.turns import Turns
+from loomfile.engine.run import Approvals, Run
+from loomfile.engine.selection import Selection
 from loomfile.model.errors import TemplateError, UsageError
 from loomfile.model.secrets import secrets_in
-from loomfile.model.status import Status
-from loomfile.ops.opening import Options, choose_variables, decide
+from loomfile.model.status import Mode, Status
 from loomfile.ops.own_files import own_files
+from loomfile.ops.resume import Options, choose_variables, decide
 from loomfile.process.runner import Keeper
-from loomfile.reuse import version_1
-from loomfile.reuse.environment import Environment
-from loomfile.reuse.recall import Memory
-from loomfile.reuse.selection import Mode, Selection
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env, run_limits, workspace_settings
 from loomfile.spec.variables import load_env_files
 from loomfile.state.journal import Journal, last_run
-from loomfile.state.line import Line
 from loomfile.state.log import Record
 from loomfile.state.masks import hide_secrets
-from loomfile.state.store import Store
+from loomfile.state.project import Project
+from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.copies import secrets_in_files
 from loomfile.workspace.git import inherited_environment
@@ -33,8 +33,8 @@ from loomfile.workspace.worktrees import Worktrees
 class Preparation:
     """Everything that is settled before a stage starts. It changes nothing that a run could be harmed by."""
 
-    def __init__(self, pipeline: Pipeline, line: Line, options: Options, *, dry: bool) -> None:
-        self.pipeline, self.line, self.options = pipeline, line, options
+    def __init__(self, pipeline: Pipeline, project: Project, options: Options, *, dry: bool) -> None:
+        self.pipeline, self.project, self.options = pipeline, project, options
         self.selection = Selection(pipeline, options.stages, fresh=options.fresh, downstream=options.downstream)
         self.env_files = load_env_files(pipeline)
         self.env = inherited_environment() | self.env_files
@@ -43,12 +43,12 @@ class Preparation:
         if not dry:
             self.keeper.warm()
         self.rehearsal = self._rehearsal()
-        self.last = last_run(line)
+        self.last = last_run(project)
         self.variables = choose_variables(pipeline, self.last, options, self.env)
         names = {
             "vars": self.variables.values,
             "env": self.env,
-            "__file__": lambda text: str(line.blobs.path(text)),
+            "__file__": lambda text: str(project.blobs.path(text)),
         }
         try:
             self.file_env = file_env(pipeline.graph.source, names)
@@ -58,7 +58,7 @@ class Preparation:
             raise UsageError(error.message, error.hint) from error
         self.notes: list[str] = []
         self.workspace = self._workspace(writer=not dry)
-        self.opening = decide(line, self.workspace, self.last, self.variables, options)
+        self.opening = decide(project, self.workspace, self.last, self.variables, options)
         if self.opening.continues:  # the results and open approvals of the run's other stages stand
             self.selection.others = Mode.PASSIVE
         self.workspace.start_from(self.opening.base)
@@ -75,17 +75,17 @@ class Preparation:
         return Rehearsal(load_rehearsal(self.options.rehearse, self.pipeline))
 
     def _workspace(self, *, writer: bool) -> Workspace:
-        repo, wanted = Repo.open(self.line.pipeline.parent), self.provisions
+        repo, wanted = Repo.open(self.project.pipeline.parent), self.provisions
         own = own_files(self.pipeline, self.options.rehearse)
         if wanted.mode == "worktree" and not repo.git_dir:
             raise UsageError("`workspace.mode` is worktree, and this is not a git repository", "Run `git init`.")
         if wanted.mode == "in-place" or not repo.git_dir:
             if not (self.rehearsal and self.rehearsal.writes_files):
                 self._note_idle_keys()
-                return InPlace(repo, self.line.folder, own, writer=writer)
+                return InPlace(repo, self.project.folder, own, writer=writer)
             self.notes.append("rehearsed replies write files, so stages run in worktrees rather than in place")
         repo.require_merge_tree()
-        return Worktrees(repo, self.line.folder, own, wanted.copy, wanted.setup_digest, writer=writer)
+        return Worktrees(repo, self.project.folder, own, wanted.copy, wanted.setup_digest, writer=writer)
 
     def _note_idle_keys(self) -> None:
         keys = [f"workspace.{key}" for key in ("copy", "resolve") if getattr(self.provisions, key)]
@@ -95,31 +95,31 @@ class Preparation:
 
     def inherited_jobs(self) -> list[Record]:
         """The intents that a new run takes over from the last."""
-        return [self.last.jobs[work] for work in sorted(self.last.open_jobs)] if self.last else []
+        return [self.last.jobs[job_id] for job_id in sorted(self.last.open_jobs)] if self.last else []
 
-    def run(self, journal: Journal, store: Store, people: People, *, dry: bool) -> Run:
+    def run(self, journal: Journal, store: JobStore, approvals: Approvals, *, dry: bool) -> Run:
         options, state, opening = self.options, journal.state, self.opening
         force = options.force or self.rehearsal is not None or state.opening.get("force", False)
         keep = opening.keep or state.opening.get("keep", False)
-        environment = Environment(self.line.environments, self.env, self.pipeline.secret_names, record=not dry)
-        memory = Memory(store, self.workspace, environment, state.id, state.used, force, keep)
+        environment = Environment(self.project.environments, self.env, self.pipeline.secret_names, record=not dry)
+        cache = JobCache(store, self.workspace, environment, state.id, state.used, force, keep)
         if self.last:
-            version_1.keep_replies_current(store, self.line, self.last)
-        memory.adopted.update(state.open_jobs)
-        memory.made.update(state.open_jobs)
+            version_1.keep_replies_current(store, self.project, self.last)
+        cache.adopted.update(state.open_jobs)
+        cache.made.update(state.open_jobs)
         if self.workspace.mode == "in-place":
             used = state.used if opening.continues else state.open_jobs
             if opening.disturbed:  # as with --keep
-                used = {work for work in used if work in store.works and store.works[work].kind == "agent"}
-                memory.unsettled.update(used)
-            memory.trusted.update(used)
-        if opening.continues and opening.continues.sitting["again"] == opening.continues.again == options.again:
-            memory.fresh.update(state.recent if state.status in (Status.WAITING, Status.RUNNING) else ())
-        people.carried = {ask["ask"]: ask for ask in state.open_asks.values()}
+                used = {job_id for job_id in used if job_id in store.jobs and store.jobs[job_id].kind == "agent"}
+                cache.unsettled.update(used)
+            cache.trusted.update(used)
+        if opening.continues and opening.continues.invocation["again"] == opening.continues.again == options.again:
+            cache.fresh.update(state.recent if state.status in (Status.WAITING, Status.RUNNING) else ())
+        approvals.carried = {ask["ask"]: ask for ask in state.open_asks.values()}
         run = Run(
             self.pipeline,
-            Jobs(self.line, journal, store, self.workspace, self.keeper, Turns(options.jobs)),
-            memory,
+            Jobs(self.project, journal, store, self.workspace, self.keeper, JobLimiter(options.jobs)),
+            cache,
             base=opening.base,
             origin=opening.origin,
             expected=opening.start.expected,
@@ -130,7 +130,7 @@ class Preparation:
             provisions=self.provisions,
             limits=self.limits,
             selection=self.selection,
-            people=people,
+            approvals=approvals,
             rehearsal=self.rehearsal,
             fail_fast=options.fail_fast,
             dry=dry,

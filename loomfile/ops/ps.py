@@ -9,8 +9,8 @@ from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
 from loomfile.ops.inspect import status
 from loomfile.state.journal import read_run
-from loomfile.state.line import Line
-from loomfile.state.masks import recall_secrets
+from loomfile.state.masks import load_masks
+from loomfile.state.project import Project
 from loomfile.state.registry import entries
 
 ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED, Status.PENDING)
@@ -20,37 +20,37 @@ TAIL_BYTES = 4096
 def list_runs(*, ended_too: bool) -> tuple[list[dict[str, Any]], list[str]]:
     """Newest first, and what could not be read."""
     runs, problems = list[dict[str, Any]](), []
-    for line, _ in entries():
+    for project, _ in entries():
         try:
-            recall_secrets(line)
-            current = [run for run in [line.current()] if run and not _has_ended(line, run)]
-            runs += filter(None, (_describe(line, run) for run in (line.run_ids() if ended_too else current)))
+            load_masks(project)
+            current = [run for run in [project.current()] if run and not _has_ended(project, run)]
+            runs += filter(None, (_describe(project, run) for run in (project.run_ids() if ended_too else current)))
         except (LoomError, OSError) as error:
             problems.append(str(error))
     shown = [run for run in runs if ended_too or run["status"] not in ENDED]
     return sorted(shown, key=lambda run: run["run"], reverse=True), problems
 
 
-def _has_ended(line: Line, run: str) -> bool:
+def _has_ended(project: Project, run: str) -> bool:
     """From the journal's last line, which spares reading the rest."""
-    with suppress(ValueError, OSError, IndexError), line.journal(run).open("rb") as journal:
+    with suppress(ValueError, OSError, IndexError), project.journal(run).open("rb") as journal:
         journal.seek(max(0, os.fstat(journal.fileno()).st_size - TAIL_BYTES))
         last = json.loads(journal.read().splitlines()[-1])
         return bool(last.get("event") == "end" and last["status"] in ENDED)
     return False
 
 
-def _describe(line: Line, run: str) -> dict[str, Any] | None:
-    if not (state := read_run(line, run)).sitting:
+def _describe(project: Project, run: str) -> dict[str, Any] | None:
+    if not (state := read_run(project, run)).invocation:
         return None
-    stands = status(line, state)
+    stands = status(project, state)
     leaves = {name: stage for name, stage in stands.pop("stages").items() if not state.children(name)}
     return stands | {
         "started": state.opening["time"],
-        "folder": str(line.pipeline.parent),
-        "pipeline": None if line.dispatched else line.pipeline.name,
-        "project": None if line.dispatched else line.project,
-        "name": state.sitting.get("name"),
+        "folder": str(project.pipeline.parent),
+        "pipeline": None if project.dispatched else project.pipeline.name,
+        "project": None if project.dispatched else project.name,
+        "name": state.invocation.get("name"),
         "running": [name for name, stage in leaves.items() if stage["status"] == Status.RUNNING],
         "waiting": [name for name, stage in leaves.items() if stage["status"] == Status.WAITING],
     }

@@ -3,42 +3,42 @@
 from pathlib import Path
 
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.files import Change, Files
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.ops.inspect import find_stage
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
-from loomfile.state.store import Store
+from loomfile.state.project import Project
+from loomfile.state.store import JobStore
 from loomfile.workspace.repo import Repo
 
 
-def trees_to_compare(line: Line, state: RunState, stage: str | None) -> tuple[str, str]:
+def trees_to_compare(project: Project, state: RunState, stage: str | None) -> tuple[str, str]:
     if stage is None:
-        return state.base.tree, result_of(line, state).tree
+        return state.base.tree, result_of(project, state).tree
     name = find_stage(state, stage)
     record = state.stages[name]
     if "ask" in record and "files" in record:  # what the person is asked about
         return record["base"], record["files"]["tree"]
-    change = Change.from_json(record["change"]) if record.get("works") else _last_change(line, state, name)
+    change = Change.from_json(record["change"]) if record.get("works") else _last_change(project, state, name)
     return change.before.tree, change.after.tree
 
 
-def _last_change(line: Line, state: RunState, name: str) -> Change:
+def _last_change(project: Project, state: RunState, name: str) -> Change:
     """Of a stage that has no result, such as one that was cancelled."""
-    works = Store(line.results).works
-    made = [works[work] for work, job in state.jobs.items() if job["stage"] == name and work in works]
+    jobs = JobStore(project.results).jobs
+    made = [jobs[job_id] for job_id, job in state.jobs.items() if job["stage"] == name and job_id in jobs]
     return next((work.change for work in reversed(made) if work.kind != "verify"), Change.none(state.base))
 
 
-def result_of(line: Line, state: RunState) -> Files:
+def result_of(project: Project, state: RunState) -> Snapshot:
     if result := state.result:
         return result
     why = state.ending.get("error") or f"it is {state.status}"
     raise LoomError(
-        f"run {state.id} has no result: {why}", f"`{line.command('diff STAGE')}` shows one stage's changes."
+        f"run {state.id} has no result: {why}", f"`{project.command('diff STAGE')}` shows one stage's changes."
     )
 
 
-def fetch_artifacts(line: Line, state: RunState, stage: str, folder: Path) -> list[str]:
+def fetch_artifacts(project: Project, state: RunState, stage: str, folder: Path) -> list[str]:
     record = state.stages[find_stage(state, stage)]
     change = Change.from_json(record["change"]) if "change" in record else Change.none(state.base)
     made = {path: entry for path, entry in change.after.artifacts.items() if path in change.artifacts}
@@ -46,5 +46,5 @@ def fetch_artifacts(line: Line, state: RunState, stage: str, folder: Path) -> li
         raise LoomError(f"{stage} made no artifacts")
     if taken := [path for path in made if (folder / path).exists()]:
         raise UsageError(f"{folder / taken[0]} exists already", "Name another folder.")
-    Repo.open(line.pipeline.parent).write_artifacts(made, folder.absolute())
+    Repo.open(project.pipeline.parent).write_artifacts(made, folder.absolute())
     return list(made)

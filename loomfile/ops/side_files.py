@@ -1,7 +1,7 @@
 """Looking for secrets in the files that stages made and that the run's result lacks, such as artifacts."""
 
-from loomfile.model.files import Change
 from loomfile.model.secrets import MASK
+from loomfile.model.snapshot import Change
 from loomfile.state.journal import RunState
 from loomfile.workspace.repo import SUBMODULE, Repo
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from loomfile.model.errors import UsageError
 from loomfile.spec.find import find_pipeline
-from loomfile.state.line import Line
-from loomfile.state.masks import recall_secrets
+from loomfile.state.masks import load_masks
+from loomfile.state.project import Project
 from loomfile.state.registry import Entry, entries, user_folder
 
 if TYPE_CHECKING:
@@ -28,36 +28,36 @@ class Target:
         self, files: tuple[str, ...] = (), project: str | None = None, rehearsal: bool = False, run: str | None = None
     ) -> None:
         self.files = files
-        self.project = project
+        self.project_name = project
         self.rehearsal = rehearsal
         self.run = run
         if run and not ((files or project) and self._has(run)) and (entry := self._elsewhere(run)):
             self._become(entry)
 
     @classmethod
-    def of(cls, line: Line) -> Target:
+    def of(cls, project: Project) -> Target:
         target = cls()
-        target._become(Entry(line, ()))
+        target._become(Entry(project, ()))
         return target
 
     def _become(self, entry: Entry) -> None:
-        self.files, self.project, self.rehearsal = entry.files, entry.line.project, entry.line.rehearsal
-        self.path = entry.line.pipeline
+        self.files, self.project_name, self.rehearsal = entry.files, entry.project.name, entry.project.rehearsal
+        self.path = entry.project.pipeline
 
     def _has(self, run: str) -> bool:
         try:
-            return bool(self.line_to_read().runs_matching(run))
+            return bool(self.project_to_read().runs_matching(run))
         except UsageError:
             return False
 
     def _elsewhere(self, run: str) -> Entry | None:
         """A run's id names it from any folder. Part of one is first looked for among this pipeline's runs."""
-        found = [entry for entry in entries() if entry.line.runs_matching(run)]
+        found = [entry for entry in entries() if entry.project.runs_matching(run)]
         if self._has(run):
-            return next((entry for entry in found if entry.line.folder == self.line_to_read().folder), None)
+            return next((entry for entry in found if entry.project.folder == self.project_to_read().folder), None)
         if len(found) != 1:
             problem = f"several runs match `{run}`" if found else f"there is no run `{run}`"
-            folders = sorted({str(entry.line.pipeline.parent) for entry in found})
+            folders = sorted({str(entry.project.pipeline.parent) for entry in found})
             where = f" They are in {', '.join(folders)}; from one of those, its own is meant." if folders[1:] else ""
             raise UsageError(problem, f"`loom ps --all` lists them.{where}")
         return found[0]
@@ -70,29 +70,29 @@ class Target:
             raise UsageError(f"{self.files[0]} is {'a folder' if path.is_dir() else 'not there'}", "-f takes a file.")
         return path.parent.resolve() / path.name
 
-    def line(self, *, rehearsal: bool = False) -> Line:
-        recall_secrets(line := Line(self.path, self.project, rehearsal))
-        return line
+    def open_project(self, *, rehearsal: bool = False) -> Project:
+        load_masks(project := Project(self.path, self.project_name, rehearsal))
+        return project
 
-    def line_to_read(self) -> Line:
+    def project_to_read(self) -> Project:
         """Rehearsals are read when asked for, or when there is nothing else."""
-        real, rehearsed = self.line(), self.line(rehearsal=True)
+        real, rehearsed = self.open_project(), self.open_project(rehearsal=True)
         return rehearsed if self.rehearsal or (real.current() is None and rehearsed.current()) else real
 
-    def live_line(self) -> Line:
+    def live_project(self) -> Project:
         """For a command that acts on a run, which only a line's last run can take."""
-        line = self.line_to_read()
-        if self.run and line.runs_matching(self.run) != [line.current()]:
+        project = self.project_to_read()
+        if self.run and project.runs_matching(self.run) != [project.current()]:
             raise UsageError(
-                f"run {self.run} is over: a newer run has taken its place", f"See `{line.command('status')}`."
+                f"run {self.run} is over: a newer run has taken its place", f"See `{project.command('status')}`."
             )
-        return line
+        return project
 
     def load(self) -> Pipeline:
         from loomfile.agents.registry import BUILTIN
         from loomfile.spec.load import load
 
-        first = self.line().written_pipeline if self.line().dispatched else self.path
+        first = self.open_project().written_pipeline if self.open_project().dispatched else self.path
         return load([first, *map(Path, self.files[1:])], _objections, BUILTIN, user_config_file())
 
 
@@ -100,8 +100,12 @@ def _nearest_pipeline() -> Path:
     try:
         return find_pipeline(Path.cwd())
     except UsageError as error:
-        lines = (line for line, _ in entries() if line.dispatched and Path.cwd().is_relative_to(line.pipeline.parent))
-        if newest := max((line.current() or "" for line in lines), default=""):
+        projects = (
+            project
+            for project, _ in entries()
+            if project.dispatched and Path.cwd().is_relative_to(project.pipeline.parent)
+        )
+        if newest := max((project.current() or "" for project in projects), default=""):
             error.hint = f"For the task last dispatched here, add `--run {newest}`; `loom ps --all` lists the others."
         raise
 

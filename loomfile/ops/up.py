@@ -8,38 +8,39 @@ from typing import NamedTuple
 
 import trio
 
+from loomfile.cache import keys
+from loomfile.engine.invocation import sit
 from loomfile.engine.placing import IN_PLACE
-from loomfile.engine.run import Asker, People, Run
-from loomfile.engine.sitting import sit
+from loomfile.engine.run import Approvals, Asker, Run
+from loomfile.engine.selection import Selection
+from loomfile.executors.base import lack_of_ray
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.names import path_of, unknown_stage
 from loomfile.model.secrets import MASK
-from loomfile.model.status import Status
+from loomfile.model.status import Mode, Status
 from loomfile.ops.decide import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
 from loomfile.ops.needed_clis import needed_clis
-from loomfile.ops.opening import Options
 from loomfile.ops.plan import forecast
 from loomfile.ops.preparation import Preparation
+from loomfile.ops.resume import Options
 from loomfile.ops.side_files import secret_in_side_files
 from loomfile.ops.target import Target
-from loomfile.reuse import keys
-from loomfile.reuse.selection import Mode, Selection, path_of, unknown_stage
-from loomfile.sites.base import lack_of_ray
 from loomfile.spec.notify import answering_channels
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.runs_on import Demands
 from loomfile.state.journal import Journal, Listener, RunState
-from loomfile.state.line import Line
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
+from loomfile.state.project import Project
 from loomfile.state.registry import register
-from loomfile.state.store import Store
+from loomfile.state.store import JobStore
 
 KEPT_RUNS = 50
 
 
 class Finished(NamedTuple):
-    line: Line
+    project: Project
     state: RunState
     finals: list[str]
     exit_code: int
@@ -47,43 +48,43 @@ class Finished(NamedTuple):
 
 def up(target: Target, options: Options, listeners: Sequence[Listener], asker: Asker | None = None) -> Finished:
     if target.run:
-        target.live_line()
-    pipeline, line = target.load(), target.line(rehearsal=options.rehearse is not None)
+        target.live_project()
+    pipeline, project = target.load(), target.open_project(rehearsal=options.rehearse is not None)
     in_advance = _answers_in_advance(pipeline, options.approve)
-    writes_lock = not (line.project or line.rehearsal)
+    writes_lock = not (project.name or project.rehearsal)
     if writes_lock:
-        refuse_newer_lock(line.lock_file)
-    with line.locked(), ExitStack() as stack:
-        prepared = Preparation(pipeline, line, options, dry=False)
+        refuse_newer_lock(project.lock_file)
+    with project.locked(), ExitStack() as stack:
+        prepared = Preparation(pipeline, project, options, dry=False)
         stack.callback(prepared.keeper.close)
-        if options.apply and (line.rehearsal or prepared.workspace.mode == "in-place"):
-            raise UsageError(f"--apply has nothing to apply {'in a rehearsal' if line.rehearsal else 'in place'}")
+        if options.apply and (project.rehearsal or prepared.workspace.mode == "in-place"):
+            raise UsageError(f"--apply has nothing to apply {'in a rehearsal' if project.rehearsal else 'in place'}")
         _require_tools(prepared)
-        store = stack.enter_context(closing(Store(line.results, writable=True)))
+        store = stack.enter_context(closing(JobStore(project.results, writable=True)))
         listeners = list(listeners)
         journal = stack.enter_context(closing(_open_run(prepared, listeners)))
         state = journal.state
-        people = People(asker, options.wait, in_advance, answering_channels(pipeline.graph.source))
+        approvals = Approvals(asker, options.wait, in_advance, answering_channels(pipeline.graph.source))
         if prepared.rehearsal:
             prepared.rehearsal.resume(state)
-        run = prepared.run(journal, store, people, dry=False)
+        run = prepared.run(journal, store, approvals, dry=False)
         _begin(prepared, run, target)
         channels = _connect_channels(prepared, run, listeners)
         if options.opened:
-            options.opened(state.id, line.runs / state.id / "engine.log")
+            options.opened(state.id, project.runs / state.id / "engine.log")
         trio.run(lambda: sit(run, continued=prepared.opening.continues is not None, beside=channels))
-        for stage, _ in people.in_advance:
+        for stage, _ in approvals.in_advance:
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
-            digests = {"pipeline": pipeline.digest, "base": state.sitting["base_digest"]}
+            digests = {"pipeline": pipeline.digest, "base": state.invocation["base_digest"]}
             secret_files = secret_in_side_files(prepared.workspace.repo, state)
             digests |= {"result": state.ending.get("digest")}
-            write_lock(line, state, digests, run.private_parts, secret_files=secret_files)
-        finished = Finished(line, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
-        if len(line.run_ids()) > KEPT_RUNS * 1.2:
+            write_lock(project, state, digests, run.private_parts, secret_files=secret_files)
+        finished = Finished(project, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
+        if len(project.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune
 
-            prune(line, prepared.workspace.repo, store, keep=KEPT_RUNS)
+            prune(project, prepared.workspace.repo, store, keep=KEPT_RUNS)
         return finished
 
 
@@ -95,10 +96,10 @@ def _connect_channels(
     if prepared.rehearsal:
         run.journal.notice("a rehearsal sends nothing to the channels under `notify`")
         return None
-    from loomfile.channels.switchboard import Switchboard
+    from loomfile.integrations.channels.notifier import Notifier
 
     names = {"vars": prepared.variables.values, "env": prepared.env | prepared.file_env}
-    switchboard = Switchboard(prepared.pipeline, names, run.line, run.journal, MASK, run.jobs.turns.busy)
+    switchboard = Notifier(prepared.pipeline, names, run.project, run.journal, MASK, run.jobs.limiter.busy)
     listeners.append(switchboard)
     return switchboard.serve
 
@@ -138,15 +139,15 @@ def _require_tools(prepared: Preparation) -> None:
 
 
 def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
-    line, last, opening = prepared.line, prepared.last, prepared.opening
+    project, last, opening = prepared.project, prepared.last, prepared.opening
     if opening.continues:
-        return Journal(opening.continues, line.journal(opening.continues.id), listeners)
-    if last and last.open_jobs and last.sitting["mode"] != prepared.workspace.mode:
+        return Journal(opening.continues, project.journal(opening.continues.id), listeners)
+    if last and last.open_jobs and last.invocation["mode"] != prepared.workspace.mode:
         raise UsageError("stages of the last run are still open in another kind of workspace", "Run `loom down` first.")
-    run = line.new_run()
-    journal = Journal(RunState(run), line.journal(run), listeners)
+    run = project.new_run()
+    journal = Journal(RunState(run), project.journal(run), listeners)
     declared = list(prepared.variables.values)
-    flags = {"force": prepared.options.force, "keep": opening.keep, "rehearsal": line.rehearsal}
+    flags = {"force": prepared.options.force, "keep": opening.keep, "rehearsal": project.rehearsal}
     repo = prepared.workspace.repo
     head = repo.head() or "" if repo.git_dir and prepared.workspace.mode == "in-place" else None  # else in the base
     journal.record("run", run=run, declared=declared, head=head, **flags)
@@ -157,7 +158,7 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
 
 def _begin(prepared: Preparation, run: Run, target: Target) -> None:
     journal = run.journal
-    line, last, opening, workspace = prepared.line, prepared.last, prepared.opening, prepared.workspace
+    project, last, opening, workspace = prepared.project, prepared.last, prepared.opening, prepared.workspace
     workspace.pins.add([opening.base, opening.origin])
     was = last.status if last and opening.continues else None
     journal.record(
@@ -165,11 +166,11 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
         run=journal.state.id,
         continues=was,
         notifies=bool(prepared.pipeline.graph.source.file.notify) or None,
-        resumes=bool(run.memory.fresh) or None,
+        resumes=bool(run.cache.fresh) or None,
         disturbed=opening.disturbed or None,
         again=prepared.options.again,
         keys=keys.VERSION,
-        rehearsal=line.rehearsal,
+        rehearsal=project.rehearsal,
         mode=workspace.mode,
         prefix=workspace.repo.prefix,
         base=opening.base.to_json(),
@@ -184,12 +185,12 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
         name=prepared.pipeline.graph.source.file.name,
     )
     if not opening.continues:
-        line.make_current(journal.state.id)
+        project.make_current(journal.state.id)
         if last and last.status in (Status.WAITING, Status.RUNNING):
-            with closing(Journal(last, line.journal(last.id))) as old:
+            with closing(Journal(last, project.journal(last.id))) as old:
                 old.record("end", status=Status.CANCELLED, error=f"run {journal.state.id} took its place", late=True)
     try:
-        register(line, target.files)
+        register(project, target.files)
     except OSError as error:
         journal.notice(f"`loom ps` will not list this run: {error.filename}: {error.strerror}")
     for note in (*opening.notes, *prepared.notes):
@@ -198,8 +199,8 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
         for path, node in prepared.pipeline.nodes.items():
             if node.kind == "agent" and not rehearsal.script_for(path):
                 journal.notice("the rehearsal says `real`, so this agent is really called", path)
-    for work in sorted(journal.state.open_jobs):
-        journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[work]["stage"])
+    for job_id in sorted(journal.state.open_jobs):
+        journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id]["stage"])
 
 
 def _exit_code(state: RunState, selection: Selection) -> int:

@@ -10,7 +10,7 @@ from loomfile.process import status_file
 Cause = Literal["exit", "timeout", "stopped", "lost", "unstarted"]
 
 
-class Job(NamedTuple):
+class ProcessSpec(NamedTuple):
     folder: Path  # exists; gets the files `stdout`, `stderr` and `status`
     argv: Sequence[str]  # argv[0] is looked up on the job's PATH, relative to its cwd
     cwd: Path

@@ -15,7 +15,7 @@ import trio
 
 from loomfile.model.errors import LoomError
 from loomfile.process import marks, status_file, wire
-from loomfile.process.jobs import End, Job, parse_end, probe
+from loomfile.process.jobs import End, ProcessSpec, parse_end, probe
 
 # Without `site`, Python starts in half the time. The engine's paths go last, and only find loom and psutil.
 _BOOT = "import sys; sys.path += sys.argv[1:]; from loomfile.process.keeper import main; main()"
@@ -127,12 +127,12 @@ class Keeper:
                 await self._changed.wait()
                 self._changed = trio.Event()
 
-    async def start(self, job: Job) -> None:
+    async def start(self, process: ProcessSpec) -> None:
         """Hands the job over; its files exist on return, or OSError says why not. If cancelled, it has not
         started. The caller may close its own copies of `job.hold`, but must not unlock them."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        marker, folder = marks.new_marker(), os.path.abspath(job.folder)
-        companions = [self._jobs[path].marker for path in job.companions if path in self._jobs]
+        marker, folder = marks.new_marker(), os.path.abspath(process.folder)
+        companions = [self._jobs[path].marker for path in process.companions if path in self._jobs]
         with ExitStack() as stack:
 
             def create(name: str, flags: int) -> int:
@@ -144,25 +144,25 @@ class Keeper:
             await _claim(status, folder)
             status_file.write(status, status_file.header([marker, *companions]), 0)
             stdout, stderr = (create(name, os.O_TRUNC | os.O_APPEND) for name in ("stdout", "stderr"))
-            fds = [status, stdout, stdout if job.merge_stderr else stderr, *job.hold]
-            cwd = os.path.abspath(job.cwd)
+            fds = [status, stdout, stdout if process.merge_stderr else stderr, *process.hold]
+            cwd = os.path.abspath(process.cwd)
             request: wire.Request = {
                 "marker": marker,
                 "stop_file": f"{folder}/{status_file.STOP_REQUEST}",
-                "pause_file": str(job.pause_file or ""),
-                "argv": [str(argument) for argument in job.argv],
+                "pause_file": str(process.pause_file or ""),
+                "argv": [str(argument) for argument in process.argv],
                 "cwd": cwd,
-                "env": _plain(job.env) | {"PWD": cwd},
-                "stdin": os.path.abspath(job.stdin or os.devnull),
-                "timeout": None if job.timeout is None else float(job.timeout),
-                "merge_stderr": job.merge_stderr,
-                "direct_stdout": job.direct_stdout,
-                "tied": job.tied,
+                "env": _plain(process.env) | {"PWD": cwd},
+                "stdin": os.path.abspath(process.stdin or os.devnull),
+                "timeout": None if process.timeout is None else float(process.timeout),
+                "merge_stderr": process.merge_stderr,
+                "direct_stdout": process.direct_stdout,
+                "tied": process.tied,
                 "companions": companions,
                 "descriptors": len(fds),
             }
             link = self._hand_over(request, fds)
-            self._jobs[job.folder] = link.running[marker] = _Started(job.folder, marker, link)
+            self._jobs[process.folder] = link.running[marker] = _Started(process.folder, marker, link)
 
     async def wait(self, folder: Path) -> End:
         """Waits for a job of this keeper or of any other. If cancelled, the job runs on.

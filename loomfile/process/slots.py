@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 
-class Slot:
+class CliPermit:
     def __init__(self, queues: Path, cli: str) -> None:
         self._queue = queues / f"{quote(cli, safe='')}.queue"
         self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)

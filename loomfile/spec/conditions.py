@@ -7,9 +7,9 @@ Nothing is evaluated: two tests count as the same only if they are written alike
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from loomfile.documents.values import plain
 from loomfile.spec.draft import Draft
-from loomfile.spec.syntax import Step, braced, parse
-from loomfile.spec.values import plain
+from loomfile.templates.syntax import Step, braced, parse
 
 Formula = int
 Path = tuple[Step, ...]
@@ -86,7 +86,7 @@ def formula_of_if(draft: Draft, formulas: Formulas, runs: Mapping[Draft, Formula
     if parsed.tree is None:
         return reader.name(paths[0], negated=False)
 
-    from loomfile.spec.jinja_syntax import lone_expression
+    from loomfile.templates.jinja_syntax import lone_expression
 
     try:
         return reader.expression(lone_expression(parsed.tree), negated=False)

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+from loomfile.documents.locations import Map, map_at
+from loomfile.documents.reader import merged
+from loomfile.documents.values import plain
 from loomfile.model.secrets import secrets_in
-from loomfile.spec.document import merged
 from loomfile.spec.draft import Draft
-from loomfile.spec.places import Map, map_at
-from loomfile.spec.values import plain
 
 _PERSONAL = ("cli", "model", "fallback", "runs_on")
 _PERSONAL_SECTIONS = ("clis", "limits", "budget", "notify")
@@ -48,14 +48,14 @@ def _without_extensions(written: Map) -> dict[str, Any]:
 
 def _impersonal(written: Map, dropped: Sequence[str], secrets: Collection[str]) -> Map:
     """The map less the dropped keys, and less whatever held only personal choices."""
-    result = map_at(written.place)
+    result = map_at(written.location)
     for key, value in written.items():
         if key in dropped:
             continue
         if (
             key in ("env", "vars") and dropped and isinstance(value, Map)
         ):  # the digest is committed, and an override is not
-            value = map_at(value.place, {n: v for n, v in value.items() if not secrets_in({n: str(v)}, secrets)})
+            value = map_at(value.location, {n: v for n, v in value.items() if not secrets_in({n: str(v)}, secrets)})
             if not value:
                 continue
         elif isinstance(value, Map) and value and (not dropped or key in _HOLDERS):

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
+from loomfile.documents.locations import SMART_QUOTES, SMART_QUOTES_HINT, Map, Seq, SpecError, Text, did_you_mean
+from loomfile.documents.values import as_text, describe, either, plain
 from loomfile.model.durations import DURATION, DURATION_HINT, to_seconds
 from loomfile.spec.outputs import Outputs, from_schema, from_short_form
-from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, Map, Problem, Seq, Text, did_you_mean
-from loomfile.spec.syntax import is_template
-from loomfile.spec.values import as_text, describe, either, plain
+from loomfile.templates.syntax import is_template
 
 Schema = dict[str, Any]
 
@@ -37,10 +37,10 @@ class Rule:
         return dict(self.schema)
 
 
-def must_be(wanted: str, value: Any, hint: str = "") -> Problem:
+def must_be(wanted: str, value: Any, hint: str = "") -> SpecError:
     if isinstance(value, str) and value[:1] and value[0] in SMART_QUOTES:
         hint = SMART_QUOTES_HINT
-    return Problem(f"must be {wanted}, not {describe(value)}", hint, getattr(value, "place", None))
+    return SpecError(f"must be {wanted}, not {describe(value)}", hint, getattr(value, "location", None))
 
 
 def text(value: Any) -> str:
@@ -65,7 +65,7 @@ def _argument(value: Any) -> str:
     """Text on its way to a process. A rendered list or map goes as JSON."""
     word = text(value) if isinstance(value, Seq | Map) else str(as_text(value))
     if "\0" in word:
-        raise Problem("must not hold a NUL character", "Pass such data as a file, with the `file` filter.")
+        raise SpecError("must not hold a NUL character", "Pass such data as a file, with the `file` filter.")
     return word
 
 
@@ -146,7 +146,7 @@ def _argv(value: Any) -> tuple[str, ...]:
     argv = tuple(map(_argument, flattened(value)))
     if not argv or not argv[0] or argv[0].startswith("-"):
         hint = "YAML reads a value that starts with `[` as a list; put a shell test in quotes."
-        raise Problem("must start with a program", hint if argv and argv[0] else "")
+        raise SpecError("must start with a program", hint if argv and argv[0] else "")
     return argv
 
 
@@ -161,7 +161,7 @@ def _script(value: Any) -> Any:
     if isinstance(value, tuple):  # a Script, already rendered
         return value
     if isinstance(value, str | int | float) and not isinstance(value, Text):
-        raise Problem("must be written in the file, since a value is never code", "Or add `| shell`.")
+        raise SpecError("must be written in the file, since a value is never code", "Or add `| shell`.")
     if not text(value).strip() or value[0] in SMART_QUOTES:
         raise must_be("a shell command", value)
     return value

@@ -4,17 +4,17 @@ from collections import deque
 from collections.abc import Mapping
 from heapq import heappop, heappush
 
+from loomfile.documents.locations import Report, SpecError, choose_from
 from loomfile.spec.draft import Draft, written_names
 from loomfile.spec.pipeline import Graph, Node, Source
-from loomfile.spec.places import Problem, Report, choose_from
 
 
 def link_needs(draft: Draft, report: Report) -> None:
     for name in written_names(draft, "needs", report):
         try:
-            draft.wait_for(name.strip(), lambda name=name: name.place)  # type: ignore[misc]
-        except Problem as problem:
-            report.add_problem(problem, name.place)
+            draft.wait_for(name.strip(), lambda name=name: name.location)  # type: ignore[misc]
+        except SpecError as problem:
+            report.add_problem(problem, name.location)
 
 
 def in_order(drafts: Mapping[str, Draft]) -> list[Draft]:
@@ -58,13 +58,13 @@ def check_revise(gate: Draft, report: Report) -> None:
         target = gate.siblings.get(name.strip())
         if target is None:
             hint = choose_from(name, (key for key, each in gate.siblings.items() if each.kind in ("agent", "group")))
-            report.add(name.place, f"there is no stage `{name}` beside `{gate.name}`", hint)
+            report.add(name.location, f"there is no stage `{name}` beside `{gate.name}`", hint)
         elif target.kind in ("shell", "approval"):
             hint = "Name an agent stage or a group."
-            report.add(name.place, f"`{name}` cannot act on a rejection's message", hint)
+            report.add(name.location, f"`{name}` cannot act on a rejection's message", hint)
         elif not _comes_after(gate, target):
             hint = f"Add `{name}` to its `needs`."
-            report.add(name.place, f"`{gate.name}` does not come after `{name}`, so cannot send it back", hint)
+            report.add(name.location, f"`{gate.name}` does not come after `{name}`, so cannot send it back", hint)
 
 
 def _comes_after(later: Draft, earlier: Draft) -> bool:

@@ -10,24 +10,24 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from loomfile.documents import limits
+from loomfile.documents.locations import Map, Report, SourceLocation, SpecError, Text, choose_from, map_at
+from loomfile.documents.reader import merged, read_document
 from loomfile.model.errors import UsageError
-from loomfile.spec import limits
+from loomfile.spec.approvals import check_approvals
 from loomfile.spec.digest import config, digest
-from loomfile.spec.document import merged, read_document
 from loomfile.spec.draft import Draft, read_stage, written_names
 from loomfile.spec.fields import flattened
 from loomfile.spec.find import yaml_named
-from loomfile.spec.gates import check_gates
 from loomfile.spec.graph import all_nodes, build_graph, check_cycles, check_revise, link_needs
 from loomfile.spec.models import CliDef
 from loomfile.spec.notify import check_via
 from loomfile.spec.pipeline import Pipeline, Source
-from loomfile.spec.places import Map, Place, Problem, Report, Text, choose_from, map_at
 from loomfile.spec.references import check_stage
 from loomfile.spec.sources import EXAMPLE, as_map, read_source, report_unknown_cli
-from loomfile.spec.syntax import is_literal
 from loomfile.spec.user_config import read_user_config
 from loomfile.spec.variables import is_required, typed
+from loomfile.templates.syntax import is_literal
 
 Objections = Callable[[Mapping[str, Any]], list[tuple[str, str]]]
 FindObjections = Callable[[str, CliDef | None], Objections | None]
@@ -83,7 +83,7 @@ def _read_documents(paths: Sequence[Path], report: Report) -> list[Map]:
     for path in paths:
         try:
             documents.append(as_map(read_document(path, report), path))
-        except Problem as problem:
+        except SpecError as problem:
             if problem.at is None:
                 raise UsageError(problem.sentence, problem.hint) from problem
             report.add_problem(problem, problem.at)
@@ -126,7 +126,7 @@ class _Loader:
     def check_count(self, count: int, name: Text) -> None:
         if count > limits.STAGES:
             hint = "A file's stages count each time that it is used."
-            self.report.stop(name.place, f"the pipeline has more than {limits.STAGES:,} stages", hint)
+            self.report.stop(name.location, f"the pipeline has more than {limits.STAGES:,} stages", hint)
 
     def read_graph(
         self, stages: Map | None, source: Source, group: Draft | None, chain: tuple[Path, ...]
@@ -144,12 +144,12 @@ class _Loader:
             if draft.kind == "group":
                 self.read_group(draft, chain)
         if not drafts:
-            self.report.add(stages.place, "`stages` holds no stage", EXAMPLE)
+            self.report.add(stages.location, "`stages` holds no stage", EXAMPLE)
         return drafts
 
     def read_group(self, group: Draft, chain: tuple[Path, ...]) -> None:
         if len(chain) > limits.GROUP_DEPTH:
-            self.report.stop(group.name.place, f"groups are nested more than {limits.GROUP_DEPTH} deep")
+            self.report.stop(group.name.location, f"groups are nested more than {limits.GROUP_DEPTH} deep")
         if "stages" in group.written:
             group.inner_source = group.source
             group.inner = self.read_graph(group.stage.stages, group.source, group, (*chain, chain[-1]))
@@ -160,42 +160,42 @@ class _Loader:
                 self.check_with(group, source)
 
     def read_used(self, name: Text, chain: tuple[Path, ...]) -> Source | None:
-        path = Path(os.path.abspath(name.place.file.path.parent / name))
+        path = Path(os.path.abspath(name.location.file.path.parent / name))
         if (real := Path(os.path.realpath(path))) in chain:
             circle = " → ".join(each.name for each in (*dict.fromkeys(chain[chain.index(real) :]), real))
-            self.report.add(name.place, f"these files use each other: {circle}", "To repeat, use `until`.")
+            self.report.add(name.location, f"these files use each other: {circle}", "To repeat, use `until`.")
             return None
         if path not in self.used:
             self.used[path] = None
             try:
                 written = as_map(read_document(path, self.report), path)
                 self.used[path] = read_source(path, written, self.builtin, self.report)
-            except Problem as problem:
-                self.report.add_problem(problem, name.place)
+            except SpecError as problem:
+                self.report.add_problem(problem, name.location)
         return self.used[path]
 
     def check_with(self, group: Draft, used: Source) -> None:
-        given = group.written.get("with", map_at(group.written.value_place("uses")))
+        given = group.written.get("with", map_at(group.written.value_location("uses")))
         if not isinstance(given, Map):
             return
         definitions = used.file.vars
         for name, value in given.items():
             if name not in definitions:
-                self.report.add(name.place, f"{used.path.name} has no var `{name}`", choose_from(name, definitions))
+                self.report.add(name.location, f"{used.path.name} has no var `{name}`", choose_from(name, definitions))
             elif is_literal(value):
                 try:
                     typed(definitions[name], value)
-                except Problem as problem:
-                    self.report.add(given.value_place(name), f"`{name}` {problem.message}", problem.hint)
+                except SpecError as problem:
+                    self.report.add(given.value_location(name), f"`{name}` {problem.message}", problem.hint)
         for name in definitions:
             if name not in given and is_required(used, name):
                 message = f"{used.path.name} needs a value for its var `{name}`"
-                self.report.add(given.place, message, f"Add `with: {{{name}: …}}`.")
+                self.report.add(given.location, message, f"Add `with: {{{name}: …}}`.")
 
     def check_graph(self, drafts: Mapping[str, Draft]) -> None:
         self.check_stages(drafts)
         if self.report.is_empty:  # what may be skipped cannot be told while a name or a condition is wrong
-            check_gates(drafts, self.report)
+            check_approvals(drafts, self.report)
 
     def check_stages(self, drafts: Mapping[str, Draft]) -> None:
         for draft in drafts.values():
@@ -218,7 +218,7 @@ class _Loader:
         shared = {key: draft.written[key] for key in ("system", "permissions") if key in draft.stage.model_fields_set}
         for written, fallback in zip(entries, draft.stage.fallback, strict=False):
             model = draft.stage.model_copy(update={key: getattr(fallback, key) for key in fallback.model_fields_set})
-            self.check_cli(map_at(written.place, {**shared, **_named_cli(written)}), model, draft.source)
+            self.check_cli(map_at(written.location, {**shared, **_named_cli(written)}), model, draft.source)
 
     def check_workspace(self) -> None:
         workspace = self.root.file.workspace
@@ -230,17 +230,17 @@ class _Loader:
             own = [name for source in (self.root, *self.used.values()) if source for name in source.file.clis]
             for name in limited:
                 if name not in own and name not in self.builtin:
-                    self.report_unknown_cli(name, name.place, own)
+                    self.report_unknown_cli(name, name.location, own)
 
-    def report_unknown_cli(self, name: str, place: Place, own: Iterable[str]) -> None:
-        report_unknown_cli(name, place, [*self.builtin, *own], self.report)
+    def report_unknown_cli(self, name: str, location: SourceLocation, own: Iterable[str]) -> None:
+        report_unknown_cli(name, location, [*self.builtin, *own], self.report)
 
     def check_cli(self, written: Map, model: Any, source: Source) -> None:
         if model.cli is None or not is_literal(written["cli"]):
             return
         definition = source.file.clis.get(model.cli) or self.root.file.clis.get(model.cli)
         if definition is None and model.cli not in self.builtin:
-            self.report_unknown_cli(model.cli, written.value_place("cli"), [*self.root.file.clis, *source.file.clis])
+            self.report_unknown_cli(model.cli, written.value_location("cli"), [*self.root.file.clis, *source.file.clis])
             return
         if definition and not _is_sound(definition, self.builtin):
             return
@@ -251,18 +251,18 @@ class _Loader:
         }
         if check := self.objections(model.cli, definition):
             for key, why in check(literal):
-                self.report.add(written.value_place(key if key in written else "cli"), why)
+                self.report.add(written.value_location(key if key in written else "cli"), why)
 
 
 def _named_cli(written: Any) -> Map:
     """A CLI's name alone is short for a map."""
-    return written if isinstance(written, Map) else map_at(written.place, {"cli": written})
+    return written if isinstance(written, Map) else map_at(written.location, {"cli": written})
 
 
 def _is_sound(definition: CliDef, builtin: Collection[str]) -> bool:
     """A definition that was reported as wrong cannot be asked what it supports."""
     try:
         definition.uses  # noqa: B018
-    except Problem:
+    except SpecError:
         return False
     return definition.like in builtin if definition.like else bool(definition.command)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from loomfile.spec import fields as f
 from loomfile.spec.runs_on import RUNS_ON
-from loomfile.spec.syntax import parse
+from loomfile.templates.syntax import parse
 
 CALL_NAMES = frozenset({"prompt", "prompt_file", "model", "permissions"})
 EVENTS = ("succeeded", "failed", "cancelled", "waiting")
@@ -91,7 +91,7 @@ class Stage(Model):
         return getattr(self, "until_", None)
 
 
-class Work(Stage):
+class ExecutableStage(Stage):
     """What agents, shell stages and groups share."""
 
     writes: f.Globs = key("Globs of the files that it may change; [] for none. Default: all.")
@@ -105,7 +105,7 @@ class Work(Stage):
     runs_on: Annotated[Any, RUNS_ON] = key("local, ray, or {ray: {cpus, memory, resources, wait}}.")
 
 
-class Process(Work):
+class Process(ExecutableStage):
     """What agents and shell stages share."""
 
     outputs: f.ShortOutputs = key("Typed fields of the result, by name; a name ending in ? is optional.")
@@ -152,7 +152,7 @@ class ApprovalStage(Stage):
     via: f.Names = key("The channel, or list of channels, in which to ask as well.", ())
 
 
-class GroupStage(Work):
+class GroupStage(ExecutableStage):
     """A stage made of stages."""
 
     stages: f.AnyMap = key("The group's stages, by name.")

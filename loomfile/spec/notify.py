@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from loomfile.documents.locations import Map, Report, SpecError, Text, choose_from, location_of, map_at
 from loomfile.model.errors import TemplateError
 from loomfile.spec.draft import Draft
 from loomfile.spec.fields import flattened, must_be
 from loomfile.spec.models import EVENTS, ChannelDef, keys_of, meant
 from loomfile.spec.pipeline import Source
-from loomfile.spec.places import Map, Problem, Report, Text, choose_from, map_at, place_of
 from loomfile.spec.settings import rendered
-from loomfile.spec.syntax import is_template, parse
-from loomfile.spec.templates import Context
 from loomfile.spec.validation import checked
+from loomfile.templates.render import Context
+from loomfile.templates.syntax import is_template, parse
 
 
 class Type(NamedTuple):
@@ -46,15 +46,15 @@ def read_channels(written: Mapping[Any, Any], report: Report) -> dict[str, Chann
 def _channel(name: Text, written: Any, report: Report) -> ChannelDef:
     example = "For example: `{type: slack}`."
     if not isinstance(written, Map):
-        report.add(place_of(written, name.place), f"`{name}` {must_be('a map', written).message}", example)
+        report.add(location_of(written, name.location), f"`{name}` {must_be('a map', written).message}", example)
         return ChannelDef()
-    written = map_at(written.place, meant(written, keys_of(ChannelDef)))
+    written = map_at(written.location, meant(written, keys_of(ChannelDef)))
     channel = checked(ChannelDef, written, report)
     if "type" not in written:
-        report.add(name.place, f"the channel `{name}` needs a `type`", example)
+        report.add(name.location, f"the channel `{name}` needs a `type`", example)
     for event in _literals(written.get("events")):
         if event not in EVENTS:
-            report.add(event.place, f"there is no event `{event}`", choose_from(event, EVENTS))
+            report.add(event.location, f"there is no event `{event}`", choose_from(event, EVENTS))
     if channel.type:
         _check_keys(channel.type, written, report)
     return channel
@@ -68,21 +68,23 @@ def _check_keys(type_name: str, written: Map, report: Report) -> None:
         if key in ("type", "events") or key not in keys_of(ChannelDef):
             continue
         if key not in (*kind.hook, *app_keys):
-            report.add(key.place, f"a {type_name} channel does not take `{key}`")
+            report.add(key.location, f"a {type_name} channel does not take `{key}`")
         elif key in app_keys and "chat" not in written:
-            report.add(key.place, f"`{key}` does nothing without `chat`", "Add the id of the chat to post in.")
+            report.add(key.location, f"`{key}` does nothing without `chat`", "Add the id of the chat to post in.")
         elif key in kind.hook and "chat" in written:
             hint = "With `chat` it posts as the app. Make the webhook a second channel."
-            report.add(key.place, f"a channel cannot have both `chat` and `{key}`", hint)
+            report.add(key.location, f"a channel cannot have both `chat` and `{key}`", hint)
         elif key in CREDENTIALS and not _comes_from_env(written[key]):
             hint = f'Remove it and set {variables[key]}, or write "{{{{ env.NAME }}}}".'
-            report.add(written.value_place(key), f"`{key}` is a credential, so it must come from the environment", hint)
+            report.add(
+                written.value_location(key), f"`{key}` is a credential, so it must come from the environment", hint
+            )
 
 
 def _comes_from_env(value: Any) -> bool:
     try:
         return is_template(value) and any(found.path[0] == "env" for found in parse(value).references)
-    except Problem:
+    except SpecError:
         return True  # reported with the other templates
 
 
@@ -95,14 +97,14 @@ def check_via(draft: Draft, root: Source, report: Report) -> None:
     for name in _literals(draft.written.get("via")):
         if name not in channels:
             hint = choose_from(name, channels) or "Define it under `notify`."
-            report.add(name.place, f"there is no channel `{name}`", hint)
+            report.add(name.location, f"there is no channel `{name}`", hint)
         elif kind := channels[name].type:
             written = root.written["notify"][name]
             if not TYPES[kind].app or written.get("chat") is None:
                 hint = "An approval needs a lark, feishu or slack channel with `chat` and `approvers`."
-                report.add(name.place, f"`{name}` is a webhook, which cannot be polled for an answer", hint)
+                report.add(name.location, f"`{name}` is a webhook, which cannot be polled for an answer", hint)
             elif not written.get("approvers"):
-                report.add(name.place, f"the channel `{name}` has no `approvers`", "List the ids of who may answer.")
+                report.add(name.location, f"the channel `{name}` has no `approvers`", "List the ids of who may answer.")
 
 
 def answering_channels(source: Source) -> list[str]:

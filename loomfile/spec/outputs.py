@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
 
+from loomfile.documents.locations import SpecError, did_you_mean
+from loomfile.documents.values import describe, plain
 from loomfile.model.secrets import MASK
-from loomfile.spec.places import Problem, did_you_mean
-from loomfile.spec.syntax import dotted, is_literal, is_template
-from loomfile.spec.values import describe, plain
+from loomfile.templates.syntax import dotted, is_literal, is_template
 
 Schema = dict[str, Any]
 
@@ -122,8 +122,8 @@ class Outputs:
 def from_short_form(fields: Any) -> Outputs:
     if not isinstance(fields, dict) or not fields:
         hint = "For example: `outputs: {verdict: [pass, revise], notes: string}`."
-        raise Problem(f"`outputs` must be a map of field names to types, not {describe(fields)}", hint)
-    problems: list[Problem] = []
+        raise SpecError(f"`outputs` must be a map of field names to types, not {describe(fields)}", hint)
+    problems: list[SpecError] = []
     schema = _compile(fields, fields, problems)
     if problems:
         problems[0].others = problems[1:]
@@ -131,9 +131,9 @@ def from_short_form(fields: Any) -> Outputs:
     return Outputs(schema)
 
 
-def _compile(form: Any, near: Any, problems: list[Problem]) -> Schema:
+def _compile(form: Any, near: Any, problems: list[SpecError]) -> Schema:
     def refuse(message: str, hint: str = _FORMS) -> Schema:
-        problems.append(Problem(message, hint, getattr(form, "place", None) or getattr(near, "place", None)))
+        problems.append(SpecError(message, hint, getattr(form, "location", None) or getattr(near, "location", None)))
         return {}
 
     if is_template(form):
@@ -178,7 +178,7 @@ def _or_null(schema: Schema) -> Schema:
 
 def from_schema(written: Any) -> Outputs:
     if not isinstance(written, dict):
-        raise Problem(f"`schema` must be a JSON Schema, written as a map, not {describe(written)}")
+        raise SpecError(f"`schema` must be a JSON Schema, written as a map, not {describe(written)}")
     if not is_literal(written):
         return Outputs({})
     schema = plain(written)
@@ -188,11 +188,11 @@ def from_schema(written: Any) -> Outputs:
             written = written[step] or written
             if not isinstance(written, dict | list):
                 break
-        raise Problem(f"this is not a valid JSON Schema: {message}", at=getattr(written, "place", None))
+        raise SpecError(f"this is not a valid JSON Schema: {message}", at=getattr(written, "location", None))
     for reference in _references(written):
         if not reference.startswith("#") or (reference[1:2] == "/" and _target(schema, reference) is None):
             hint = "loom fetches nothing. Put the definition under `$defs` and write `#/$defs/NAME`."
-            raise Problem(f"`{reference}` is not in this schema", hint, getattr(reference, "place", None))
+            raise SpecError(f"`{reference}` is not in this schema", hint, getattr(reference, "location", None))
     return Outputs(schema)
 
 

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from loomfile.spec.syntax import braced, parse
+from loomfile.templates.syntax import braced, parse
 
 if TYPE_CHECKING:
+    from loomfile.documents.locations import Map
     from loomfile.spec.models import PipelineFile, Stage
-    from loomfile.spec.places import Map
-    from loomfile.spec.templates import Templates
+    from loomfile.templates.render import Templates
 
 Kind = Literal["agent", "shell", "approval", "group"]
 Permissions = Literal["read-only", "edit", "full"]

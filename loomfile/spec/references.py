@@ -5,11 +5,12 @@ from collections.abc import Collection, Generator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loomfile.spec import limits
+from loomfile.documents import limits
+from loomfile.documents.locations import Report, SourceLocation, SpecError, Text, choose_from, did_you_mean
 from loomfile.spec.draft import Draft
 from loomfile.spec.models import FLOW_KEYS, Stage
-from loomfile.spec.places import Place, Problem, Report, Text, choose_from, did_you_mean
-from loomfile.spec.syntax import (
+from loomfile.templates.render import Templates
+from loomfile.templates.syntax import (
     Reference,
     Step,
     SyntaxProblem,
@@ -20,7 +21,6 @@ from loomfile.spec.syntax import (
     parse,
     templates_in,
 )
-from loomfile.spec.templates import Templates
 
 _CONTENT = ("text", "outputs", "stderr", "files", "diff", "artifacts")
 _OWN_FIELDS = (*_CONTENT, "status", "ok", "reason", "exit_code")
@@ -34,7 +34,7 @@ _WHERE = {
 }
 
 
-class Scope(NamedTuple):
+class VisibleNames(NamedTuple):
     """What one key's templates can see."""
 
     names: Collection[str]
@@ -44,7 +44,7 @@ class Scope(NamedTuple):
     previous: Mapping[str, Draft] = {}
 
 
-class _Wrong(Problem):
+class _Wrong(SpecError):
     """The reference is wrong at this step of its path."""
 
     def __init__(self, depth: int, message: str, hint: str = "") -> None:
@@ -60,7 +60,7 @@ def check_stage(draft: Draft, report: Report) -> None:
         is_expression = key in _EXPRESSIONS and isinstance(raw, Text)
         texts = [raw] if is_expression else list(templates_in(raw))
         if key == "prompt_file" and isinstance(raw, Text) and not texts:
-            texts = _read(str(draft.stage.prompt_file), raw, raw.place, templates, report)
+            texts = _read(str(draft.stage.prompt_file), raw, raw.location, templates, report)
         if not texts:
             continue
         scope = _scope(draft, key)
@@ -71,7 +71,7 @@ def check_stage(draft: Draft, report: Report) -> None:
                     draft.quotes.update(str(name) for name in path[1:2] if name is not None)
 
 
-def _scope(draft: Draft, key: str) -> Scope:
+def _scope(draft: Draft, key: str) -> VisibleNames:
     names = ["vars", "env", "stages", "diff"]
     around = list(draft.enclosing())
     per_item = around if key == "for_each" or key in FLOW_KEYS else [draft, *around]
@@ -83,11 +83,11 @@ def _scope(draft: Draft, key: str) -> Scope:
     if key in ("require", "handoff"):
         names += _OWN_FIELDS
     inner = draft.inner if key in ("until", "require", "handoff") else {}
-    return Scope(names, draft.source.file.vars, draft, inner, loop.inner if loop else {})
+    return VisibleNames(names, draft.source.file.vars, draft, inner, loop.inner if loop else {})
 
 
 def check_template(
-    text: Text, scope: Scope, templates: Templates, report: Report, is_expression: bool = False
+    text: Text, scope: VisibleNames, templates: Templates, report: Report, is_expression: bool = False
 ) -> list[Reference]:
     """Report what is wrong in a template and the files it includes; return the names they use."""
     references = []
@@ -97,7 +97,7 @@ def check_template(
             try:
                 _check(reference, part, scope)
             except _Wrong as wrong:
-                report.add(place_in(part, reference, wrong.depth), wrong.message, wrong.hint)
+                report.add(location_in(part, reference, wrong.depth), wrong.message, wrong.hint)
     return references
 
 
@@ -115,47 +115,47 @@ def _with_includes(
     try:
         parsed = parse(braced(text) if is_expression else text)
     except SyntaxProblem as problem:
-        report.add(problem.place_in(text.place), problem.message, problem.hint)
+        report.add(problem.location_in(text.location), problem.message, problem.hint)
         return 0
     yield text, parsed.references
-    chain = (*chain, text.place.file.path)
+    chain = (*chain, text.location.file.path)
     count = 0
     for name, line in parsed.includes:
-        place = text.place.find(re.escape(name), line) or text.place
-        for included in _read(name, text, place, templates, report):
-            path = included.place.file.path
+        location = text.location.find(re.escape(name), line) or text.location
+        for included in _read(name, text, location, templates, report):
+            path = included.location.file.path
             if path in chain:
                 circle = " → ".join(each.name for each in (*chain[chain.index(path) :], path))
-                report.add(place, f"these files include each other: {circle}")
+                report.add(location, f"these files include each other: {circle}")
             elif len(chain) > limits.INCLUDE_DEPTH:
-                report.add(place, f"includes are nested more than {limits.INCLUDE_DEPTH} deep")
+                report.add(location, f"includes are nested more than {limits.INCLUDE_DEPTH} deep")
             elif path not in seen:
                 seen[path] = yield from _with_includes(included, False, templates, report, chain, seen)
             count += 1 + seen.get(path, 0)
         if count > limits.INCLUDES:
             hint = "A file's own includes count each time that it is included."
-            report.stop(place, f"the template comes to more than {limits.INCLUDES:,} includes", hint)
+            report.stop(location, f"the template comes to more than {limits.INCLUDES:,} includes", hint)
     return count
 
 
-def _read(name: str, named_in: Text, place: Place, templates: Templates, report: Report) -> list[Text]:
+def _read(name: str, named_in: Text, location: SourceLocation, templates: Templates, report: Report) -> list[Text]:
     try:
         return [templates.read(templates.locate(name, templates.origin(named_in)))]
-    except Problem as problem:
-        hint = problem.hint or f"The path is relative to {named_in.place.file.name}."
-        report.add(problem.at or place, problem.message, hint)
+    except SpecError as problem:
+        hint = problem.hint or f"The path is relative to {named_in.location.file.name}."
+        report.add(problem.at or location, problem.message, hint)
         return []
 
 
-def place_in(text: Text, reference: Reference, depth: int) -> Place:
+def location_in(text: Text, reference: Reference, depth: int) -> SourceLocation:
     """Where one step of a reference is written."""
     steps = [re.escape(str(step)) if step is not None else r"[^\]]*" for step in reference.path[: depth + 1]]
     pattern = r"(?<![\w.])" + "".join(rf"{step}[.\[\]'\"]+" for step in steps[:-1]) + rf"({steps[-1]})(?!\w)"
-    in_braces = text.place.find(r"\{[{%][^}]*?" + pattern, reference.line)
-    return in_braces or text.place.find(pattern, reference.line) or text.place
+    in_braces = text.location.find(r"\{[{%][^}]*?" + pattern, reference.line)
+    return in_braces or text.location.find(pattern, reference.line) or text.location
 
 
-def _check(reference: Reference, text: Text, scope: Scope) -> None:
+def _check(reference: Reference, text: Text, scope: VisibleNames) -> None:
     path = reference.path
     root, name = str(path[0]), None if len(path) < 2 or path[1] is None else str(path[1])
     if root not in scope.names:
@@ -171,15 +171,15 @@ def _check(reference: Reference, text: Text, scope: Scope) -> None:
         _check_fields(scope.inner[name], path, 2)
     elif root == "stages" and not (scope.inner is scope.stage.inner and scope.stage.unreadable):
         try:
-            target = scope.stage.wait_for(name, lambda: place_in(text, reference, 1), scope.inner)
-        except Problem as problem:
+            target = scope.stage.wait_for(name, lambda: location_in(text, reference, 1), scope.inner)
+        except SpecError as problem:
             raise _Wrong(1, problem.message, problem.hint) from None
         _check_fields(target, path, 2)
     elif root == "outputs":
         _check_outputs(scope.stage, path, 1)
 
 
-def _root_hint(name: str, text: Text, scope: Scope) -> str:
+def _root_hint(name: str, text: Text, scope: VisibleNames) -> str:
     if name in _WHERE and scope.stage:
         if name == "item" and "for_each" in scope.stage.written:
             return "This key is worked out before the items are."

@@ -6,15 +6,25 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
+from loomfile.documents.locations import (
+    File,
+    Map,
+    Report,
+    SourceLocation,
+    SpecError,
+    Text,
+    choose_from,
+    location_of,
+    map_at,
+)
+from loomfile.documents.reader import read_document
+from loomfile.documents.values import as_text, describe, plain
 from loomfile.model.errors import UsageError
 from loomfile.spec import fields as f
-from loomfile.spec.document import read_document
 from loomfile.spec.models import Model, key
 from loomfile.spec.pipeline import Node, Pipeline
-from loomfile.spec.places import File, Map, Place, Problem, Report, Text, choose_from, map_at, place_of
-from loomfile.spec.syntax import is_literal
 from loomfile.spec.validation import checked
-from loomfile.spec.values import as_text, describe, plain
+from loomfile.templates.syntax import is_literal
 
 RESOLVER = "workspace.resolve"  # the entry of the agent that settles conflicts, which is no stage
 
@@ -39,7 +49,7 @@ def _files(value: Any) -> dict[str, str | None]:
     for name in value:
         path = PurePosixPath(name)
         if path.is_absolute() or not path.parts or {"..", ".git"} & {*path.parts} or "\0" in name:
-            raise Problem(f"`{name}` is not a file inside the workspace", "Give a relative path.", name.place)
+            raise SpecError(f"`{name}` is not a file inside the workspace", "Give a relative path.", name.location)
     return {str(name): None if content is None else f.text(content) for name, content in value.items()}
 
 
@@ -68,7 +78,7 @@ def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
     for name, value in written.items():
         if name == RESOLVER and name not in pipeline.nodes:
             if value == "real":
-                report.add(name.place, "a rehearsal calls no agent to settle a conflict", "Give it `files`.")
+                report.add(name.location, "a rehearsal calls no agent to settle a conflict", "Give it `files`.")
             entries[RESOLVER] = _replies(name, value, None, report)
             continue
         if name.startswith("x-") or not (node := _node(name, pipeline, report)):
@@ -79,28 +89,28 @@ def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
             real_groups |= {name + inner: "real" for inner in _inside(node)}
         else:
             hint = f"Write `real`, or script its stages one by one, as `{name}{next(iter(_inside(node)))}`."
-            report.add(name.place, f"`{name}` is a group, which has no reply of its own", hint)
+            report.add(name.location, f"`{name}` is a group, which has no reply of its own", hint)
     entries = real_groups | entries
     missing = [name for name, node in pipeline.nodes.items() if node.kind != "group" and name not in entries]
     if missing:
         names = ", ".join(f"`{name}`" for name in missing[:30]) + ", …" * (len(missing) > 30)
         hint = f"Give each a reply, or write `{missing[0]}: real` to run it for real."
-        report.add(written.place, f"the rehearsal does not say what to do for {names}", hint)
+        report.add(written.location, f"the rehearsal does not say what to do for {names}", hint)
     report.raise_any()
     return entries
 
 
 def _read(path: Path, report: Report) -> Map:
-    start = Place(File(path, ""))
+    start = SourceLocation(File(path, ""))
     try:
         document = read_document(path, report)
-    except Problem as problem:
+    except SpecError as problem:
         if problem.at is None:
             raise UsageError(problem.sentence, problem.hint) from problem
         report.stop(problem.at, problem.message, problem.hint)
     if document is not None and not isinstance(document, Map):
         message = f"a rehearsal must be a map of stage names to replies, not {describe(document)}"
-        report.stop(place_of(document, start), message)
+        report.stop(location_of(document, start), message)
     return document or map_at(start)
 
 
@@ -113,11 +123,11 @@ def _node(name: Text, pipeline: Pipeline, report: Report) -> Node | None:
         if node is None:
             inner = [each for each in pipeline.nodes if each.endswith(f".{name}")]
             hint = f"Did you mean `{inner[0]}`?" if inner else choose_from(name, pipeline.nodes)
-            report.add(name.place, f"the pipeline has no stage `{name}`", hint)
+            report.add(name.location, f"the pipeline has no stage `{name}`", hint)
             return None
         if bracket and not ("for_each" in node.written and index.endswith("]") and index[:-1].isdecimal()):
             hint = "A stage with `for_each` has the instances NAME[0], NAME[1] and so on."
-            report.add(name.place, f"`{step}` is not an instance of a stage", hint)
+            report.add(name.location, f"`{step}` is not an instance of a stage", hint)
             return None
     return node
 
@@ -132,11 +142,11 @@ def _replies(name: Text, value: Any, node: Node | None, report: Report) -> Repli
     if value == "real":
         return "real"
     if value is None or value == []:
-        report.add(name.place, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply.")
+        report.add(name.location, f"`{name}` has no reply", "Write `real`, its text, or `{}` for an empty reply.")
         return Scripted()
     if isinstance(value, list):
-        return tuple(_reply(each, place_of(each, name.place), node, report) for each in value)
-    return _reply(value, value.place, node, report)
+        return tuple(_reply(each, location_of(each, name.location), node, report) for each in value)
+    return _reply(value, value.location, node, report)
 
 
 def _resembles_real(value: Any) -> bool:
@@ -145,23 +155,23 @@ def _resembles_real(value: Any) -> bool:
     return "".join(letters).lower() == "real"
 
 
-def _reply(value: Any, place: Place, node: Node | None, report: Report) -> Scripted:
+def _reply(value: Any, location: SourceLocation, node: Node | None, report: Report) -> Scripted:
     if value is None or value == "real" or isinstance(value, list):
         hint = "`real` stands for all of a stage's calls, so it cannot be in a list." * (value == "real")
-        report.add(place, f"a reply must be text or a map, not {describe(value)}", hint)
+        report.add(location, f"a reply must be text or a map, not {describe(value)}", hint)
         return Scripted()
     if _resembles_real(value):
         hint = "Write `real` in plain lower-case letters and nothing else, or `{text: …}` for a reply."
-        report.add(place, f"{describe(value)} is not `real`", hint)
+        report.add(location, f"{describe(value)} is not `real`", hint)
         return Scripted()
-    written = value if isinstance(value, Map) else map_at(place, {"text": value})
+    written = value if isinstance(value, Map) else map_at(location, {"text": value})
     reply = checked(_Reply, written, report)
     path = node.path if node else RESOLVER
     is_gate = node is not None and node.kind == "approval"
     for name in ("outputs", "files", "fail") if is_gate else ("approve",):
         if name in written:
             message = f"`{path}` is {'' if is_gate else 'not '}an approval, so it cannot have `{name}`"
-            report.add(written.key_place(name), message, "To reject, write `approve: false`." * is_gate)
+            report.add(written.key_location(name), message, "To reject, write `approve: false`." * is_gate)
     approve = _answer(reply.approve, written, node, report) if node and is_gate else None
     return Scripted(reply.text or "", plain(reply.outputs), dict(reply.files), reply.fail, approve)
 
@@ -170,7 +180,7 @@ def _answer(answer: bool | str | None, written: Map, gate: Node, report: Report)
     choices: tuple[str, ...] = getattr(gate.stage, "choices", ())
     if answer is None:
         hint = "Add `approve: true`, `approve: false` or a choice; or write `real` to be asked."
-        report.add(written.place, f"the reply for `{gate.path}` gives no answer", hint)
+        report.add(written.location, f"the reply for `{gate.path}` gives no answer", hint)
         return None
     if as_text(answer) in choices:
         return as_text(answer)
@@ -179,5 +189,5 @@ def _answer(answer: bool | str | None, written: Map, gate: Node, report: Report)
     allowed: list[bool | str] = [*(choices or [True]), False]
     if answer not in allowed and is_literal(gate.written.get("choices")):
         message = f"`approve` must be {' or '.join(map(as_text, allowed))}, not `{as_text(answer)}`"
-        report.add(written.value_place("approve"), message)
+        report.add(written.value_location("approve"), message)
     return answer

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from loomfile.documents.locations import SpecError, choose_from, did_you_mean
+from loomfile.documents.values import as_text
 from loomfile.spec.fields import TEXT, Rule, must_be, seconds
-from loomfile.spec.places import Problem, choose_from, did_you_mean
-from loomfile.spec.syntax import is_template
-from loomfile.spec.values import as_text
+from loomfile.templates.syntax import is_template
 
 
 class Demands(NamedTuple):
@@ -53,7 +53,7 @@ def _resources(value: Any) -> dict[str, float]:
         raise must_be("given its `resources` as a map, such as {GPU: 1}", value)
     for name, key in (("CPU", "cpus"), ("memory", "memory")):
         if name in value:
-            raise Problem(f"must not have `{name}` under `resources`", f"Set `{key}`, beside `resources`.")
+            raise SpecError(f"must not have `{name}` under `resources`", f"Set `{key}`, beside `resources`.")
     return {str(name): _quantity(amount) for name, amount in value.items() if not is_template(amount)}
 
 
@@ -76,7 +76,7 @@ def _read(value: Any) -> RunsOn:
         raise must_be("given a map under `ray`", given, "For example: `runs_on: {ray: {cpus: 2, memory: 4GiB}}`.")
     for name in given:
         if name not in _READERS:
-            raise Problem(f"unknown key `{name}`", choose_from(name, _READERS), getattr(name, "place", None))
+            raise SpecError(f"unknown key `{name}`", choose_from(name, _READERS), getattr(name, "location", None))
     return Demands(**{k: _READERS[k](v) for k, v in given.items() if v is not None and not is_template(v)})
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
+from loomfile.documents.locations import Map, SpecError, Text
+from loomfile.documents.values import as_text, plain
 from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
 from loomfile.model.secrets import MASK
@@ -13,13 +15,11 @@ from loomfile.spec import models
 from loomfile.spec.fields import flattened
 from loomfile.spec.outputs import Outputs
 from loomfile.spec.pipeline import Node, Permissions, Pipeline, Source
-from loomfile.spec.places import Map, Problem, Text
 from loomfile.spec.runs_on import RunsOn
-from loomfile.spec.shell import Code, Script, Service, Weaver
-from loomfile.spec.syntax import is_template, parse
-from loomfile.spec.templates import Context, Templates, failure
 from loomfile.spec.validation import explain
-from loomfile.spec.values import as_text, plain
+from loomfile.templates.render import Context, Templates, failure
+from loomfile.templates.shell import Code, Script, ScriptBuilder, Service
+from loomfile.templates.syntax import is_template, parse
 
 M = TypeVar("M", bound=models.Model)
 
@@ -152,7 +152,7 @@ def _with_prompt(node: Node, given: dict[str, Any], context: Context) -> dict[st
         try:
             template = templates.read(templates.locate(given[key], templates.origin(written)))
             given["prompt"] = templates.text(template, context)
-        except Problem as problem:
+        except SpecError as problem:
             raise _keyed(key, failure(written, problem.message, problem.hint)) from problem
         except TemplateError as error:
             raise _keyed(key, error) from error
@@ -278,8 +278,8 @@ def _lone_script(raw: Text, value: Any) -> Script:
     if not isinstance(text, Code) and len(text.split()) > 1 and not text.startswith(("/", "./")):
         hint = "A value is never code by itself. If you trust it as a command, add `| shell` to it."
         raise failure(raw, f"bash would look for one program named `{MASK(text)[:60]}`", hint)
-    weaver = Weaver()
-    return weaver.finish(weaver.mark(text))
+    builder = ScriptBuilder()
+    return builder.finish(builder.mark(text))
 
 
 def _services(raw: Any, templates: Templates, context: Context) -> Any:

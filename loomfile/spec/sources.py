@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from loomfile.documents.locations import File, Map, Report, SourceLocation, SpecError, choose_from, location_of, map_at
+from loomfile.documents.values import describe, plain
 from loomfile.spec.fields import flattened, must_be
 from loomfile.spec.models import (
     CALL_NAMES,
@@ -17,28 +19,26 @@ from loomfile.spec.models import (
 )
 from loomfile.spec.notify import read_channels
 from loomfile.spec.pipeline import Source
-from loomfile.spec.places import File, Map, Place, Problem, Report, choose_from, map_at, place_of
-from loomfile.spec.references import Scope, check_template
-from loomfile.spec.syntax import is_literal, is_template, templates_in
-from loomfile.spec.templates import Templates
+from loomfile.spec.references import VisibleNames, check_template
 from loomfile.spec.validation import checked, unknown_key
-from loomfile.spec.values import describe, plain
 from loomfile.spec.variables import typed
+from loomfile.templates.render import Templates
+from loomfile.templates.syntax import is_literal, is_template, templates_in
 
 VERSION = 1
 EXAMPLE = "The least that a pipeline needs is `stages: {hello: {run: echo hello}}`."
 
 
 def as_map(document: Any, path: Path) -> Map:
-    start = Place(File(path, ""))
+    start = SourceLocation(File(path, ""))
     if document is None:
         return map_at(start)
     if not isinstance(document, Map):
-        raise Problem(f"the file must be a map of keys, not {describe(document)}", at=place_of(document, start))
+        raise SpecError(f"the file must be a map of keys, not {describe(document)}", at=location_of(document, start))
     version = plain(document.get("version"))
     if isinstance(version, int) and version > VERSION:  # its other keys would only add noise
         message = f"this file is version {version}, and this loom reads only version {VERSION}"
-        raise Problem(message, "Upgrade loom.", document.value_place("version"))
+        raise SpecError(message, "Upgrade loom.", document.value_location("version"))
     return document
 
 
@@ -54,29 +54,29 @@ def read_source(path: Path, written: Map, builtin: Collection[str], report: Repo
     }
     source = Source(path, file.model_copy(update=parts), Templates(path), written)
     if written.get("stages") is None:
-        report.add(written.key_place("stages"), "the pipeline has no `stages`", EXAMPLE)
+        report.add(written.key_location("stages"), "the pipeline has no `stages`", EXAMPLE)
     if is_template(written.get("workspace")):
-        report.add(written.value_place("workspace"), "`workspace` must be a map; its values may be templates")
+        report.add(written.value_location("workspace"), "`workspace` must be a map; its values may be templates")
     for name in filter(is_template, flattened(written.get("env_file"))):
-        report.add(name.place, "`env_file` cannot be a template", "Choose another file in an override file.")
+        report.add(name.location, "`env_file` cannot be a template", "Choose another file in an override file.")
     for name in flattened(written.get("secrets")):
         if is_template(name):
-            report.add(name.place, "`secrets` holds names, not templates", "Write `secrets: [NAME]`.")
+            report.add(name.location, "`secrets` holds names, not templates", "Write `secrets: [NAME]`.")
     _check_templates(source, report)
     return source
 
 
 def _var(name: Any, written: Any, report: Report) -> VarDef:
     if not name or "=" in name:
-        report.add(name.place, f"`{name}` cannot be a var's name", "Write each var as `name: default`.")
+        report.add(name.location, f"`{name}` cannot be a var's name", "Write each var as `name: default`.")
     if not isinstance(written, Map):
-        written = map_at(name.place, {"default": written})
+        written = map_at(name.location, {"default": written})
     definition = checked(VarDef, written, report)
     if is_literal(definition.default):
         try:
             typed(definition, definition.default)
-        except Problem as problem:
-            report.add(written.value_place("default"), f"the default {problem.message}", problem.hint)
+        except SpecError as problem:
+            report.add(written.value_location("default"), f"the default {problem.message}", problem.hint)
     return definition
 
 
@@ -84,23 +84,23 @@ def read_clis(written: Mapping[str, Any], builtin: Collection[str] | None, repor
     return {str(name): _cli(name, each, builtin, report) for name, each in written.items()}
 
 
-def report_unknown_cli(name: str, place: Place, known: Iterable[str], report: Report) -> None:
+def report_unknown_cli(name: str, location: SourceLocation, known: Iterable[str], report: Report) -> None:
     hint = choose_from(name, dict.fromkeys(known))
     hint += "" if hint.startswith("Did") else " Or define it under `clis`."
-    report.add(place, f"there is no CLI `{name}`", hint.strip())
+    report.add(location, f"there is no CLI `{name}`", hint.strip())
 
 
 def _cli(name: Any, written: Any, builtin: Collection[str] | None, report: Report) -> CliDef:
     example = 'For example: `{command: [aider, --message-file, "{{ prompt_file }}"]}`.'
     if not isinstance(written, Map):
-        report.add(place_of(written, name.place), f"`{name}` {must_be('a map', written).message}", example)
+        report.add(location_of(written, name.location), f"`{name}` {must_be('a map', written).message}", example)
         return CliDef()
     definition = checked(CliDef, written, report)
     if written.get("command") is None and written.get("like") is None:
-        report.add(name.place, f"the CLI `{name}` needs a `command`", example)
+        report.add(name.location, f"the CLI `{name}` needs a `command`", example)
     if definition.like and builtin is not None and definition.like not in builtin:
         message = f"there is no built-in CLI `{definition.like}`"
-        report.add(written.value_place("like"), message, choose_from(definition.like, builtin))
+        report.add(written.value_location("like"), message, choose_from(definition.like, builtin))
     return definition
 
 
@@ -109,10 +109,10 @@ def _defaults(written: Map, report: Report) -> Map:
         if key in DEFAULT_KEYS or key.startswith("x-"):
             continue
         if key in STAGE_KEYS:
-            report.add(key.place, f"`{key}` cannot be a default", "Write it in each stage that needs it.")
+            report.add(key.location, f"`{key}` cannot be a default", "Write it in each stage that needs it.")
         else:
-            report.add(key.place, *unknown_key(key, AgentStage))
-    usable = map_at(written.place, ((key, value) for key, value in written.items() if key in DEFAULT_KEYS))
+            report.add(key.location, *unknown_key(key, AgentStage))
+    usable = map_at(written.location, ((key, value) for key, value in written.items() if key in DEFAULT_KEYS))
     checked(AgentStage, usable, report)
     return usable
 
@@ -138,4 +138,4 @@ def check_shared_templates(
 
 def _check(raw: Any, names: Collection[str], variables: Collection[str], templates: Templates, report: Report) -> None:
     for text in templates_in(raw):
-        check_template(text, Scope(("vars", "env", *names), variables), templates, report)
+        check_template(text, VisibleNames(("vars", "env", *names), variables), templates, report)

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from loomfile.documents.locations import Map, Report, SpecError, Text, map_at
+from loomfile.documents.reader import read_document
 from loomfile.model.errors import UsageError
-from loomfile.spec.document import read_document
 from loomfile.spec.models import ConfigFile
 from loomfile.spec.notify import read_channels
-from loomfile.spec.places import Map, Problem, Report, Text, map_at
 from loomfile.spec.sources import as_map, check_shared_templates, read_clis, report_unknown_cli
-from loomfile.spec.templates import Templates
 from loomfile.spec.validation import checked
+from loomfile.templates.render import Templates
 
 _SHARED = ("clis", "limits", "notify")
 
@@ -24,12 +24,12 @@ class UserConfig(NamedTuple):
 
     def beneath(self, pipeline: Map) -> Map:
         """An entry of the pipeline's replaces the user's whole: half of each would be neither's CLI or channel."""
-        result = map_at(pipeline.place, pipeline)
+        result = map_at(pipeline.location, pipeline)
         for key in _SHARED:
             users, own = self.written.get(key), pipeline.get(key)
             if isinstance(users, Map) and (own is None or isinstance(own, Map)):
                 kept = {name: each for name, each in users.items() if name not in (own or ())}
-                result[key] = map_at(users.place, {**kept, **(own or {})})
+                result[key] = map_at(users.location, {**kept, **(own or {})})
         return result
 
 
@@ -40,7 +40,7 @@ def read_user_config(path: Path, builtin: Collection[str] | None = None) -> User
     report = Report()
     try:
         written = as_map(read_document(path, report), path)
-    except Problem as problem:
+    except SpecError as problem:
         if problem.at is None:
             raise UsageError(problem.sentence, problem.hint) from problem
         report.stop(problem.at, problem.message, problem.hint)
@@ -51,7 +51,7 @@ def read_user_config(path: Path, builtin: Collection[str] | None = None) -> User
     if builtin is not None:
         for name in _named_clis(written):
             if name not in clis and name not in builtin:
-                report_unknown_cli(name, name.place, [*builtin, *clis], report)
+                report_unknown_cli(name, name.location, [*builtin, *clis], report)
     report.raise_any()
     return UserConfig(file.cli, {str(cli): model for cli, model in file.models.items() if model}, written)
 

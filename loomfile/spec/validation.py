@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from loomfile.documents.locations import Map, Report, SourceLocation, SpecError, choose_from, location_of
+from loomfile.documents.values import either
 from loomfile.spec.fields import must_be
 from loomfile.spec.models import (
     STAGES,
@@ -19,9 +21,7 @@ from loomfile.spec.models import (
     VarDef,
     keys_of,
 )
-from loomfile.spec.places import Map, Place, Problem, Report, choose_from, place_of
-from loomfile.spec.syntax import dotted, is_template
-from loomfile.spec.values import either
+from loomfile.templates.syntax import dotted, is_template
 
 M = TypeVar("M", bound=Model)
 
@@ -77,43 +77,43 @@ def checked(model: type[M], written: Map, report: Report) -> M:
         pending = is_template(error["input"]) and error["loc"][0] not in model.fixed
         if not pending or error["type"] == "extra_forbidden":
             for problem in explain(model, error, written):
-                report.add_problem(problem, written.place)
+                report.add_problem(problem, written.location)
     unusable = {error["loc"][0] for error in errors}
     return model.model_validate({key: value for key, value in written.items() if key not in unusable})
 
 
-def explain(model: type[Model], error: ErrorDetails, written: Map) -> Iterator[Problem]:
+def explain(model: type[Model], error: ErrorDetails, written: Map) -> Iterator[SpecError]:
     path = error["loc"]
-    parent, place = _walk(written, path)
+    parent, location = _walk(written, path)
     if error["type"] == "extra_forbidden":
         owner = model if len(path) == 1 else _INNER[path[0]]
-        at = parent.key_place(str(path[-1])) if isinstance(parent, Map) else place
-        yield Problem(*unknown_key(str(path[-1]), owner), at)
+        at = parent.key_location(str(path[-1])) if isinstance(parent, Map) else location
+        yield SpecError(*unknown_key(str(path[-1]), owner), at)
         return
     if error["type"] == "missing":
-        yield Problem(f"`{dotted(path[:-1])}` needs `{path[-1]}`", at=place)
+        yield SpecError(f"`{dotted(path[:-1])}` needs `{path[-1]}`", at=location)
         return
     cause = error.get("ctx", {}).get("error")
-    first = cause if isinstance(cause, Problem) else must_be("a map", error["input"])
+    first = cause if isinstance(cause, SpecError) else must_be("a map", error["input"])
     subject = dotted(path if isinstance(parent, Map) or len(path) == 1 else path[:-1])
     for problem in (first, *first.others):
         message = f"`{subject}` {problem.message}" if problem.message.startswith("must") else problem.message
-        yield Problem(message, problem.hint, problem.at or place)
+        yield SpecError(message, problem.hint, problem.at or location)
 
 
-def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, Place]:
+def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, SourceLocation]:
     """The value that holds the path's last step, and the nearest place to it that was written."""
     parent: Any = written
     value: Any = written
-    place = written.place
+    location = written.location
     for step in path:
         parent = value
         if isinstance(step, int):  # where one value may stand for a list of one
             value = parent[step] if isinstance(parent, list) and step < len(parent) else parent
         else:
             value = parent.get(step) if isinstance(parent, Mapping) else None
-        place = place_of(value, place)
-    return parent, place
+        location = location_of(value, location)
+    return parent, location
 
 
 def unknown_key(key: str, model: type[Model]) -> tuple[str, str]:

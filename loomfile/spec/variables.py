@@ -10,14 +10,22 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from loomfile.documents.locations import (
+    SMART_QUOTES,
+    SMART_QUOTES_HINT,
+    SpecError,
+    Text,
+    choose_from,
+    did_you_mean,
+    read_file,
+)
+from loomfile.documents.reader import parse_data
+from loomfile.documents.values import as_text, number_or_text, plain
 from loomfile.model.errors import TemplateError, UsageError
-from loomfile.spec.document import parse_data
 from loomfile.spec.fields import boolean, flattened, must_be
 from loomfile.spec.models import VarDef
 from loomfile.spec.pipeline import Pipeline, Source
-from loomfile.spec.places import SMART_QUOTES, SMART_QUOTES_HINT, Problem, Text, choose_from, did_you_mean, read_file
-from loomfile.spec.syntax import is_literal
-from loomfile.spec.values import as_text, number_or_text, plain
+from loomfile.templates.syntax import is_literal
 
 
 def parse_vars(pairs: Sequence[str]) -> dict[str, str]:
@@ -32,7 +40,7 @@ def parse_vars(pairs: Sequence[str]) -> dict[str, str]:
         elif value.startswith("@"):
             try:
                 value = read_file(Path(os.path.expanduser(value[1:]))).text.rstrip("\n")
-            except Problem as problem:
+            except SpecError as problem:
                 hint = problem.hint or f"For a value that starts with @, write {name}=@{value}."
                 raise UsageError(f"--var {name}: {problem.message}.", hint) from problem
         given[name] = value
@@ -67,7 +75,7 @@ def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] =
             elif value is None and not wrong:  # else it might fail only for want of an earlier var
                 value = source.templates.value(definition.default, context)
             values[name] = typed(definition, value)
-        except Problem as problem:
+        except SpecError as problem:
             wrong.append(f"The var `{name}` {problem.message}. {problem.hint}".strip())
         except TemplateError as error:
             wrong.append(f"The default of the var `{name}`, at {error}")
@@ -106,7 +114,7 @@ def _integer(value: Any) -> int:
 
 
 def _number(value: Any) -> int | float:
-    with suppress(Problem):
+    with suppress(SpecError):
         return _integer(value)
     with suppress(ValueError):
         if math.isfinite(number := float(as_text(value))):
@@ -130,7 +138,7 @@ def _json(value: Any) -> Any:
         return json.loads(value, parse_constant=int)  # int() refuses NaN and Infinity
     try:
         return parse_data(value)
-    except Problem as problem:
+    except SpecError as problem:
         raise must_be("JSON or YAML", value, problem.sentence) from problem
 
 
@@ -169,10 +177,10 @@ def load_env_files(pipeline: Pipeline) -> dict[str, str]:
     texts = []
     for name in flattened(source.written["env_file"]):
         try:
-            file = read_file(name.place.file.path.parent / os.path.expanduser(name))
-        except Problem as problem:
+            file = read_file(name.location.file.path.parent / os.path.expanduser(name))
+        except SpecError as problem:
             hint = problem.hint or "Create it, or take it out of `env_file`."
-            raise UsageError(f"{name.place}: {problem.message}", hint) from problem
+            raise UsageError(f"{name.location}: {problem.message}", hint) from problem
         for binding in parse_stream(StringIO(file.text)):
             text, line = binding.original
             if hint := _env_mistake(binding):  # the line is not shown, since it may hold a secret

@@ -5,8 +5,8 @@ import json
 import os
 from typing import NamedTuple
 
-from loomfile.state.line import WAKE, Line
 from loomfile.state.log import write_whole
+from loomfile.state.project import WAKE, Project
 
 
 class Answer(NamedTuple):
@@ -24,18 +24,18 @@ def this_user() -> str:
         return f"uid {os.getuid()}"
 
 
-def read_answer(line: Line, run: str, ask: str) -> Answer | None:
+def read_answer(project: Project, run: str, ask: str) -> Answer | None:
     try:
-        return Answer(**json.loads(line.answer(run, ask).read_bytes()))
+        return Answer(**json.loads(project.answer(run, ask).read_bytes()))
     except FileNotFoundError:
         return None
 
 
-def leave_answer(line: Line, run: str, ask: str, answer: Answer) -> bool:
+def leave_answer(project: Project, run: str, ask: str, answer: Answer) -> bool:
     """False if another answer came first."""
     try:
-        write_whole(line.answer(run, ask), json.dumps(answer._asdict()).encode(), exclusive=True)
+        write_whole(project.answer(run, ask), json.dumps(answer._asdict()).encode(), exclusive=True)
     except FileExistsError:
         return False
-    line.ring(WAKE)
+    project.ring(WAKE)
     return True

@@ -5,9 +5,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loomfile.model.files import Files
-from loomfile.state.line import Line
+from loomfile.model.snapshot import Snapshot
 from loomfile.state.log import Log, read_log, rewrite_log
+from loomfile.state.project import Project
 
 _SNAPSHOTS = ("base", "result", "before", "after")
 
@@ -16,13 +16,13 @@ class Applied(NamedTuple):
     run: str
     tree: str  # of the run's result
     # These four are there if the run changed any file.
-    base: Files | None = None
-    result: Files | None = None
+    base: Snapshot | None = None
+    result: Snapshot | None = None
     digest: str = ""
     vars: str = ""
 
-    before: Files | None = None  # the checkout
-    after: Files | None = None
+    before: Snapshot | None = None  # the checkout
+    after: Snapshot | None = None
     modes: Mapping[str, int] = {}  # the permissions of the files that it deleted
     ignored: Sequence[str] = ()  # the files that this apply and earlier ones wrote although git ignores them
     branch: str = ""
@@ -33,7 +33,7 @@ class Applied(NamedTuple):
     started: bool = False  # written before the checkout is, in case loom is killed
 
     @property
-    def snapshots(self) -> list[Files]:
+    def snapshots(self) -> list[Snapshot]:
         return [files for name in _SNAPSHOTS if (files := getattr(self, name))]
 
     def to_json(self) -> dict[str, Any]:
@@ -41,24 +41,24 @@ class Applied(NamedTuple):
         return given | {name: given[name].to_json() for name in _SNAPSHOTS if name in given}
 
 
-def read_applied(line: Line) -> list[Applied]:
+def read_applied(project: Project) -> list[Applied]:
     """Those that were started and never ended are in it too."""
-    return read_applied_log(line.applied)
+    return read_applied_log(project.applied)
 
 
 def read_applied_log(path: Path) -> list[Applied]:
     found = []
     for record in read_log(path):
         known = {name: value for name, value in record.items() if name in Applied._fields}
-        known.update({name: Files.from_json(known[name]) for name in _SNAPSHOTS if name in known})
+        known.update({name: Snapshot.from_json(known[name]) for name in _SNAPSHOTS if name in known})
         found.append(Applied(**known))
     return found
 
 
-def add_applied(line: Line, applied: Applied) -> None:
-    with closing(Log(line.applied)) as log:
+def add_applied(project: Project, applied: Applied) -> None:
+    with closing(Log(project.applied)) as log:
         log.append(applied.to_json())
 
 
-def rewrite_applied(line: Line, kept: Iterable[Applied]) -> None:
-    rewrite_log(line.applied, [applied.to_json() for applied in kept])
+def rewrite_applied(project: Project, kept: Iterable[Applied]) -> None:
+    rewrite_log(project.applied, [applied.to_json() for applied in kept])

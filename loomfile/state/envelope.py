@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from loomfile.model.files import from_folder
+from loomfile.model.snapshot import from_folder
 from loomfile.state.blobs import Blobs
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from loomfile.model.errors import UsageError
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
-from loomfile.state.line import Line
 from loomfile.state.log import Log, Record, read_log
+from loomfile.state.project import Project
 
 Listener = Callable[[Record], None]
 
@@ -20,7 +20,7 @@ class RunState:
         self.id = run
         self.status = Status.PENDING
         self.opening: Record = {}  # the `run` event
-        self.sitting: Record = {}  # the last `up` event
+        self.invocation: Record = {}  # the last `up` event
         self.ending: Record = {}  # the `end` event since then
         self.stages: dict[str, Record] = {}  # each instance's last `stage` or `result` event
         self.waits: dict[str, list[str]] = {}  # the instances beside it that each waits for
@@ -42,22 +42,22 @@ class RunState:
             self.apply(event)
 
     @property
-    def base(self) -> Files:
-        return Files.from_json(self.sitting["base"])
+    def base(self) -> Snapshot:
+        return Snapshot.from_json(self.invocation["base"])
 
     @property
-    def origin(self) -> Files:
+    def origin(self) -> Snapshot:
         """What the checkout held, which differs from the base once a result has been applied to it."""
-        return Files.from_json(self.sitting["origin"])
+        return Snapshot.from_json(self.invocation["origin"])
 
     @property
-    def result(self) -> Files | None:
-        return Files.from_json(self.ending["result"]) if "result" in self.ending else None
+    def result(self) -> Snapshot | None:
+        return Snapshot.from_json(self.ending["result"]) if "result" in self.ending else None
 
     @property
     def again(self) -> str:
         """The command that goes on from here."""
-        return str(self.ending.get("again") or self.sitting["again"])
+        return str(self.ending.get("again") or self.invocation["again"])
 
     def names(self, parent: str = "") -> list[str]:
         """Every instance, each followed by those inside it."""
@@ -76,10 +76,10 @@ class RunState:
             case "up":
                 self.recent = self.recent if event.get("resumes") else set()
                 self.disturbances += event.get("disturbed", False)
-                self.sitting, self.ending, self.status = event, {}, Status.RUNNING
+                self.invocation, self.ending, self.status = event, {}, Status.RUNNING
             case "base":
                 moved = {name: event[name] for name in ("base", "base_digest")}
-                self.sitting = {**self.sitting, **moved, "applied": [], "expected": [], "replaces": False}
+                self.invocation = {**self.invocation, **moved, "applied": [], "expected": [], "replaces": False}
             case "stages":
                 self._declare(event["parent"], event["names"])
                 self.waits.update({name: event.get("waits", {}).get(name, []) for name in event["names"]})
@@ -166,23 +166,23 @@ class Journal:
             self._log.close()
 
 
-def read_run(line: Line, run: str) -> RunState:
-    return RunState(run, read_log(line.journal(run)))
+def read_run(project: Project, run: str) -> RunState:
+    return RunState(run, read_log(project.journal(run)))
 
 
-def last_run(line: Line) -> RunState | None:
-    state = read_run(line, run) if (run := line.current()) else None
-    return state if state and state.sitting else None
+def last_run(project: Project) -> RunState | None:
+    state = read_run(project, run) if (run := project.current()) else None
+    return state if state and state.invocation else None
 
 
-def find_run(line: Line, wanted: str | None) -> RunState:
+def find_run(project: Project, wanted: str | None) -> RunState:
     """The run whose id starts or ends with `wanted`, or else the last."""
     if wanted:
-        matches = line.runs_matching(wanted)
-        if len(matches) == 1 and (state := read_run(line, matches[0])).sitting:
+        matches = project.runs_matching(wanted)
+        if len(matches) == 1 and (state := read_run(project, matches[0])).invocation:
             return state
         problem = f"{len(matches)} runs match `{wanted}`" if matches[1:] else f"there is no run `{wanted}`"
-        raise UsageError(problem, f"`{line.command('history')}` lists them.")
-    if last := last_run(line):
+        raise UsageError(problem, f"`{project.command('history')}` lists them.")
+    if last := last_run(project):
         return last
-    raise UsageError(f"{line.pipeline.name} has not run yet", f"Start it with `{line.command('up')}`.")
+    raise UsageError(f"{project.pipeline.name} has not run yet", f"Start it with `{project.command('up')}`.")

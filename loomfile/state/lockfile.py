@@ -11,8 +11,8 @@ from loomfile.model.errors import UsageError
 from loomfile.model.secrets import MASK
 from loomfile.state.envelope import dump_yaml
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
 from loomfile.state.log import FORMAT, Record, check_format, write_whole
+from loomfile.state.project import Project
 
 HEADER = "# Written by loom. Commit it; `loom check` compares it with the checkout.\n"
 # These parts of a key differ between machines or commits, or could give a secret away.
@@ -44,26 +44,33 @@ def refuse_newer_lock(path: Path) -> None:
 
 
 def write_lock(
-    line: Line, state: RunState, digests: dict[str, str | None], private: Mapping[str, set[str]], *, secret_files: bool
+    project: Project,
+    state: RunState,
+    digests: dict[str, str | None],
+    private: Mapping[str, set[str]],
+    *,
+    secret_files: bool,
 ) -> None:
     """Writes it, less the digests from which a secret could be guessed.
 
     `private` has the parts of each stage's key that hold one. A result that holds one, in its text or in
     `secret_files`, can reach any later key or envelope, so then all of those are left out.
     """
-    has_digests = not secret_files and not any(_holds_secret(line, stage) for stage in state.stages.values())
+    has_digests = not secret_files and not any(_holds_secret(project, stage) for stage in state.stages.values())
     stages = {name: _entry(state.stages[name], private.get(name, set()), has_digests) for name in state.names()}
     status = "partial" if state.ending.get("partial") and state.status == "succeeded" else str(state.status)
     data = (HEADER + dump_yaml({"version": FORMAT, "status": status, **digests, "stages": stages})).encode()
-    if not line.lock_file.exists() or line.lock_file.read_bytes() != data:
-        write_whole(line.lock_file, data, drafts=line.folder)
+    if not project.lock_file.exists() or project.lock_file.read_bytes() != data:
+        write_whole(project.lock_file, data, drafts=project.folder)
 
 
-def _holds_secret(line: Line, stage: Record) -> bool:
+def _holds_secret(project: Project, stage: Record) -> bool:
     if not MASK.fingerprints:
         return False
     texts = [stage.get("text", ""), stage.get("handoff", ""), json.dumps(stage.get("outputs"))]
-    return any(MASK.finds(line.blobs.chunks(text)) for at, text in enumerate(texts) if text and text not in texts[:at])
+    return any(
+        MASK.finds(project.blobs.chunks(text)) for at, text in enumerate(texts) if text and text not in texts[:at]
+    )
 
 
 def _entry(stage: Record, private: set[str], has_digests: bool) -> dict[str, Any]:

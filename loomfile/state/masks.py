@@ -13,7 +13,7 @@ from loomfile.model.secrets import MASK, Fingerprint, Mask
 from loomfile.state.log import write_whole
 
 if TYPE_CHECKING:
-    from loomfile.state.line import Line
+    from loomfile.state.project import Project
 
 
 @cache
@@ -22,12 +22,12 @@ def _stored(file: str, changed: int) -> frozenset[Fingerprint]:
         return frozenset(Fingerprint(*entry) for entry in json.load(stored))
 
 
-def recall_secrets(line: Line) -> frozenset[Fingerprint]:
+def load_masks(project: Project) -> frozenset[Fingerprint]:
     """Those that its runs have had."""
-    return _recall(line.folder)
+    return _recall(project.folder)
 
 
-def recall_secrets_of_job(job: Path) -> None:
+def load_masks_of_job(job: Path) -> None:
     """For a process of loom's own that runs as a stage, and knows only its folder: LINE/runs/RUN/N."""
     _recall(job.parent.parent.parent)
 
@@ -48,12 +48,12 @@ def hide_secrets(values: Iterable[str]) -> set[Fingerprint]:
     return new
 
 
-def learn_secrets(line: Line, values: Iterable[str]) -> None:
+def learn_secrets(project: Project, values: Iterable[str]) -> None:
     """In later commands too."""
-    learn_fingerprints(line, hide_secrets(values))
+    learn_fingerprints(project, hide_secrets(values))
 
 
-def learn_fingerprints(line: Line, new: set[Fingerprint]) -> None:
+def learn_fingerprints(project: Project, new: set[Fingerprint]) -> None:
     MASK.add(new)
-    if not new <= (known := recall_secrets(line)):
-        write_whole(line.folder / "masks.json", json.dumps(sorted(known | new)).encode())
+    if not new <= (known := load_masks(project)):
+        write_whole(project.folder / "masks.json", json.dumps(sorted(known | new)).encode())

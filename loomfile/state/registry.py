@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.state.line import Line
 from loomfile.state.log import write_whole
+from loomfile.state.project import Project
 
 
 class Entry(NamedTuple):
-    line: Line
+    project: Project
     files: tuple[str, ...]  # as its last `loom up` was given them
 
 
@@ -25,10 +25,10 @@ def _folder() -> Path:
     return user_folder("XDG_STATE_HOME", ".local/state") / "lines"
 
 
-def register(line: Line, files: Sequence[str]) -> None:
-    fields = {"pipeline": str(line.pipeline), "project": line.project, "rehearsal": line.rehearsal}
+def register(project: Project, files: Sequence[str]) -> None:
+    fields = {"pipeline": str(project.pipeline), "project": project.name, "rehearsal": project.rehearsal}
     data = json.dumps({**fields, "files": [os.path.abspath(file) for file in files]}).encode()
-    path = _folder() / f"{digest(str(line.folder))}.json"
+    path = _folder() / f"{digest(str(project.folder))}.json"
     if not path.exists() or path.read_bytes() != data:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_whole(path, data)
@@ -41,8 +41,8 @@ def entries() -> Iterator[Entry]:
             found = json.loads(path.read_bytes())
         except FileNotFoundError:
             continue
-        line = Line(Path(found["pipeline"]), found["project"], found["rehearsal"])
-        if os.path.isdir(line.folder):
-            yield Entry(line, tuple(found["files"]))
+        project = Project(Path(found["pipeline"]), found["project"], found["rehearsal"])
+        if os.path.isdir(project.folder):
+            yield Entry(project, tuple(found["files"]))
         else:
             path.unlink(missing_ok=True)

@@ -21,63 +21,63 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loomfile.model.work import Work
+from loomfile.model.job import JobRecord
 from loomfile.state.log import Log, Record, read_log, rewrite_log
 
 
-class Store:
+class JobStore:
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         self.path = path
-        self.works: dict[str, Work] = {}
-        self.rejections: dict[str, Work] = {}  # by the result that each sends back
+        self.jobs: dict[str, JobRecord] = {}
+        self.rejections: dict[str, JobRecord] = {}  # by the result that each sends back
         self.nodes: set[str] = set()
         self.exhausted: dict[str, None] = {}
-        self._slots: dict[str, list[Work]] = defaultdict(list)
+        self._by_instance: dict[str, list[JobRecord]] = defaultdict(list)
         self._marks: dict[str, dict[str, Any]] = defaultdict(dict)
         for record in read_log(path):
             if "work" in record:
-                self._index(Work.from_json(record["work"]))
+                self._index(JobRecord.from_json(record["work"]))
             elif "exhausted" in record:
                 self.exhausted[record["exhausted"]] = None
             else:
                 self._marks[record["mark"]].update(dict.fromkeys(record["works"], record["value"]))
         self._log = Log(path) if writable else None
 
-    def in_slot(self, slot: str) -> Sequence[Work]:
+    def of_instance(self, instance_id: str) -> Sequence[JobRecord]:
         """Newest first."""
-        return self._slots.get(slot, [])[::-1]
+        return self._by_instance.get(instance_id, [])[::-1]
 
-    def slots_under(self, prefix: str) -> list[str]:
+    def instances_under(self, prefix: str) -> list[str]:
         """As they were when first asked for."""
         return self._sorted[bisect_left(self._sorted, prefix) : bisect_left(self._sorted, f"{prefix}\U0010ffff")]
 
     @cached_property
     def _sorted(self) -> list[str]:
-        return sorted(self._slots)
+        return sorted(self._by_instance)
 
-    def latest(self, slot: str) -> Work | None:
-        return self._slots[slot][-1] if slot in self._slots else None
+    def latest(self, instance_id: str) -> JobRecord | None:
+        return self._by_instance[instance_id][-1] if instance_id in self._by_instance else None
 
-    def conversation(self, work: Work) -> list[Work]:
+    def conversation(self, job: JobRecord) -> list[JobRecord]:
         """The replies that led up to this one, and itself."""
-        replies = [work]
-        while earlier := self.works.get(replies[-1].parent or ""):
+        replies = [job]
+        while earlier := self.jobs.get(replies[-1].call.parent or ""):
             replies.append(earlier)
         return replies[::-1]
 
-    def add(self, work: Work) -> None:
+    def add(self, job: JobRecord) -> None:
         # A lost shell record costs a rerun; a lost reply costs money, and a lost answer someone's time.
-        self._append({"work": work.to_json()}, sync=work.kind in ("agent", "approval"))
-        self._index(work)
+        self._append({"work": job.to_json()}, sync=job.kind in ("agent", "approval"))
+        self._index(job)
 
-    def key_of(self, work: Work) -> Mapping[str, str]:
-        return self.marked("key", work) or work.key
+    def key_of(self, job: JobRecord) -> Mapping[str, str]:
+        return self.marked("key", job) or job.key
 
-    def marked(self, mark: str, work: Work) -> Any:
-        return self._marks[mark].get(work.id)
+    def marked(self, mark: str, job: JobRecord) -> Any:
+        return self._marks[mark].get(job.id)
 
-    def mark(self, mark: str, works: Iterable[Work], value: Any = True) -> None:
-        if ids := [work.id for work in works if self.marked(mark, work) != value]:
+    def mark(self, mark: str, jobs: Iterable[JobRecord], value: Any = True) -> None:
+        if ids := [job.id for job in jobs if self.marked(mark, job) != value]:
             self._append({"mark": mark, "works": ids, "value": value})
             self._marks[mark].update(dict.fromkeys(ids, value))
 
@@ -85,8 +85,8 @@ class Store:
         self._append({"exhausted": verdict})
         self.exhausted[verdict] = None
 
-    def keep_only(self, kept: Sequence[Work]) -> None:
-        records: list[Record] = [{"work": work.to_json()} for work in kept]
+    def keep_only(self, kept: Sequence[JobRecord]) -> None:
+        records: list[Record] = [{"work": job.to_json()} for job in kept]
         for mark, values in self._marks.items():
             records += [{"mark": mark, "works": [w.id], "value": values[w.id]} for w in kept if w.id in values]
         rewrite_log(self.path, records + [{"exhausted": verdict} for verdict in list(self.exhausted)[-1000:]])
@@ -99,8 +99,8 @@ class Store:
         if self._log:
             self._log.append(record, sync=sync)
 
-    def _index(self, work: Work) -> None:
-        self.works[work.id] = work
-        self.nodes.add(work.node)
-        self._slots[work.slot].append(work)
-        self.rejections.update(dict.fromkeys(work.revises, work))
+    def _index(self, job: JobRecord) -> None:
+        self.jobs[job.id] = job
+        self.nodes.add(job.node)
+        self._by_instance[job.instance_id].append(job)
+        self.rejections.update(dict.fromkeys(job.decision.revises, job))

@@ -8,8 +8,8 @@ import termios
 from loomfile.model.digest import decode
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
 from loomfile.views.progress import Progress
 from loomfile.views.words import committed_warning, indented, inert
@@ -18,16 +18,16 @@ from loomfile.workspace.repo import Repo
 SHOWN_HANDOFF = 16 * 1024
 
 
-def _diff(line: Line, ask: Record, *options: str) -> str:
-    return decode(Repo.open(line.pipeline.parent).diff_to_show(ask["base"], ask["files"]["tree"], *options)).rstrip()
+def _diff(project: Project, ask: Record, *options: str) -> str:
+    return decode(Repo.open(project.pipeline.parent).diff_to_show(ask["base"], ask["files"]["tree"], *options)).rstrip()
 
 
-def describe(line: Line, ask: Record) -> str:
+def describe(project: Project, ask: Record) -> str:
     if "inside" in ask:
         return f"{ask['stage']} asks: {ask['question']}"
-    sections = [f"From {h['stage']}:\n{indented(line.blobs.cut(h['text'], SHOWN_HANDOFF))}" for h in ask["handoffs"]]
-    if stat := _diff(line, ask, "--stat=78", "--stat-count=30"):
-        whole = line.command(f"diff {shlex.quote(ask['stage'])}")
+    sections = [f"From {h['stage']}:\n{indented(project.blobs.cut(h['text'], SHOWN_HANDOFF))}" for h in ask["handoffs"]]
+    if stat := _diff(project, ask, "--stat=78", "--stat-count=30"):
+        whole = project.command(f"diff {shlex.quote(ask['stage'])}")
         sections.append(f"Changes so far (in full: {whole}):\n{indented(stat)}")
     else:
         sections.append("No file has changed so far.")
@@ -38,18 +38,18 @@ def describe(line: Line, ask: Record) -> str:
     return "\n\n".join([*sections, f"{ask['stage']} asks: {ask['question'].strip()}"])
 
 
-def how_to_answer(line: Line, ask: Record) -> str:
+def how_to_answer(project: Project, ask: Record) -> str:
     """A line for each answer, safe to paste."""
     name = shlex.quote(ask["stage"])
     plain_yes = f"approve {name}" + (" -m 'your answer'" if "inside" in ask else "")
     yeses = [f"approve {name} --choice {shlex.quote(choice)}" for choice in ask["choices"]] or [plain_yes]
     no = f"reject {name}" + (" -m 'what to change'" if "revise" in ask else "")
-    return "\n".join(f"  {line.command(words)}" for words in (*yeses, no))
+    return "\n".join(f"  {project.command(words)}" for words in (*yeses, no))
 
 
 class TerminalAsker:
-    def __init__(self, line: Line, progress: Progress) -> None:
-        self._line = line
+    def __init__(self, project: Project, progress: Progress) -> None:
+        self._project = project
         self._progress = progress
         self._offered: set[str] = set()
 
@@ -61,17 +61,17 @@ class TerminalAsker:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(until_moot, ask, nursery.cancel_scope)
                 answer = await self(ask)
-                if answer and not leave_answer(self._line, state.id, ask["ask"], answer):
+                if answer and not leave_answer(self._project, state.id, ask["ask"], answer):
                     say("Someone else answered first.")
                 nursery.cancel_scope.cancel()
 
         async def until_moot(ask: Record, asking: trio.CancelScope) -> None:
-            while self._line.is_live() and not read_answer(self._line, state.id, ask["ask"]):
+            while self._project.is_live() and not read_answer(self._project, state.id, ask["ask"]):
                 await trio.sleep(0.2)
             asking.cancel()
 
         for ask in list(state.open_asks.values()):
-            if ask["ask"] not in self._offered and not read_answer(self._line, state.id, ask["ask"]):
+            if ask["ask"] not in self._offered and not read_answer(self._project, state.id, ask["ask"]):
                 self._offered.add(ask["ask"])
                 try:
                     trio.run(race, ask)
@@ -86,7 +86,7 @@ class TerminalAsker:
         with self._progress.paused():
             # What was typed before the question appeared was not an answer to it.
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
-            say(f"\n{describe(self._line, ask)}")
+            say(f"\n{describe(self._project, ask)}")
             if "inside" in ask and not choices:
                 typed = await _read("Your answer (`no` refuses; nothing leaves it for later)")
                 return Answer(typed.lower() != "no", typed * (typed.lower() != "no"), by=this_user()) if typed else None
@@ -101,7 +101,7 @@ class TerminalAsker:
                 if word.lower() in ("n", "no"):
                     return await _rejection(ask, message.strip())
                 if typed.lower() in ("d", "diff") and "files" in ask:
-                    say(_diff(self._line, ask, "-p") or "No file has changed so far.")
+                    say(_diff(self._project, ask, "-p") or "No file has changed so far.")
                 elif typed.lower() in ("l", "later"):
                     break
                 elif typed:

@@ -5,41 +5,44 @@ from collections.abc import Sequence
 from loomfile.model.status import Status
 from loomfile.state.applied import Applied
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
+from loomfile.state.project import Project
 from loomfile.views.console import emit, say
 from loomfile.views.words import count
 
 SHOWN_ASKS = 5
 
 
-def next_steps(line: Line, state: RunState, *, applying: bool) -> None:
+def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
     left = [name for name in state.children("") if state.stages[name]["status"] == Status.PENDING]
     if left and state.status is Status.SUCCEEDED:
-        say(f"Not current: {', '.join(left[:10])}{', ...' * (len(left) > 10)}. `{line.command('up')}` runs them.")
+        say(f"Not current: {', '.join(left[:10])}{', ...' * (len(left) > 10)}. `{project.command('up')}` runs them.")
     if asks := list(state.open_asks.values()):
         from loomfile.views.asking import describe, how_to_answer
 
         for ask in asks[:SHOWN_ASKS]:
-            say(f"\n{describe(line, ask)}\n{how_to_answer(line, ask)}")
+            say(f"\n{describe(project, ask)}\n{how_to_answer(project, ask)}")
         if more := asks[SHOWN_ASKS:]:
-            say(f"\n{count(len(more), 'more approval')} waiting: see `{line.command('status')}`.")
-        say(f"Then go on with `{line.command(state.again)}`.")
+            say(f"\n{count(len(more), 'more approval')} waiting: see `{project.command('status')}`.")
+        say(f"Then go on with `{project.command(state.again)}`.")
     elif state.status is not Status.SUCCEEDED:
-        again = line.command("up --replace" if state.sitting.get("replaces") else "up")
+        again = project.command("up --replace" if state.invocation.get("replaces") else "up")
         say(f"`{again}` continues it; finished work is kept.")
     elif (
-        state.sitting["mode"] != "in-place" and state.result and state.result.tree != state.origin.tree and not applying
+        state.invocation["mode"] != "in-place"
+        and state.result
+        and state.result.tree != state.origin.tree
+        and not applying
     ):
-        take = "" if line.rehearsal else f", and take them with `{line.command('apply')}`"
-        say(f"Your checkout is untouched. See the changes with `{line.command('diff')}`{take}.")
+        take = "" if project.rehearsal else f", and take them with `{project.command('apply')}`"
+        say(f"Your checkout is untouched. See the changes with `{project.command('diff')}`{take}.")
 
 
-def handoffs(line: Line, state: RunState, names: Sequence[str]) -> None:
+def handoffs(project: Project, state: RunState, names: Sequence[str]) -> None:
     told = [(name, text) for name in names if (text := state.stages.get(name, {}).get("handoff"))]
     for number, (name, text) in enumerate(told):
         if told[1:]:
             emit([b"\n" * bool(number), f"## {name}\n\n".encode()])
-        emit(line.blobs.chunks(text))
+        emit(project.blobs.chunks(text))
         emit([b"\n"])
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
-from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.project import Project
 from loomfile.views.console import emit, say
 
 CHUNK = 1 << 16
@@ -16,8 +16,8 @@ CHUNK = 1 << 16
 class JobLog:
     """One process's output. Each reading goes on from the last."""
 
-    def __init__(self, line: Line, work: str, job: Record, *, raw: bool) -> None:
-        self._folder = line.job(work)
+    def __init__(self, project: Project, job_id: str, job: Record, *, raw: bool) -> None:
+        self._folder = project.job(job_id)
         self._read: dict[Path, int] = {}
         self._reader = None
         self._said = ""
@@ -64,20 +64,20 @@ class JobLog:
             yield f"\n{text}\n".encode(errors="replace")
 
 
-def print_logs(line: Line, jobs: Sequence[tuple[str, str, Record]], stage: str | None, *, raw: bool) -> None:
-    follow_logs(line, [[(*job, True) for job in jobs]], stage, raw=raw)
+def print_logs(project: Project, jobs: Sequence[tuple[str, str, Record]], stage: str | None, *, raw: bool) -> None:
+    follow_logs(project, [[(*job, True) for job in jobs]], stage, raw=raw)
 
 
 def follow_logs(
-    line: Line, looks: Iterable[Sequence[tuple[str, str, Record, bool]]], stage: str | None, *, raw: bool
+    project: Project, looks: Iterable[Sequence[tuple[str, str, Record, bool]]], stage: str | None, *, raw: bool
 ) -> None:
     """Each look lists every process so far: its stage, its id, its record, and whether it has ended."""
     logs: dict[str, JobLog | None] = {}
     for jobs in looks:
-        for name, work, job, ended in jobs:
-            if work not in logs and not line.job(work).exists():
+        for name, job_id, job, ended in jobs:
+            if job_id not in logs and not project.job(job_id).exists():
                 say(f"loom: the logs of {name} were cleaned away")
-            if log := logs.setdefault(work, None if work in logs else JobLog(line, work, job, raw=raw)):
+            if log := logs.setdefault(job_id, None if job_id in logs else JobLog(project, job_id, job, raw=raw)):
                 for stream, chunks in log.streams(ended=ended):
                     words = (
                         name != stage and name,
@@ -86,7 +86,7 @@ def follow_logs(
                     )
                     label = " ".join(word for word in words if word)
                     emit(prefixed(f"{label} | " if label else "", MASK.stream(chunks) if label else chunks))
-                logs[work] = None if ended else log
+                logs[job_id] = None if ended else log
 
 
 def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -100,9 +100,9 @@ def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
         yield b"\n"
 
 
-def as_json(line: Line, stage: str, work: str, job: Record, *, raw: bool) -> dict[str, Any]:
-    streams = JobLog(line, work, job, raw=raw).streams()
+def as_json(project: Project, stage: str, job_id: str, job: Record, *, raw: bool) -> dict[str, Any]:
+    streams = JobLog(project, job_id, job, raw=raw).streams()
     texts = {name: b"".join(chunks).decode(errors="replace") for name, chunks in streams}
-    prompt = line.job(work) / "prompt.md"
+    prompt = project.job(job_id) / "prompt.md"
     asked = {"prompt": prompt.read_text(errors="replace")} if prompt.exists() else {}
-    return {"stage": stage, "job": work, "kind": job.get("kind"), **asked, **texts}
+    return {"stage": stage, "job": job_id, "kind": job.get("kind"), **asked, **texts}

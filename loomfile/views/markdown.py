@@ -12,7 +12,7 @@ from loomfile.model.errors import LoomError
 from loomfile.model.status import Reason, Status
 from loomfile.model.text import Text
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
+from loomfile.state.project import Project
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.graph import mermaid
 from loomfile.views.outline import Spending, of_run, tally, walk
@@ -35,10 +35,10 @@ class Block(NamedTuple):
     foot: str = ""
 
 
-def report(line: Line, state: RunState, *, limit: int | None = None) -> str:
+def report(project: Project, state: RunState, *, limit: int | None = None) -> str:
     """At most `limit` bytes. What matters most comes first, so that a cut takes the rest."""
     sections = (_opening, _questions, _failures, _graph, _changes, _results, _table)
-    blocks = [block for section in sections for block in section(line, state)]
+    blocks = [block for section in sections for block in section(project, state)]
     whole = "\n".join(f"{''.join(block)}\n" for block in blocks)
     if limit is None or len(whole.encode()) <= limit:
         return whole
@@ -71,16 +71,16 @@ def _fenced(title: str, text: str) -> Block:
     return Block(f"{title}\n\n{fence}text\n", text, f"\n{fence}")
 
 
-def _quoted(line: Line, state: RunState, text: Text, limit: int, command: str, stage: str) -> str:
-    return excerpt(line.blobs.chunks(text), limit, f"loom {command} {shlex.quote(stage)} --run {state.id}")
+def _quoted(project: Project, state: RunState, text: Text, limit: int, command: str, stage: str) -> str:
+    return excerpt(project.blobs.chunks(text), limit, f"loom {command} {shlex.quote(stage)} --run {state.id}")
 
 
-def _opening(line: Line, state: RunState) -> Iterator[Block]:
+def _opening(project: Project, state: RunState) -> Iterator[Block]:
     stands = {Status.RUNNING: "has not ended", Status.WAITING: "is waiting for a person", Status.PENDING: "stopped"}
-    name = _code(state.sitting.get("name") or line.pipeline.name)
-    what = f"{'Rehearsal of ' * line.rehearsal}{name} {stands.get(state.status, state.status)}"
+    name = _code(state.invocation.get("name") or project.pipeline.name)
+    what = f"{'Rehearsal of ' * project.rehearsal}{name} {stands.get(state.status, state.status)}"
     yield Block(f"## {SIGNS.get(state.status, '⚪')} {what}")
-    if line.rehearsal:
+    if project.rehearsal:
         yield Block("> **This is a rehearsal.** No agent was called: the replies were scripted.")
     if state.ending.get("partial"):
         yield Block("> **Not every stage is current:** this run left some out, or used a stale result.")
@@ -91,18 +91,18 @@ def _opening(line: Line, state: RunState) -> Iterator[Block]:
     yield Block(" · ".join([f"Run `{state.id}`", duration(state.seconds), *cost(state.usage), stages]))
 
 
-def _questions(line: Line, state: RunState) -> Iterator[Block]:
+def _questions(project: Project, state: RunState) -> Iterator[Block]:
     asks = list(state.open_asks.values())
     for ask in asks[:MOST_EXPLAINED]:
         choices = f"\nChoices: {', '.join(ask['choices'])}" if ask["choices"] else ""
         text = f"{ask['question']}{choices}\n{committed_warning(ask)}".rstrip()
-        question = _quoted(line, state, text, EVIDENCE_BYTES, "show", ask["stage"])
+        question = _quoted(project, state, text, EVIDENCE_BYTES, "show", ask["stage"])
         yield _fenced(f"### {_code(ask['stage'])} asks", question)
     if more := asks[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more approval')} waiting: see the table.")
 
 
-def _failures(line: Line, state: RunState) -> Iterator[Block]:
+def _failures(project: Project, state: RunState) -> Iterator[Block]:
     def failed(name: str) -> bool:
         return state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)
 
@@ -112,11 +112,11 @@ def _failures(line: Line, state: RunState) -> Iterator[Block]:
     for name in causes[:MOST_EXPLAINED]:
         stage = state.stages[name]
         parts = ("error", "text", "stderr") if "exit_code" in stage and "cli" not in stage else ("error",)
-        said = [_quoted(line, state, stage[part], EVIDENCE_BYTES, "logs", name) for part in parts if part in stage]
+        said = [_quoted(project, state, stage[part], EVIDENCE_BYTES, "logs", name) for part in parts if part in stage]
         allowed = "" if stage.get("blocks") else ", which `allow_failure` allows"
         yield _fenced(f"### {_code(name)} {_standing(state, spending, name)}{allowed}", "\n\n".join(said))
         if stage.get("reason") == Reason.REQUIRE and "cli" in stage:  # a reviewer's objection is the run's result
-            objection = _quoted(line, state, stage["handoff"], HANDOFF_BYTES, "show", name)
+            objection = _quoted(project, state, stage["handoff"], HANDOFF_BYTES, "show", name)
             yield _fenced(f"### From {_code(name)}", objection)
     if more := causes[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more stage')} failed: see the table.")
@@ -124,28 +124,28 @@ def _failures(line: Line, state: RunState) -> Iterator[Block]:
         yield _fenced("### The run has no result", state.ending["error"])
 
 
-def _graph(line: Line, state: RunState) -> Iterator[Block]:
+def _graph(project: Project, state: RunState) -> Iterator[Block]:
     drawn = mermaid(state)
     yield Block(f"```mermaid\n{drawn}\n```" if drawn.count("\n") < GRAPH_LINES else "_The graph is too large to draw._")
 
 
-def _changes(line: Line, state: RunState) -> Iterator[Block]:
+def _changes(project: Project, state: RunState) -> Iterator[Block]:
     if not state.result:
         return
     trees = state.base.tree, state.result.tree
     try:
-        stat = Repo.holding(line.pipeline.parent, *trees).diff(*trees, "--stat=100", "--stat-count=50")
+        stat = Repo.holding(project.pipeline.parent, *trees).diff(*trees, "--stat=100", "--stat-count=50")
     except LoomError as error:
         yield _fenced("### Changes", error.message)
     else:
         yield _fenced("### Changes", stat.decode(errors="replace")) if stat else Block("No file changed.")
 
 
-def _results(line: Line, state: RunState) -> Iterator[Block]:
+def _results(project: Project, state: RunState) -> Iterator[Block]:
     for name in state.ending.get("finals", ()):
         if (stage := state.stages.get(name, {})).get("handoff") and stage["status"] == Status.SUCCEEDED:
             yield _fenced(
-                f"### From {_code(name)}", _quoted(line, state, stage["handoff"], HANDOFF_BYTES, "show", name)
+                f"### From {_code(name)}", _quoted(project, state, stage["handoff"], HANDOFF_BYTES, "show", name)
             )
 
 
@@ -155,7 +155,7 @@ def _standing(state: RunState, spending: Spending, name: str) -> str:
     return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
 
 
-def _table(line: Line, state: RunState) -> Iterator[Block]:
+def _table(project: Project, state: RunState) -> Iterator[Block]:
     rows, spending = [], Spending(state)
     for box in walk(of_run(state)):
         stage = state.stages[box.name]

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from loomfile.model.names import containers_of
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
-from loomfile.ops.inspect import containers_of
 from loomfile.state.journal import RunState
 from loomfile.views.words import count
 

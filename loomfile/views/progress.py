@@ -8,8 +8,8 @@ from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
-from loomfile.state.line import Line
 from loomfile.state.log import Record
+from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
 from loomfile.views.words import COLORS, cost, count, duration, failed_merge, first_line, indented, inert
 
@@ -84,8 +84,8 @@ class Progress:
     def close(self) -> None:
         """Give the terminal back."""
 
-    def summary(self, line: Line, state: RunState) -> None:
-        _failures(line, state)
+    def summary(self, project: Project, state: RunState) -> None:
+        _failures(project, state)
         reused = [event for event in self._reused.values() if event["stage"] not in self._ran]
         saved = Usage()
         for event in reused:
@@ -96,7 +96,7 @@ class Progress:
             stages = {event["stage"] for event in reused}  # one in a loop has a result for each round
             words.append(f"{len(stages):,} reused, which saved {', '.join([seconds, *cost(saved)])}")
         status = "stopped where it was asked to" if state.status is Status.PENDING else state.status
-        head = f"{'Rehearsal' if line.rehearsal else 'Run'} {state.id} {status}"
+        head = f"{'Rehearsal' if project.rehearsal else 'Run'} {state.id} {status}"
         took = f" after {duration(state.updated - self.began)}: {'; '.join(words)}."
         tell(f"\n{paint(head, COLORS.get(state.status), bold=True)}{took}")
 
@@ -130,7 +130,7 @@ def _ending(event: Record) -> str:
     return f"succeeded in {duration(event.get('seconds', 0))}" + _bracketed(details + cost(event.get("usage")))
 
 
-def _failures(line: Line, state: RunState) -> None:
+def _failures(project: Project, state: RunState) -> None:
     """Why, the end of the output, and what to type next."""
     failed = [
         (name, stage)
@@ -144,18 +144,18 @@ def _failures(line: Line, state: RunState) -> None:
         say(indented(MASK(stage.get("error", ""))))
         if "cli" not in stage and "by" not in stage and not state.children(name):
             for part in ("text", "stderr"):
-                if end := line.blobs.tail(stage.get(part, ""), 12):
+                if end := project.blobs.tail(stage.get(part, ""), 12):
                     say("\n".join(f"  | {row}" for row in inert(MASK(end)).split("\n")))
         if stage.get("hint"):
             say(indented(stage["hint"]))
-        if line.dispatched:
+        if project.dispatched:
             say(f"  To send it again with other options: loom dispatch --replay {state.id}")
         if stage.get("works") and "by" not in stage:
-            say(f"  Its whole output: {line.command(f'logs {shlex.quote(name)}')}")
+            say(f"  Its whole output: {project.command(f'logs {shlex.quote(name)}')}")
         if stage["change"].get("paths"):
-            say(f"  Its changes: {line.command(f'diff {shlex.quote(name)}')}")
+            say(f"  Its changes: {project.command(f'diff {shlex.quote(name)}')}")
     if more := failed[SHOWN_FAILURES:]:
-        say(f"\n{count(len(more), 'more stage')} failed: see `{line.command('status')}`.")
+        say(f"\n{count(len(more), 'more stage')} failed: see `{project.command('status')}`.")
     if "reason" in state.ending:
         reason = state.ending["reason"]
         tell("\n" + paint(f"{failed_merge(reason)} ({reason})", "red", bold=True))

@@ -5,23 +5,25 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loomfile.state.line import Line
+from loomfile.state.project import Project
 from loomfile.views.words import cost, duration, first_line, table
 
 
-def status_text(line: Line, status: Mapping[str, Any]) -> str:
+def status_text(project: Project, status: Mapping[str, Any]) -> str:
     rows = [
         (name, _state(stage), duration(stage["seconds"]) if "seconds" in stage else "", _detail(stage))
         for name, stage in status["stages"].items()
     ]
-    head = f"{'Rehearsal' if line.rehearsal else 'Run'} {status['run']}: {_run_state(status)}"
+    head = f"{'Rehearsal' if project.rehearsal else 'Run'} {status['run']}: {_run_state(status)}"
     lines = [", ".join([head, duration(status["seconds"]), *cost(status["usage"])])]
     if status["error"]:
         lines.append(status["error"])
     if status["engine"] == "dead":
-        lines.append(f"`{line.command('up')}` takes its stages over; `{line.command('down')}` stops them.")
-    if (line.folder / "applying").exists() and not line.is_live():
-        lines.append(f"An apply was interrupted, so the checkout may hold part of it. Run `{line.command('apply')}`.")
+        lines.append(f"`{project.command('up')}` takes its stages over; `{project.command('down')}` stops them.")
+    if (project.folder / "applying").exists() and not project.is_live():
+        lines.append(
+            f"An apply was interrupted, so the checkout may hold part of it. Run `{project.command('apply')}`."
+        )
     return "\n".join([*lines, "", table(rows, ("STAGE", "STATUS", "TIME", "DETAIL"))])
 
 

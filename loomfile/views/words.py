@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from loomfile.model.files import some_of
 from loomfile.model.secrets import MASK
+from loomfile.model.snapshot import some_of
 from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
 

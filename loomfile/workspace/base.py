@@ -12,7 +12,7 @@ from stat import S_ISREG
 from typing import NamedTuple, Protocol
 
 from loomfile.model.digest import digest, digest_bytes, encode
-from loomfile.model.files import Change, Files, from_folder
+from loomfile.model.snapshot import Change, Snapshot, from_folder
 from loomfile.workspace.globs import Globs, globs
 from loomfile.workspace.pins import Pins
 from loomfile.workspace.reads import ReadSet
@@ -26,19 +26,19 @@ DEPENDENCY_LOCKS = re.compile(
 Say = Callable[[str], None]
 
 
-class Place(Protocol):
+class WorkDir(Protocol):
     """A folder that one stage has to itself, or in place the user's own."""
 
     root: Path
     hold: tuple[int, ...]  # locks that its processes must keep
 
-    def enter(self, files: Files) -> Files:
+    def enter(self, snapshot: Snapshot) -> Snapshot:
         """Put these files there, if it is loom's to arrange. Returns what a stage will find."""
 
-    def capture(self, before: Files, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
+    def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         """What has changed since `before`. `writes` is given for an agent: the ignored files that travel."""
 
-    def disturb(self) -> None:
+    def mark_dirty(self) -> None:
         """A process has run there whose changes are to be dropped."""
 
     def needs_setup(self, wanted: str) -> bool: ...
@@ -77,15 +77,15 @@ class Workspace(ABC):
         self._digests: dict[tuple[str, Sequence[str] | None], str] = {}
 
     @abstractmethod
-    def checkout(self, ignored: Collection[str] = ()) -> Files:
+    def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
         """The user's files as they are now. `ignored` names files that `loom apply` wrote, though git ignores them."""
 
     @abstractmethod
-    def current(self, files: Files, *, with_head: bool = False) -> Files:
+    def current(self, snapshot: Snapshot, *, with_head: bool = False) -> Snapshot:
         """What a stage would see that was handed these files."""
 
     @abstractmethod
-    def lay(self, change: Change, files: Files, label: str) -> Change | None:
+    def rebase(self, change: Change, snapshot: Snapshot, label: str) -> Change | None:
         """A recorded change on today's files, or None if it no longer applies."""
 
     @abstractmethod
@@ -93,10 +93,10 @@ class Workspace(ABC):
         """Two changes by one stage, as one."""
 
     @abstractmethod
-    def take(self, files: Files, prefer: str = "") -> Place: ...
+    def take(self, snapshot: Snapshot, prefer: str = "") -> WorkDir: ...
 
     @abstractmethod
-    def resume(self, root: str) -> Place:
+    def resume(self, root: str) -> WorkDir:
         """The place of a process that an earlier engine started."""
 
     @abstractmethod
@@ -107,13 +107,13 @@ class Workspace(ABC):
         """The change of a stage that ran again with the same definition and needs."""
         return change
 
-    def start_from(self, base: Files) -> None:  # noqa: B027
+    def start_from(self, base: Snapshot) -> None:  # noqa: B027
         """Tells it the files that the run begins with."""
 
     def release_claims(self, keep: Iterable[Path] = ()) -> None:  # noqa: B027
         """Free every place that this line has claimed, but for these owners'."""
 
-    def submodule_edits_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
+    def submodule_edits_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
         """Of the uncommitted changes inside submodules that such a stage can read."""
         return ""
 
@@ -131,27 +131,27 @@ class Workspace(ABC):
         """Whether the path counts in a key. Pipeline and prompt files count through the definitions that they hold."""
         return path not in self._uncounted and not is_looms_own(path) and (reads is None or path in self.globs(reads))
 
-    def own_files_named(self, files: Files, texts: Sequence[str]) -> dict[str, str | None]:
+    def own_files_named(self, snapshot: Snapshot, texts: Sequence[str]) -> dict[str, str | None]:
         """A prompt file may be part of the project too; it is then read like any file by a stage that names it."""
         named = [path for path in self.own if any(self.from_folder(path) in text for text in texts)]
-        return {path: self.repo.listing(files.tree).get(path) for path in named}
+        return {path: self.repo.listing(snapshot.tree).get(path) for path in named}
 
     def prompt_files_in(
-        self, files: Files, reads: tuple[str, ...] | None, *, all_that_match: bool
+        self, snapshot: Snapshot, reads: tuple[str, ...] | None, *, all_that_match: bool
     ) -> dict[str, str | None]:
         """Returns the prompt files that `reads` singles out or, with `all_that_match`, all that it allows."""
         if all_that_match:
             read = [path for path in self._prompts if reads is None or path in self.globs(reads)]
         else:
             read = [path for path in self._prompts if reads and self.globs(reads).singles_out(path)]
-        return {path: self.repo.listing(files.tree).get(path) for path in read}
+        return {path: self.repo.listing(snapshot.tree).get(path) for path in read}
 
-    def outside_links_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
+    def outside_links_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
         """Of the files that it reads through links and that no snapshot holds: ignored ones, and those elsewhere."""
-        if reads == () or not self.repo.indirections(files.tree).links:
+        if reads == () or not self.repo.indirections(snapshot.tree).links:
             return ""
         reads = reads or ("*",)
-        read, listing = self._read_set(files.tree, reads), self.repo.listing(files.tree)
+        read, listing = self._read_set(snapshot.tree, reads), self.repo.listing(snapshot.tree)
         links = [link for link, target in read.targets.items() if target not in listing and link in self.globs(reads)]
         return digest_files(self.repo.root, sorted(links))
 
@@ -168,11 +168,11 @@ class Workspace(ABC):
         """As in a lock file from before included files counted."""
         return _digest_entries(self.repo.listing(tree), self.repo.listing(tree), self.own)
 
-    def read_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
-        return self.with_artifacts(self.content_digest(files.tree, reads), files, reads)
+    def read_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
+        return self.with_artifacts(self.content_digest(snapshot.tree, reads), snapshot, reads)
 
-    def with_artifacts(self, content: str, files: Files, reads: tuple[str, ...] | None = None) -> str:
-        artifacts = {path: entry[:2] for path, entry in files.artifacts.items() if self.counts(path, reads)}
+    def with_artifacts(self, content: str, snapshot: Snapshot, reads: tuple[str, ...] | None = None) -> str:
+        artifacts = {path: entry[:2] for path, entry in snapshot.artifacts.items() if self.counts(path, reads)}
         return digest(content, artifacts) if artifacts else content
 
     def changed(self, old: str, new: str, reads: tuple[str, ...] | None = None) -> list[str]:
@@ -182,8 +182,8 @@ class Workspace(ABC):
         before, after = self._read_set(old, reads), self._read_set(new, reads)
         return [path for path in paths if path in before or path in after]
 
-    def reads_nothing(self, files: Files, reads: tuple[str, ...]) -> bool:
-        return self.read_digest(files, reads) == digest_bytes(b"") and not self.ignored_digest(reads)
+    def reads_nothing(self, snapshot: Snapshot, reads: tuple[str, ...]) -> bool:
+        return self.read_digest(snapshot, reads) == digest_bytes(b"") and not self.ignored_digest(reads)
 
     def dependency_digest(self, tree: str) -> str:
         listing = self.repo.listing(tree).items()

@@ -6,7 +6,7 @@ A `git bundle` would not do: snapshots have no ancestor in common with that comm
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.workspace.repo import Repo
 
 BATCH_BYTES = 32 << 20
@@ -16,20 +16,22 @@ def has_commit(repo: Repo, commit: str) -> bool:
     return repo.git.optional("cat-file", "-e", f"{commit}^{{commit}}") is not None
 
 
-def roots(snapshots: Iterable[Files], known: Iterable[str | None], *trees: str) -> bytes:
+def roots(snapshots: Iterable[Snapshot], known: Iterable[str | None], *trees: str) -> bytes:
     """For `rev-list --stdin`: what snapshots and `trees` need, less what is behind the known commits and trees."""
-    named = {name for files in snapshots for name in (*tops(files), *(one.blob for one in files.artifacts.values()))}
+    named = {
+        name for snapshot in snapshots for name in (*tops(snapshot), *(one.blob for one in snapshot.artifacts.values()))
+    }
     return lines([*sorted({*named, *trees}), *(f"^{name}{peel}" for name in known if name for peel in ("", "^{tree}"))])
 
 
-def tops(files: Files) -> list[str]:
-    return [name for name in (files.commit, files.tree, files.head, files.staged) if name]
+def tops(snapshot: Snapshot) -> list[str]:
+    return [name for name in (snapshot.commit, snapshot.tree, snapshot.head, snapshot.staged) if name]
 
 
-def objects_beyond(repo: Repo, snapshots: list[Files], head: str | None) -> dict[str, str]:
+def objects_beyond(repo: Repo, snapshots: list[Snapshot], head: str | None) -> dict[str, str]:
     """Id to path, of all that a clone of `head` lacks, however shallow it is. A commit has no path."""
     listed = repo.git("rev-list", "--objects", "--stdin", stdin=roots(snapshots, [head]))
-    paths = {one.blob: path for files in snapshots for path, one in files.artifacts.items()}
+    paths = {one.blob: path for snapshot in snapshots for path, one in snapshot.artifacts.items()}
     entries = (line.partition(" ") for line in listed.split("\n") if line)
     return {name: path or paths.get(name, "") for name, _, path in entries}
 
@@ -61,7 +63,7 @@ def unpack(repo: Repo, data: bytes) -> None:
     repo.git("index-pack", "--stdin", "--fsck-objects", stdin=data)
 
 
-def is_whole(repo: Repo, snapshots: list[Files], head: str | None) -> bool:
+def is_whole(repo: Repo, snapshots: list[Snapshot], head: str | None) -> bool:
     return not repo.git.attempt(
         "rev-list", "--objects", "--quiet", "--stdin", stdin=roots(snapshots, [head])
     ).returncode

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from loomfile.model.digest import digest
-from loomfile.model.files import Change, Files
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Say, Workspace, digest_files
 from loomfile.workspace.git import Git
@@ -31,7 +31,7 @@ class InPlace(Workspace):
         self.root = repo.root
         self._writer = writer
         self._cleanup = ExitStack()
-        self._seen: Files | None = None
+        self._seen: Snapshot | None = None
         self._index_time = 0
         self._stats: list[object] | None = None
         self._ignored: Collection[str] = ()  # at the start: a stage that rewrites .gitignore must not expose `.env`
@@ -44,14 +44,14 @@ class InPlace(Workspace):
         (self.state / "index.lock").unlink(missing_ok=True)
         return self.repo.git.with_env(GIT_INDEX_FILE=str(self.state / "index"))
 
-    def checkout(self, ignored: Collection[str] = ()) -> Files:
+    def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
         stats = _quick_look(self.root)
         if self._take_forced_files() or self._seen is None or stats is None or stats != self._stats:
             tree = scan(self._git, self._ignored)
             if self._seen is None:
                 self._ignored = frozenset(ignored_paths(self._git)[0])
             if self._seen is None or tree != self._seen.tree:
-                self._seen = Files(tree, self.repo.commit(tree, "checkout"))
+                self._seen = Snapshot(tree, self.repo.commit(tree, "checkout"))
             self._stats = stats
         return self._seen
 
@@ -67,12 +67,12 @@ class InPlace(Workspace):
             record(self._git, [], [path for path in new if not is_gone(self.root, path)])
         return True
 
-    def current(self, files: Files, *, with_head: bool = False) -> Files:
+    def current(self, snapshot: Snapshot, *, with_head: bool = False) -> Snapshot:
         head = self.repo.head() if with_head else None
-        return self.checkout()._replace(history=files.history, head=head)
+        return self.checkout()._replace(history=snapshot.history, head=head)
 
-    def lay(self, change: Change, files: Files, label: str) -> Change:
-        return change._replace(after=change.after._replace(history=extend(files.history, change.digest)))
+    def rebase(self, change: Change, snapshot: Snapshot, label: str) -> Change:
+        return change._replace(after=change.after._replace(history=extend(snapshot.history, change.digest)))
 
     def chain(self, first: Change, then: Change, label: str) -> Change:
         # Other stages may have written between the two.
@@ -87,13 +87,13 @@ class InPlace(Workspace):
         same = [path for path in earlier.paths if path not in since]
         return self._change(change.before, change.after, [*same, *change.paths]) if same else change
 
-    def _change(self, before: Files, after: Files, paths: Iterable[str]) -> Change:
+    def _change(self, before: Snapshot, after: Snapshot, paths: Iterable[str]) -> Change:
         own = {path: self.repo.listing(after.tree).get(path) for path in sorted(paths)}
         content = digest(own, after.artifacts) if own or after.artifacts else ""
         after = after._replace(history=extend(before.history, content))
         return Change(before, after, tuple(own), tuple(after.artifacts), content)
 
-    def take(self, files: Files, prefer: str = "") -> "InPlace":
+    def take(self, snapshot: Snapshot, prefer: str = "") -> "InPlace":
         return self
 
     def resume(self, root: str) -> "InPlace":
@@ -106,17 +106,17 @@ class InPlace(Workspace):
         found = untracked_matching(self._git, wanted.as_excludes())
         return digest_files(self.root, [path for path in found if path in wanted])
 
-    def submodule_edits_digest(self, files: Files, reads: tuple[str, ...] | None) -> str:
+    def submodule_edits_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
         if reads == () or not (self.root / ".gitmodules").exists():
             return ""
-        edited = submodules.edited(self.repo, files.tree, self.root)
+        edited = submodules.edited(self.repo, snapshot.tree, self.root)
         read = [path for path in edited if reads is None or self.globs(reads).reaches(path)]
         return digest_files(self.root, [file for path in read for file in submodules.edited_files(self.root, path)])
 
-    def enter(self, files: Files) -> Files:
-        return self.current(files)
+    def enter(self, snapshot: Snapshot) -> Snapshot:
+        return self.current(snapshot)
 
-    def capture(self, before: Files, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
+    def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         now = self.checkout()
         changed = self.repo.differences(before.tree, now.tree)
         if artifacts is None:
@@ -125,7 +125,7 @@ class InPlace(Workspace):
         kept = self.repo.read_artifacts(self.repo.git, (path for path in found if path in artifacts), {})
         return self._change(before, now._replace(artifacts=kept), (p for p in changed if p not in artifacts))
 
-    def disturb(self) -> None:
+    def mark_dirty(self) -> None:
         pass
 
     def needs_setup(self, wanted: str) -> bool:

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.model.files import Files, some_of
+from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.workspace.base import Say
 from loomfile.workspace.git import GitError
 from loomfile.workspace.repo import Merge, Repo
@@ -21,7 +21,7 @@ class Conflict(NamedTuple):
         return f"{self.ours} and {self.theirs} made conflicting changes to {where or 'the same folder'}"
 
 
-def merge_trees(repo: Repo, ours: Files, theirs: Files) -> str | Conflict:
+def merge_trees(repo: Repo, ours: Snapshot, theirs: Snapshot) -> str | Conflict:
     if ours.commit == theirs.commit:
         return ours.tree
     merge = repo.merge(ours.commit, theirs.commit)
@@ -47,7 +47,7 @@ def _describe(repo: Repo, merge: Merge, ours: str, theirs: str) -> Conflict:
     return Conflict(merge.conflicts, names[ours], names[theirs], repo.edit_tree(merge.tree, relabelled))
 
 
-def combine(repo: Repo, ours: Files, theirs: Files, tree: str, base: Files, say: Say) -> Files:
+def combine(repo: Repo, ours: Snapshot, theirs: Snapshot, tree: str, base: Snapshot, say: Say) -> Snapshot:
     """Both sides as one, given their merged tree."""
     same = ours.commit == theirs.commit and tree == ours.tree
     commit = ours.commit if same else repo.commit(tree, "merge", ours.commit, theirs.commit)
@@ -59,15 +59,15 @@ def combine(repo: Repo, ours: Files, theirs: Files, tree: str, base: Files, say:
         artifacts[path] = entry if entry.generation >= rival.generation else rival
     folders = tuple(sorted({*ours.folders, *theirs.folders}))
     head, staged = _merge_git_state(repo, ours, theirs, base)
-    return Files(tree, commit, head, staged, artifacts, merge_histories(ours, theirs), folders)
+    return Snapshot(tree, commit, head, staged, artifacts, merge_histories(ours, theirs), folders)
 
 
-def merge_histories(*sides: Files) -> str:
+def merge_histories(*sides: Snapshot) -> str:
     histories = sorted({side.history for side in sides} - {""})
     return digest(histories) if histories[1:] else "".join(histories)
 
 
-def _merge_git_state(repo: Repo, ours: Files, theirs: Files, base: Files) -> tuple[str | None, str | None]:
+def _merge_git_state(repo: Repo, ours: Snapshot, theirs: Snapshot, base: Snapshot) -> tuple[str | None, str | None]:
     states = {(side.head, side.staged) for side in (ours, theirs)} - {(base.head, base.staged)}
     if len(states) < 2:
         return states.pop() if states else (base.head, base.staged)

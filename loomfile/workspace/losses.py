@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.workspace.repo import SUBMODULE, Repo
 
 _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? .*\n((?:[-+\\].*\n)*)", re.MULTILINE)
@@ -21,7 +21,7 @@ class Hunk(NamedTuple):
     lines: tuple[bytes, ...]  # each with its + or -
 
 
-def lost_work(repo: Repo, base: Files, result: Files, paths: Iterable[str]) -> dict[str, str]:
+def lost_work(repo: Repo, base: Snapshot, result: Snapshot, paths: Iterable[str]) -> dict[str, str]:
     """Returns those of `paths` in which the result undoes what was uncommitted in `base`, each with how."""
     head = repo.tree_of(base.head)
     uncommitted, changed = repo.differences(head, base.tree), repo.differences(base.tree, result.tree)

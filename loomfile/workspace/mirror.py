@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from loomfile.model.files import Change, Files
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace.bundles import lines, roots
 from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.repo import SUBMODULE, Repo
@@ -20,7 +20,7 @@ RECENT_HEADS = 8
 LOOSE_OBJECTS = 100  # as for a fetch: many small packs slow git down
 
 
-class Likeness(NamedTuple):
+class RepoConfig(NamedTuple):
     """All that a stand-in shares with the repository, objects aside."""
 
     root: str
@@ -30,7 +30,7 @@ class Likeness(NamedTuple):
     filters: tuple[str, ...]  # such as LFS, which work only beside the repository
 
 
-def describe(repo: Repo) -> Likeness:
+def describe(repo: Repo) -> RepoConfig:
     def text(path: Path) -> str:
         with suppress(OSError):
             return os.fsdecode(path.read_bytes())
@@ -48,15 +48,15 @@ def describe(repo: Repo) -> Likeness:
     filters = {key.split(".", 1)[1].rpartition(".")[0] for key, _ in settings(r"^filter\..*\.(clean|smudge|process)$")}
     object_format = repo.git("rev-parse", "--show-object-format")
     shared = tuple(settings(SHARED_SETTINGS))
-    return Likeness(str(repo.root), object_format, shared, tuple(files.items()), tuple(sorted(filters)))
+    return RepoConfig(str(repo.root), object_format, shared, tuple(files.items()), tuple(sorted(filters)))
 
 
-def left_out(repo: Repo, tree: str, likeness: Likeness) -> list[str]:
+def left_out(repo: Repo, tree: str, repo_config: RepoConfig) -> list[str]:
     """Notices of what a worktree here would have, and one on a node has not."""
     notes, listing = [], repo.listing(tree)
     if any(entry.startswith(SUBMODULE) for entry in listing.values()):
         notes.append("on a node, submodules are empty; `workspace.setup` can fetch them")
-    if found := _filtered(repo.git, listing, likeness.filters):
+    if found := _filtered(repo.git, listing, repo_config.filters):
         notes.append(f"on a node, {found[0]} and other files under the git filter {found[1]} are as git stores them")
     return notes
 
@@ -84,22 +84,22 @@ def stand_in(folder: Path, origin: str, prefix: str) -> Repo:
     return Repo(Git(root), root / prefix, root / ".git", root / ".git")
 
 
-def create_stand_in(folder: Path, likeness: Likeness) -> None:
-    repo = stand_in(folder, likeness.root, "")
+def create_stand_in(folder: Path, repo_config: RepoConfig) -> None:
+    repo = stand_in(folder, repo_config.root, "")
     git, git_dir = repo.git, repo.common_dir
     repo.root.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (git_dir / "ready").exists():
             return
-        git("init", "--quiet", "--template=", f"--object-format={likeness.object_format}")
+        git("init", "--quiet", "--template=", f"--object-format={repo_config.object_format}")
         (git_dir / "info").mkdir(exist_ok=True)
-        for name, content in likeness.files:
+        for name, content in repo_config.files:
             if content:
                 (git_dir / name).write_bytes(os.fsencode(content))
-        settings = dict(likeness.settings) | {FILTERS: "\n".join(likeness.filters), "gc.auto": "0"}
+        settings = dict(repo_config.settings) | {FILTERS: "\n".join(repo_config.filters), "gc.auto": "0"}
         settings |= {f"core.{key}": str(git_dir / key) for key in ("excludesFile", "attributesFile")}
-        for name in ("lfs", *likeness.filters):  # the node may have them, but not their keys and stores
+        for name in ("lfs", *repo_config.filters):  # the node may have them, but not their keys and stores
             settings |= {f"filter.{name}.{key}": "" for key in ("clean", "smudge", "process", "required")}
         for name, value in settings.items():
             git("config", name, value)
@@ -121,11 +121,11 @@ def missing(repo: Repo, objects: Sequence[str]) -> list[str]:
     return [line.partition(" ")[0] for line in found.splitlines() if line.endswith(" missing")]
 
 
-def beyond(repo: Repo, files: Files, known: Iterable[str], *trees: str) -> list[str]:
+def beyond(repo: Repo, snapshot: Snapshot, known: Iterable[str], *trees: str) -> list[str]:
     """The objects that a snapshot and `trees` need, less those behind these commits and trees."""
     # A partial clone is not made to fetch its past.
     options = ("--objects", "--no-object-names", "--missing=allow-promisor", "--stdin")
-    return repo.git("rev-list", *options, stdin=roots([files], known, *trees)).split()
+    return repo.git("rev-list", *options, stdin=roots([snapshot], known, *trees)).split()
 
 
 def receive(repo: Repo, pack: bytes) -> None:

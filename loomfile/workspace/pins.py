@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from loomfile.model.digest import digest
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.workspace.repo import Repo
 
 
@@ -19,28 +19,28 @@ class Pins:
     def _names(self) -> set[str]:
         return set(self._repo.git("for-each-ref", "--format=%(refname:lstrip=3)", self._namespace).split())
 
-    def add(self, snapshots: Iterable[Files]) -> None:
+    def add(self, snapshots: Iterable[Snapshot]) -> None:
         new: dict[str, str] = {}
-        for files in snapshots:
-            for name in _names(files) - self._names - new.keys():
-                if name in (files.commit, files.head):
+        for snapshot in snapshots:
+            for name in _names(snapshot) - self._names - new.keys():
+                if name in (snapshot.commit, snapshot.head):
                     new[name] = name
                 else:  # many tools expect every ref to name a commit
-                    tree = name if name == files.staged else self._repo.edit_tree(None, files.artifacts)
+                    tree = name if name == snapshot.staged else self._repo.edit_tree(None, snapshot.artifacts)
                     new[name] = self._repo.commit(tree, "kept by loom")
         self._update([f"update {self._namespace}{name} {commit}" for name, commit in new.items()])
         self._names.update(new)
 
-    def holds(self, files: Files) -> bool:
+    def holds(self, snapshot: Snapshot) -> bool:
         """Whether its objects still exist; someone may have deleted the refs and collected them."""
-        if _names(files) <= self._names:
+        if _names(snapshot) <= self._names:
             return True
-        wanted = [files.commit, files.head, files.staged, *(a.blob for a in files.artifacts.values())]
+        wanted = [snapshot.commit, snapshot.head, snapshot.staged, *(a.blob for a in snapshot.artifacts.values())]
         found = self._repo.git("cat-file", "--batch-check", stdin="\n".join(filter(None, wanted)).encode())
         return "missing" not in found
 
-    def keep_only(self, snapshots: Iterable[Files]) -> None:
-        dropped = self._names - {name for files in snapshots for name in _names(files)}
+    def keep_only(self, snapshots: Iterable[Snapshot]) -> None:
+        dropped = self._names - {name for snapshot in snapshots for name in _names(snapshot)}
         self._update([f"delete {self._namespace}{name}" for name in dropped])
         self._names.difference_update(dropped)
 
@@ -49,6 +49,6 @@ class Pins:
             self._repo.git("update-ref", "--stdin", stdin=os.fsencode("\n".join(commands) + "\n"))
 
 
-def _names(files: Files) -> set[str]:
-    artifacts = digest(files.artifacts) if files.artifacts else None
-    return {name for name in (files.commit, files.head, files.staged, artifacts) if name}
+def _names(snapshot: Snapshot) -> set[str]:
+    artifacts = digest(snapshot.artifacts) if snapshot.artifacts else None
+    return {name for name in (snapshot.commit, snapshot.head, snapshot.staged, artifacts) if name}

@@ -13,12 +13,12 @@ from itertools import count
 from pathlib import Path
 
 from loomfile.model.digest import digest
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.state.registry import user_folder
 from loomfile.workspace.folders import remove
+from loomfile.workspace.pool_entry import read_state
 from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.slot import read_state
 from loomfile.workspace.worktree import Worktree
 
 
@@ -33,22 +33,22 @@ class Pool:
         self._mine: dict[Path, Worktree] = {}
         self._choosing = threading.Lock()
 
-    def take(self, provisions: Provisions, files: Files, prefer: str = "") -> Worktree:
+    def take(self, provisions: Provisions, snapshot: Snapshot, prefer: str = "") -> Worktree:
         with self._choosing:
-            worktree = next(self._free(provisions, files, prefer))
+            worktree = next(self._free(provisions, snapshot, prefer))
             worktree.busy, worktree.provisions = True, provisions
             return worktree
 
-    def _free(self, provisions: Provisions, files: Files, prefer: str) -> Iterator[Worktree]:
+    def _free(self, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Iterator[Worktree]:
         """Best first: the one asked for, one that holds these files, one that is set up alike, a new one."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (self.folder / ".gitignore").exists():  # CI systems often keep the cache inside the checkout
             (self.folder / ".gitignore").write_text("*\n")
         preferred = [Path(prefer).parent] if Path(prefer).parent.parent == self.folder else []
-        mine = sorted(self._mine, key=lambda slot: self._mine[slot].holds != files)
+        mine = sorted(self._mine, key=lambda slot: self._mine[slot].holds != snapshot)
         for slots in (preferred, mine):
             yield from filter(None, map(self._acquire, slots))
-        others = sorted(self._slots(), key=lambda slot: read_state(slot).get("setup") != provisions.setup)
+        others = sorted(self._entries(), key=lambda slot: read_state(slot).get("setup") != provisions.setup)
         yield from filter(None, map(self._acquire, others))
         yield from filter(None, (self._acquire(self.folder / str(number)) for number in count(1)))
 
@@ -64,26 +64,26 @@ class Pool:
         return Worktree(self.repo, Path(root).parent, None)
 
     def kept(self) -> list[str]:
-        return [path for worktree in self._mine.values() for path in worktree.slot.kept]
+        return [path for worktree in self._mine.values() for path in worktree.entry.kept]
 
     def release_claims(self, within: Path, keep: Collection[Path]) -> None:
-        for slot in self._slots():
+        for slot in self._entries():
             if (owner := _claimant(slot)) and owner.is_relative_to(within) and owner not in keep:
                 (slot / "claim").unlink(missing_ok=True)
 
     def remove_idle(self) -> int:
         removed = 0
-        for slot in self._slots():
+        for slot in self._entries():
             if (worktree := self._acquire(slot)) and worktree.root.exists():
-                worktree.slot.remove()
+                worktree.entry.remove()
                 removed += 1
         return removed
 
     def is_empty(self) -> bool:
         """Of worktrees, and of stages that are about to make one."""
-        return all((worktree := self._acquire(slot)) and not worktree.root.exists() for slot in self._slots())
+        return all((worktree := self._acquire(slot)) and not worktree.root.exists() for slot in self._entries())
 
-    def _slots(self) -> list[Path]:
+    def _entries(self) -> list[Path]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []
         return [self.folder / name for name in sorted(filter(str.isdigit, names), key=int)]
 

@@ -86,7 +86,7 @@ class Remote:
             return base
         raise GitError(f"commit {tip[:12]} shares no history with the stage's files")
 
-    def lay(self, base: str, tip: str) -> list[str]:
+    def rebase(self, base: str, tip: str) -> list[str]:
         """Make the changes from one commit to another in the folder, wholly or not at all. Returns their paths."""
         self._fetch([base])
         now = self._snapshot()

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from loomfile.model.digest import decode, digest, encode
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.files import Artifact, Change, Files
 from loomfile.model.secrets import MASK, PIECE
+from loomfile.model.snapshot import Artifact, Change, Snapshot
 from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.version import OLDEST_GIT, git_version
 
@@ -140,7 +140,7 @@ class Repo:
             self._trees[commit] = self.git("rev-parse", f"{commit}^{{tree}}") if commit else self.git("mktree")
         return self._trees[commit]
 
-    def committed_work(self, base: Files, tip: str | None) -> list[str]:
+    def committed_work(self, base: Snapshot, tip: str | None) -> list[str]:
         """Returns the files that were uncommitted in `base`, and that the commits from there to `tip` hold."""
         if not tip or tip == base.head:
             return []
@@ -232,7 +232,7 @@ class Repo:
             return patch
         return _CUT_HEADING.sub(lambda found: encode(MASK(decode(found[0]))[: 1 - PIECE]), patch)
 
-    def change(self, before: Files, after: Files, label: str) -> Change:
+    def change(self, before: Snapshot, after: Snapshot, label: str) -> Change:
         """What leads from one to the other, as one step in the ancestry of snapshots."""
         changed = self.differences(before.tree, after.tree)
         made = {

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from loomfile.model.errors import UsageError
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.workspace.git import Git, nul_joined
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.undo import Undo
@@ -168,13 +168,13 @@ def with_files(repo: Repo, tree: str, paths: Collection[str]) -> str:
     return repo.edit_tree(tree, repo.read_artifacts(repo.git, present, {})) if present else tree
 
 
-def snapshot_checkout(repo: Repo, ignored: Collection[str] = ()) -> Files:
+def snapshot_checkout(repo: Repo, ignored: Collection[str] = ()) -> Snapshot:
     """HEAD, the index, and the files on disk: untracked ones too, and these ignored ones."""
     head = repo.head()
     with index_copy(repo) as git:
         staged = git.optional("write-tree")  # there is none in the middle of a conflict
         tree = with_files(repo, scan(git), ignored)
-    return Files(tree, repo.commit(tree, "checkout"), head, staged)
+    return Snapshot(tree, repo.commit(tree, "checkout"), head, staged)
 
 
 def ignored_paths(git: Git) -> tuple[list[str], list[str]]:

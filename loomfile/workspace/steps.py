@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.model.files import Files
+from loomfile.model.snapshot import Snapshot
 from loomfile.workspace.repo import Repo
 
 
@@ -20,10 +20,10 @@ class Step(NamedTuple):
         return cls(re.sub(r"\[\d+\]", "", instance), digest(differences))
 
 
-def steps_of(repo: Repo, files: Files) -> set[Step]:
+def steps_of(repo: Repo, snapshot: Snapshot) -> set[Step]:
     options = ("--min-parents=1", "--no-merges", "--format=%s", "--raw", "-z", "--no-abbrev", "--no-renames")
     plain = ("--no-relative", "--ignore-submodules=none", "--no-color")
-    fields = iter(repo.git.fields("log", *options, *plain, files.commit, "--"))
+    fields = iter(repo.git.fields("log", *options, *plain, snapshot.commit, "--"))
     changes: list[tuple[str, dict[str, str]]] = []
     for field in fields:
         if entry := re.fullmatch(r"\n?:\d{6} (\d{6}) \w+ (\w+ \w)", field):

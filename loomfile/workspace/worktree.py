@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from loomfile.model.files import Change, Files, from_folder, some_of
+from loomfile.model.snapshot import Change, Snapshot, from_folder, some_of
 from loomfile.workspace import provisions, submodules
 from loomfile.workspace.base import Say
 from loomfile.workspace.by_products import is_by_product, is_cache
@@ -18,6 +18,7 @@ from loomfile.workspace.folders import remove
 from loomfile.workspace.git import GitError
 from loomfile.workspace.git_state import GitState
 from loomfile.workspace.globs import Globs
+from loomfile.workspace.pool_entry import PoolEntry
 from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import (
@@ -33,7 +34,6 @@ from loomfile.workspace.scan import (
     unrecorded,
     untracked_matching,
 )
-from loomfile.workspace.slot import Slot
 
 
 class Leftovers(NamedTuple):
@@ -47,77 +47,77 @@ class Worktree:
     def __init__(self, repo: Repo, folder: Path, lock: int | None) -> None:
         self.repo = repo
         self.hold: tuple[int, ...] = () if lock is None else (lock,)
-        self.slot = Slot(repo, folder, self.hold)
-        self.root = self.slot.root
+        self.entry = PoolEntry(repo, folder, self.hold)
+        self.root = self.entry.root
         self.busy = False
         self.provisions = Provisions()
-        self.holds: Files | None = None  # what is there, if that is known to the last file
+        self.holds: Snapshot | None = None  # what is there, if that is known to the last file
         self._left: Leftovers | None = None
-        self._git_state = GitState(self.slot)
+        self._git_state = GitState(self.entry)
 
-    def enter(self, files: Files) -> Files:
-        if self.holds is None or self.holds._replace(commit="", history="") != files._replace(commit="", history=""):
+    def enter(self, snapshot: Snapshot) -> Snapshot:
+        if self.holds is None or self.holds._replace(commit="", history="") != snapshot._replace(commit="", history=""):
             self.holds = None
             try:
-                self._arrange(files)
+                self._arrange(snapshot)
             except (GitError, PermissionError):  # the last stage may have left it in any state
-                self.slot.remove()
-                self._arrange(files)
-        self.holds = files
-        return files
+                self.entry.remove()
+                self._arrange(snapshot)
+        self.holds = snapshot
+        return snapshot
 
-    def _arrange(self, files: Files) -> None:
+    def _arrange(self, snapshot: Snapshot) -> None:
         left, self._left = self._left, None
-        if not self.slot.is_sound():
-            left, self._git_state = None, GitState(self.slot)
-            self.slot.create(files)
-        self.slot.clear_git_dir()
-        if provisions.forget_others(self.slot, self.provisions):
+        if not self.entry.is_sound():
+            left, self._git_state = None, GitState(self.entry)
+            self.entry.create(snapshot)
+        self.entry.clear_git_dir()
+        if provisions.forget_others(self.entry, self.provisions):
             left = None
-        for path in self.slot.state.get("artifacts", ()):  # those in kept folders, which nothing else clears
+        for path in self.entry.state.get("artifacts", ()):  # those in kept folders, which nothing else clears
             if not is_gone(self.root, path):
                 remove(self.root / path)
-        if left is None or left.tree != files.tree:
-            self.slot.git("read-tree", "--reset", "-u", files.tree)
-            left = Leftovers(files.tree, self.slot.git.fields("ls-files", "-z", "--others", "--directory"))
+        if left is None or left.tree != snapshot.tree:
+            self.entry.git("read-tree", "--reset", "-u", snapshot.tree)
+            left = Leftovers(snapshot.tree, self.entry.git.fields("ls-files", "-z", "--others", "--directory"))
         for path in left.litter:
-            self.slot.clear(path)
-        submodules.populate(self.repo, files.tree, self.root)
-        provisions.copy_in(self.slot, self.provisions)
-        if files.artifacts:
-            self.repo.write_artifacts(files.artifacts, self.root)
-        self._note_artifacts(files.artifacts)
-        for folder in files.folders:
+            self.entry.clear(path)
+        submodules.populate(self.repo, snapshot.tree, self.root)
+        provisions.copy_in(self.entry, self.provisions)
+        if snapshot.artifacts:
+            self.repo.write_artifacts(snapshot.artifacts, self.root)
+        self._note_artifacts(snapshot.artifacts)
+        for folder in snapshot.folders:
             with suppress(OSError):  # a file has taken its place
                 (self.root / folder).mkdir(parents=True, exist_ok=True)
-        self._git_state.arrange(files, self.provisions.base_tree)
+        self._git_state.materialize(snapshot, self.provisions.base_tree)
 
     def _note_artifacts(self, paths: Iterable[str]) -> None:
-        if (kept := sorted(filter(self.slot.is_kept, paths))) != self.slot.state.get("artifacts", []):
-            self.slot.save(artifacts=kept)
+        if (kept := sorted(filter(self.entry.is_kept, paths))) != self.entry.state.get("artifacts", []):
+            self.entry.save(artifacts=kept)
 
-    def capture(self, before: Files, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
+    def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         entered, self.holds, self._left = self.holds, None, None
-        (self.slot.folder / "index.lock").unlink(missing_ok=True)
+        (self.entry.folder / "index.lock").unlink(missing_ok=True)
         if not self.root.is_dir():
             raise GitError("it deleted its own worktree, so its changes are gone")
         submodules.refuse_edits(self.repo, before.tree, self.root)
         self._remove_nested(self.repo.folders(before.tree), say)
         after = self._git_state.read(before, say)
-        changed, others = unrecorded(self.slot.git, "--directory")
+        changed, others = unrecorded(self.entry.git, "--directory")
         others += [f"{path}/" for path in changed if is_folder(self.root, path)]  # git omits one in a file's place
-        others = [path for path in others if not self.slot.is_kept(path)]
+        others = [path for path in others if not self.entry.is_kept(path)]
         if entered and after == before and not (changed or others or before.artifacts or before.folders or artifacts):
             self.holds = (
-                entered if self.slot.is_sound() and not provisions.spoilt_copies(self.slot, self.provisions) else None
+                entered if self.entry.is_sound() and not provisions.spoilt_copies(self.entry, self.provisions) else None
             )
             return Change.none(before)
-        after = after._replace(folders=empty_folders(self.slot.git, [path for path in others if path.endswith("/")]))
+        after = after._replace(folders=empty_folders(self.entry.git, [path for path in others if path.endswith("/")]))
 
         def is_artifact(path: str) -> bool:
             return path in before.artifacts or (artifacts is not None and path in artifacts)
 
-        unignored = [path for path in not_ignored(self.slot.git, others) if not self.slot.is_kept(path)]
+        unignored = [path for path in not_ignored(self.entry.git, others) if not self.entry.is_kept(path)]
         added = [*files_within(self.root, unignored), *self._git_state.forced(before, after)]
         if writes is not None:
             rest = set(others).difference(added)
@@ -129,29 +129,29 @@ class Worktree:
             _tell_of_left_out(sorted(set(ignored).difference(added)), self.repo.prefix, say)
         self._remove_nested([path[:-1] for path in unignored if path.endswith("/")], say)
         ordinary = [[p for p in paths if not is_artifact(p) and not is_looms_own(p)] for paths in (changed, added)]
-        after = after._replace(tree=record(self.slot.git, *ordinary))
+        after = after._replace(tree=record(self.entry.git, *ordinary))
         litter = set(others).difference(ordinary[1])
         if ordinary[0] == changed and not any(is_among(path, litter) for path in ordinary[1]):
             self._left = Leftovers(after.tree, sorted(litter))
         if artifacts is not None or before.artifacts:
-            ignored = untracked_matching(self.slot.git, artifacts.as_excludes()) if artifacts else []
+            ignored = untracked_matching(self.entry.git, artifacts.as_excludes()) if artifacts else []
             found = {*before.artifacts, *changed, *(path for path in ignored if self._is_stages_own(path))}
             found = {path for path in found if is_artifact(path) and not (self.root / path).is_dir()}
-            after = after._replace(artifacts=self.repo.read_artifacts(self.slot.real, found, before.artifacts))
+            after = after._replace(artifacts=self.repo.read_artifacts(self.entry.real, found, before.artifacts))
             self._note_artifacts(after.artifacts)
         return self.repo.change(before, after, label)
 
     def _ignored_work(self, untracked: list[str]) -> list[str]:
         """The ignored files among these, less caches and what loom, `copy` and `setup` made."""
-        found = ignored_among(self.slot.git, [path for path in untracked if not is_cache(path)])
+        found = ignored_among(self.entry.git, [path for path in untracked if not is_cache(path)])
         files = (path for path in found if not path.endswith("/") and not is_cache(path))
-        return [path for path in files if not is_looms_own(path) and not self.slot.is_kept(path)]
+        return [path for path in files if not is_looms_own(path) and not self.entry.is_kept(path)]
 
     def _is_stages_own(self, path: str) -> bool:
         """In a folder that `setup` made, only if it was written after the claim that precedes each process."""
         return (
-            not self.slot.is_kept(path)
-            or os.lstat(self.root / path).st_ctime_ns >= os.lstat(self.slot.folder / "claim").st_ctime_ns
+            not self.entry.is_kept(path)
+            or os.lstat(self.root / path).st_ctime_ns >= os.lstat(self.entry.folder / "claim").st_ctime_ns
         )
 
     def _remove_nested(self, folders: Sequence[str], say: Say) -> None:
@@ -161,20 +161,20 @@ class Worktree:
                 say(f"{folder}/ is a nested git repository: its files travel, and its .git does not")
                 remove(Path(nested))
 
-    def disturb(self) -> None:
+    def mark_dirty(self) -> None:
         self.holds = self._left = None
 
     def needs_setup(self, wanted: str) -> bool:
-        return provisions.needs_setup(self.slot, wanted)
+        return provisions.needs_setup(self.entry, wanted)
 
     def setup_done(self, wanted: str) -> None:
         entered, self.holds = self.holds, None
-        provisions.setup_done(self.slot, wanted, self.provisions.copied, entered.artifacts if entered else ())
+        provisions.setup_done(self.entry, wanted, self.provisions.copied, entered.artifacts if entered else ())
 
     def claim(self, owner: Path | None) -> None:
-        (self.slot.folder / "claim").unlink(missing_ok=True)
+        (self.entry.folder / "claim").unlink(missing_ok=True)
         if owner:
-            (self.slot.folder / "claim").symlink_to(owner)
+            (self.entry.folder / "claim").symlink_to(owner)
 
     def environment(self, python_path: str) -> dict[str, str]:
         """Has Python find in the worktree what was installed, editable, from the checkout."""

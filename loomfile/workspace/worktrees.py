@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from loomfile.model.files import Change, Files
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import copies, submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Workspace, digest_files
 from loomfile.workspace.by_products import is_cache
@@ -50,16 +50,16 @@ class Worktrees(Workspace):
         copies.freeze(self.repo.root, self.copied, self.state / "copied")
         return self.state / "copied"
 
-    def start_from(self, base: Files) -> None:
+    def start_from(self, base: Snapshot) -> None:
         self.base_tree = base.tree
         if "copied" in vars(self):  # a file that the new base holds is no longer copied over it
             self.copied = [path for path in self.copied if path not in self.repo.listing(base.tree)]
             self._ignored.clear()
 
-    def checkout(self, ignored: Collection[str] = ()) -> Files:
+    def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
         return snapshot_checkout(self.repo, ignored)
 
-    def unseen(self, checkout: Files) -> list[str]:
+    def unseen(self, checkout: Snapshot) -> list[str]:
         """Notices of what the user may expect stages to see, and they will not."""
         repo = self.repo
         notes = [
@@ -72,35 +72,35 @@ class Worktrees(Workspace):
             )
         return notes
 
-    def current(self, files: Files, *, with_head: bool = False) -> Files:
-        return files
+    def current(self, snapshot: Snapshot, *, with_head: bool = False) -> Snapshot:
+        return snapshot
 
-    def lay(self, change: Change, files: Files, label: str) -> Change | None:
+    def rebase(self, change: Change, snapshot: Snapshot, label: str) -> Change | None:
         before, after = change.before, change.after
-        if before == files:
+        if before == snapshot:
             return change if self.pins.holds(after) else None
         if before == after:
-            return Change.none(files)
+            return Change.none(snapshot)
         committed = after.head != before.head
-        if (committed and files.head != before.head) or not (self.pins.holds(before) and self.pins.holds(after)):
+        if (committed and snapshot.head != before.head) or not (self.pins.holds(before) and self.pins.holds(after)):
             return None
-        merge = self.repo.transplant(before.tree, after.tree, files.tree)
+        merge = self.repo.transplant(before.tree, after.tree, snapshot.tree)
         if not merge.clean:
             return None
-        artifacts = {path: entry for path, entry in files.artifacts.items() if path not in change.artifacts}
+        artifacts = {path: entry for path, entry in snapshot.artifacts.items() if path not in change.artifacts}
         for path in set(change.artifacts) & after.artifacts.keys():
-            generation = files.artifacts[path].generation if path in files.artifacts else 0
+            generation = snapshot.artifacts[path].generation if path in snapshot.artifacts else 0
             artifacts[path] = after.artifacts[path]._replace(generation=generation + 1)
-        laid = Files(
+        laid = Snapshot(
             merge.tree,
-            files.commit if merge.tree == files.tree else self.repo.commit(merge.tree, label, files.commit),
-            after.head if committed else files.head,
-            after.staged if committed else self._lay_staged(before.staged, after.staged, files.staged),
+            snapshot.commit if merge.tree == snapshot.tree else self.repo.commit(merge.tree, label, snapshot.commit),
+            after.head if committed else snapshot.head,
+            after.staged if committed else self._lay_staged(before.staged, after.staged, snapshot.staged),
             artifacts,
-            extend(files.history, change.digest),
-            tuple(sorted({*files.folders} - {*before.folders} | {*after.folders})),
+            extend(snapshot.history, change.digest),
+            tuple(sorted({*snapshot.folders} - {*before.folders} | {*after.folders})),
         )
-        return change._replace(before=files, after=laid)
+        return change._replace(before=snapshot, after=laid)
 
     def chain(self, first: Change, then: Change, label: str) -> Change:
         return self.repo.change(first.before, then.after, label)
@@ -111,8 +111,8 @@ class Worktrees(Workspace):
         merge = self.repo.transplant(old, new, onto)
         return merge.tree if merge.clean else onto
 
-    def take(self, files: Files, prefer: str = "") -> Worktree:
-        return self.pool.take(self.provisions, files, prefer)
+    def take(self, snapshot: Snapshot, prefer: str = "") -> Worktree:
+        return self.pool.take(self.provisions, snapshot, prefer)
 
     def resume(self, root: str) -> Worktree:
         return self.pool.resume(root)

@@ -53,5 +53,5 @@ def test_the_users_config_lies_beneath_the_pipeline_and_outside_its_digest(tmp_p
 def test_mistakes_in_the_users_config_point_there(tmp_path):
     with pytest.raises(FileError) as caught:
         with_config(tmp_path, "cli: clod\nstages: {}\nlimits: {claude: many}\n")
-    places = [(each.file.rpartition("/")[2], each.line, each.column) for each in caught.value.mistakes]
+    places = [(each.file.rpartition("/")[2], each.line, each.column) for each in caught.value.diagnostics]
     assert places == [("config.yaml", 1, 6), ("config.yaml", 2, 1), ("config.yaml", 3, 18)]

@@ -1,6 +1,6 @@
 import hmac
 
-from loomfile.channels.lark import sign
+from loomfile.integrations.channels.lark import sign
 
 
 def test_each_kind_of_webhook_hears_once_of_the_wait_and_then_of_the_end(folder, lark, slack):

@@ -5,10 +5,10 @@ import pytest
 import trio
 from trio.testing import MockClock
 
-from loomfile.channels.lark import LarkApp
-from loomfile.channels.message import Message
-from loomfile.channels.slack import SlackApp
-from loomfile.channels.transport import Transport
+from loomfile.integrations.channels.lark import LarkApp
+from loomfile.integrations.channels.message import Message
+from loomfile.integrations.channels.slack import SlackApp
+from loomfile.integrations.channels.transport import Transport
 from loomfile.spec.models import ChannelDef
 
 REPLY = {"ok": True, "channel": "c", "ts": "1", "message": {}, "messages": []}

@@ -1,6 +1,6 @@
 import pytest
 
-from loomfile.channels.signals import Signal, read_signals
+from loomfile.integrations.channels.signals import Signal, read_signals
 
 UP, DOWN = Signal("ann", thumb=True), Signal("bob", thumb=False)
 REVISE, CHOICES, INSIDE = {"revise": "plan"}, {"choices": ["ship", "no"]}, {"inside": True}

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from loomfile.agents.cloud import ADAPTER
-from loomfile.agents.cloud.api import private_url
-from loomfile.agents.cloud.errors import from_response
-from loomfile.agents.cloud.secrets import refuse_secrets
-from loomfile.agents.cloud.source import https_url
+from loomfile.integrations.cursor_cloud import ADAPTER
+from loomfile.integrations.cursor_cloud.api import private_url
+from loomfile.integrations.cursor_cloud.errors import from_response
+from loomfile.integrations.cursor_cloud.secrets import refuse_secrets
+from loomfile.integrations.cursor_cloud.source import https_url
 from loomfile.model.errors import StageError
 from loomfile.model.usage import Usage
 

@@ -1,7 +1,6 @@
 """What counts as a stage's answer, and what goes back to an agent that gave none."""
 
-import subprocess
-import sys
+import json
 
 from tests.e2e.loops import endings, prompts
 
@@ -45,12 +44,11 @@ def test_a_reply_that_version_1_accepted_keeps_its_reading(project):
           code: {prompt: '[[say:Mine: `{"n": 2}`]]'}
     """)
     project.loom("up", code=1)
-    as_if_recorded_by_version_1 = (
-        "from loomfile.engine import checks; checks.accepted_by_version_1 = lambda visit, work: True\n"
-        "import runpy; runpy.run_module('loomfile', run_name='__main__')"
-    )
-    command = [sys.executable, "-c", as_if_recorded_by_version_1, "up"]
-    said = subprocess.run(command, cwd=project.root, env=project.env, capture_output=True, text=True, check=True).stderr
+    log = project.root / ".loom/loom/results.jsonl"
+    jobs = [record["work"]["id"] for record in map(json.loads, log.read_text().splitlines()) if "work" in record]
+    passed = json.dumps({"mark": "passed", "works": jobs, "value": True})
+    log.write_text(log.read_text().replace('"key_version":2,', "") + f"{passed}\n")  # as version 1 recorded them
+    said = project.loom("up").stderr
     assert said.count("it keeps the reading that an earlier loom gave it") == 1
     assert "loom run --stage mention" in said
     assert project.new_calls() == ["code", "mention"]

@@ -81,10 +81,11 @@ def test_old_runs_go_by_themselves_and_current_work_stays(either):
           noisy: {run: "echo $LOOM_RUN | tee noise.txt; seq 5000"}
     """)
     many_runs = """if True:
-        from loomfile.ops import opening, target, up
+        from loomfile.ops import resume
+        from loomfile.ops import target, up
         up.KEPT_RUNS = 3
         for _ in range(12):
-            assert up.up(target.Target(), opening.Options(), []).exit_code == 0
+            assert up.up(target.Target(), resume.Options(), []).exit_code == 0
     """
     subprocess.run([sys.executable, "-c", many_runs], cwd=either.root, env=either.env, check=True)
     assert len(runs(either)) == 3

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from loomfile.state.journal import last_run
-from loomfile.state.line import Line
+from loomfile.state.project import Project as ProjectState
 
 # In worktrees, seed 16 has a gate ask again just as another stage after it starts.
 SEEDS = range(*map(int, os.environ.get("SEEDS", "16-18").split("-")))
@@ -149,7 +149,7 @@ def edit(chance, project, versions, in_place):
 
 
 def ending(root, project_name, in_place):
-    state = last_run(Line(root / "loom.yaml", project_name))
+    state = last_run(ProjectState(root / "loom.yaml", project_name))
     # In place a file that is written again as it was is no change, so the ids depend on what the folder held.
     fields = ("status", "reason", "text", "handoff") + (() if in_place else ("id", "parents"))
     stages = {name: {field: stage.get(field) for field in fields} for name, stage in state.stages.items()}

@@ -4,7 +4,7 @@ import re
 from markdown_it import MarkdownIt
 
 from loomfile.state.journal import find_run
-from loomfile.state.line import Line
+from loomfile.state.project import Project as ProjectState
 from loomfile.views.excerpts import excerpt
 from loomfile.views.markdown import report
 
@@ -50,7 +50,7 @@ def test_markdown_tells_the_run_and_keeps_what_stages_said_as_code(project):
     assert {token.type for token in tokens if "octocat" in token.content} == {"fence", "code_inline"}
     assert not [token for token in tokens if token.type in ("html_block", "html_inline", "link_open")]
 
-    line = Line(project.root / "loom.yaml")
+    line = ProjectState(project.root / "loom.yaml")
     state = find_run(line, None)
     whole = len(report(line, state).encode())
     for limit in range(100, whole, 61):

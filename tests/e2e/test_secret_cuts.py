@@ -2,9 +2,9 @@
 
 import pytest
 
-from loomfile.engine.checks import EVIDENCE_BYTES
 from loomfile.engine.follow import SHOWN_PER_LOOK
 from loomfile.engine.handoffs import AUTOMATIC_LIMIT
+from loomfile.engine.stages.checks import EVIDENCE_BYTES
 from loomfile.state.blobs import INLINE
 from tests.e2e.project import until
 

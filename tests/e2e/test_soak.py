@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from loomfile.state.journal import RunState, last_run
-from loomfile.state.line import Line
 from loomfile.state.log import Log, read_log
+from loomfile.state.project import Project as ProjectState
 from loomfile.state.store import Store
 from tests.e2e.project import Project, until
 
@@ -51,7 +51,7 @@ PIPELINE = """
 
 
 def state_of(project):
-    return last_run(Line(project.root / "loom.yaml"))
+    return last_run(ProjectState(project.root / "loom.yaml"))
 
 
 def events_so_far(project):
@@ -139,7 +139,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(chunk, 
 
 
 def test_the_logs_cut_at_every_byte_still_load(tmp_path, undisturbed):
-    line = Line(undisturbed("worktree").root / "loom.yaml")
+    line = ProjectState(undisturbed("worktree").root / "loom.yaml")
     copy = tmp_path / "log.jsonl"
     for path, load in ((line.journal(line.current()), lambda: RunState("run", read_log(copy))), (line.results, None)):
         load = load or (lambda: Store(copy))

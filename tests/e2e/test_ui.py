@@ -2,7 +2,7 @@ import httpx
 import psutil
 import pytest
 
-from loomfile.web.runs import MOST_PAST_RUNS
+from loomfile.integrations.web.runs import MOST_PAST_RUNS
 from tests.e2e.serving import start_ui
 
 GATED = """

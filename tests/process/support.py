@@ -16,7 +16,7 @@ import psutil
 import pytest
 import trio
 
-from loomfile.process.jobs import Job, probe
+from loomfile.process.jobs import ProcessSpec, probe
 from loomfile.process.runner import Keeper
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs prctl and prlimit")
@@ -54,11 +54,11 @@ class Bench:
         self._nursery.start_soon(self.keepers[-1].serve)
         return self.keepers[-1]
 
-    def job(self, command: str | list[str], **fields: Any) -> Job:
+    def job(self, command: str | list[str], **fields: Any) -> ProcessSpec:
         folder = self.root / f"job{next(self._numbers)}"
         folder.mkdir()
         argv = ["bash", "-c", command] if isinstance(command, str) else command
-        return Job(folder, argv, self.root, {})._replace(**fields)
+        return ProcessSpec(folder, argv, self.root, {})._replace(**fields)
 
     async def start(self, command: str | list[str], **fields: Any) -> Path:
         job = self.job(command, **fields)

@@ -59,7 +59,7 @@ async def test_a_killed_engine_leaves_its_job_but_not_its_pipes(bench: Bench) ->
     job = bench.job(["./idle", "job"])
     engine = (
         "import os, trio; from pathlib import PosixPath\n"
-        "from loomfile.process.runner import Job, Keeper\n"
+        "from loomfile.process.runner import Keeper, ProcessSpec\n"
         f"keeper = Keeper(os.environ); trio.run(keeper.start, {job!r}); os.kill(os.getpid(), 9)"
     )
     done = await trio.run_process([sys.executable, "-c", engine], capture_stdout=True, check=False)

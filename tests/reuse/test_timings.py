@@ -1,6 +1,6 @@
 import pytest
 
-from loomfile.reuse.timings import without_timings
+from loomfile.cache.timings import without_timings
 
 
 @pytest.mark.parametrize(

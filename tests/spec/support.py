@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from loomfile.model.errors import FileError, Mistake
+from loomfile.model.errors import Diagnostic, FileError
 from loomfile.spec.load import load
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import Settings, settings
@@ -30,13 +30,13 @@ def load_text(folder: Path, text: str, others: Mapping[str, str] | None = None) 
     return load_file(folder / "loom.yaml")
 
 
-def mistakes(folder: Path, text: str, others: Mapping[str, str] | None = None) -> tuple[Mistake, ...]:
+def mistakes(folder: Path, text: str, others: Mapping[str, str] | None = None) -> tuple[Diagnostic, ...]:
     with pytest.raises(FileError) as caught:
         load_text(folder, text, others)
-    return caught.value.mistakes
+    return caught.value.diagnostics
 
 
-def pointed_at(mistake: Mistake) -> str:
+def pointed_at(mistake: Diagnostic) -> str:
     return mistake.source[mistake.column - 1 :]
 
 

@@ -184,7 +184,7 @@ def test_a_cli_objects_to_literal_settings_only(tmp_path: Path) -> None:
     with pytest.raises(FileError) as caught:
         load([tmp_path / "loom.yaml"], lambda name, definition: objections, BUILTIN)
     assert seen == [{"effort": "wild", "flags": ["-n", "010"]}]
-    assert pointed_at(caught.value.mistakes[0]).startswith("wild")
+    assert pointed_at(caught.value.diagnostics[0]).startswith("wild")
 
 
 def test_unreadable_files(tmp_path: Path) -> None:

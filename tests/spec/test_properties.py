@@ -87,7 +87,7 @@ def attempt(file: Path, text: str) -> Pipeline | None:
     try:
         return load_file(file)
     except FileError as error:
-        for mistake in error.mistakes:
+        for mistake in error.diagnostics:
             assert 1 <= mistake.line <= text.count("\n") + 2
             assert "Input should" not in mistake.message
         return None

@@ -62,6 +62,6 @@ def test_mistakes(tmp_path: Path, entries: dict[str, str | None], at: str, words
     lines = {"plan": "real", "gate": "real", "g": "real", **entries}
     with pytest.raises(FileError) as caught:
         rehearse(tmp_path, "\n".join(f"{name}: {reply}" for name, reply in lines.items() if reply is not None))
-    (mistake,) = caught.value.mistakes
+    (mistake,) = caught.value.diagnostics
     assert words in f"{mistake.message} {mistake.hint}"
     assert pointed_at(mistake).startswith(at)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
 from loomfile.model.errors import TemplateError
-from loomfile.spec.shell import Code, Script, Weaver
+from loomfile.templates.shell import Code, Script, ScriptBuilder
 from tests.fuzzing import examples
 
 # ◆ is where the value goes, and `p` prints each of its arguments followed by a NUL.
@@ -134,7 +134,7 @@ seeded = examples(30)
 
 
 def weave(template: str, value: str) -> Script:
-    weaver = Weaver()
+    weaver = ScriptBuilder()
     return weaver.finish(re.sub("◆", lambda _: weaver.mark(value), template))
 
 
@@ -153,7 +153,7 @@ def output(script: Script, **env: str) -> str:
 
 
 def render(template: str, **names: object) -> Script:
-    weaver = Weaver()
+    weaver = ScriptBuilder()
     jinja = SandboxedEnvironment(finalize=lambda x: weaver.mark(x if isinstance(x, str) else str(x)))
     jinja.filters["shell"] = Code
     return weaver.finish(jinja.from_string(template).render(names))
@@ -238,7 +238,7 @@ def test_a_malformed_script_is_left_for_bash_to_judge(parts: list[str]) -> None:
 
 def test_a_script_without_values_is_untouched() -> None:
     text = "cat <<'E'\n$(( it's\nE"
-    script = Weaver().finish(text)
+    script = ScriptBuilder().finish(text)
     assert script == Script(text, (), text)
     assert script.files(Path("/nowhere"), "run.sh") == {"run.sh": text.encode()}
 
@@ -272,7 +272,7 @@ def test_code_is_spliced_in_and_sets_the_context() -> None:
 
 def test_a_value_cannot_pose_as_a_placeholder() -> None:
     with pytest.raises(TemplateError, match="NUL"):
-        render("echo {{ secret }} {{ v }}", secret="a", v=Weaver().mark("b"))
+        render("echo {{ secret }} {{ v }}", secret="a", v=ScriptBuilder().mark("b"))
 
 
 def test_the_same_script_gives_the_same_code() -> None:

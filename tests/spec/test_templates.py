@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from loomfile.model.errors import TemplateError
-from loomfile.spec.templates import Templates
+from loomfile.templates.render import Templates
 
 CONTEXT: dict[str, Any] = {
     "vars": {
@@ -204,7 +204,7 @@ def test_every_way_to_nest_a_list_in_itself_is_weighed(step: str) -> None:
 )
 def test_a_slow_template_is_stopped_and_the_next_is_not(template: str, monkeypatch: pytest.MonkeyPatch) -> None:
     # Given much longer, the last template can reach the limit on memory first.
-    monkeypatch.setattr("loomfile.spec.limits.TEMPLATE_SECONDS", 0.05)
+    monkeypatch.setattr("loomfile.documents.limits.TEMPLATE_SECONDS", 0.05)
     with pytest.raises(TemplateError, match="takes more than the limit"):
         templates.text(template, {})
     assert templates.text("{{ 1 + 1 }}", {}) == "2"

@@ -17,8 +17,8 @@ from loomfile.ops.init.survey import Survey, Toolchain
 from loomfile.ops.init.templates import read_template
 from loomfile.ops.init.toolchains import detect
 from loomfile.spec.schema import json_schema
-from loomfile.state.line import Line
 from loomfile.state.log import write_whole
+from loomfile.state.project import Project
 
 SCHEMA = ".loom/schema.json"
 CLI_NAMES = re.compile(r"(?<=\bcli: )[\w-]+|(?<=for_each: \[)[\w, -]+(?=\]\n +cli: \"\{\{ item)")
@@ -50,8 +50,8 @@ def write_pipeline(path: Path, template: str | None) -> Made:
     tested = bool(TEST_VAR.search(text))
     text = _with_workspace(_with_test(_with_clis(text, casting), toolchain.test), toolchain, project)
     write_whole(path, f"# yaml-language-server: $schema={SCHEMA}\n{text}".encode(), exclusive=True)
-    line = Line(path)
-    line.create()
+    state = Project(path)
+    state.create()
     write_whole(path.parent / SCHEMA, json.dumps(json_schema(), indent=2).encode())
 
     files, notes = [path], list(toolchain.notes)
@@ -73,7 +73,7 @@ def write_pipeline(path: Path, template: str | None) -> Made:
         setup=toolchain.setup,
         test=toolchain.test if tested else None,
         notes=notes,
-        next=line.command("up") + "".join(f" --var {name}='…'" for name in REQUIRED_VAR.findall(text)),
+        next=state.command("up") + "".join(f" --var {name}='…'" for name in REQUIRED_VAR.findall(text)),
     )
 
 

@@ -1,1 +1,0 @@
-"""Stages on a Ray cluster. A call goes from `site` through `link` to `courier`, and by Ray to a node's `worker`."""

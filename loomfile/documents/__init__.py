@@ -1,0 +1,1 @@
+"""YAML documents whose values remember where they were written."""

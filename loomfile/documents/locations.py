@@ -1,0 +1,188 @@
+"""Values that remember where they were written, and the mistakes that point there."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from io import BytesIO, TextIOWrapper
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from loomfile.documents import limits
+from loomfile.model.errors import Diagnostic, FileError
+
+SMART_QUOTES = "“”‘’"
+SMART_QUOTES_HINT = "Typographic quotes (“ ” ‘ ’) do not quote anything. Use straight ones: \" or '."
+
+
+class SpecError(ValueError):
+    """Something wrong with a value. Whoever catches it knows the place, unless `at` says better."""
+
+    def __init__(self, message: str, hint: str = "", at: "SourceLocation | None" = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.at = at
+        self.others: list[SpecError] = []  # found in the same value
+
+    @property
+    def sentence(self) -> str:
+        return self.message[:1].upper() + self.message[1:] + "."
+
+
+class File:
+    def __init__(self, path: Path, text: str) -> None:
+        self.path = path
+        self.text = text
+
+    @cached_property
+    def name(self) -> str:
+        return os.path.relpath(self.path)
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return re.split("[\n\x85\u2028\u2029]", self.text)  # the breaks that libyaml counts
+
+
+class SourceLocation(NamedTuple):
+    """Lines and columns count from 0, as in libyaml."""
+
+    file: File
+    line: int = 0
+    column: int = 0
+    last_line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file.name}:{self.line + 1}"
+
+    @property
+    def source(self) -> str:
+        return self.file.lines[self.line] if self.line < len(self.file.lines) else ""
+
+    def diagnostic(self, message: str, hint: str = "") -> Diagnostic:
+        return Diagnostic(self.file.name, self.line + 1, self.column + 1, self.source, message, hint)
+
+    def find(self, pattern: str, lines_down: int = 0) -> "SourceLocation | None":
+        """Where in this value the pattern's last group matches, best at or after the given line."""
+        search = re.compile(pattern).search
+        last = min(self.last_line, len(self.file.lines) - 1)
+        in_block = self.file.path.suffix in (".yaml", ".yml") and self.source[self.column :][:1] in ("|", ">")
+        for first in (self.line + lines_down + in_block, self.line):
+            for line in range(first, last + 1):
+                if match := search(self.file.lines[line], self.column if line == self.line else 0):
+                    return SourceLocation(self.file, line, match.start(match.lastindex or 0), line)
+        return None
+
+
+class Text(str):
+    """A scalar as typed. The key that holds it decides whether it means text, a number or a boolean."""
+
+    __slots__ = ("bare", "location")
+    location: SourceLocation
+    bare: bool  # written without quotes
+
+
+class Seq(list[Any]):
+    __slots__ = ("location",)
+    location: SourceLocation
+
+
+class Map(dict[Any, Any]):
+    """Its keys are Text."""
+
+    __slots__ = ("location",)
+    location: SourceLocation
+
+    def key_location(self, key: str) -> SourceLocation:
+        return next((location_of(written, self.location) for written in self if written == key), self.location)
+
+    def value_location(self, key: str) -> SourceLocation:
+        return getattr(self.get(key), "location", None) or self.key_location(key)
+
+
+def text_at(location: SourceLocation, value: str, bare: bool = False) -> Text:
+    text = Text(value)
+    text.location, text.bare = location, bare
+    return text
+
+
+def map_at(location: SourceLocation, items: Any = ()) -> Map:
+    mapping = Map(items)
+    mapping.location = location
+    return mapping
+
+
+def location_of(value: object, otherwise: SourceLocation) -> SourceLocation:
+    return getattr(value, "location", otherwise)
+
+
+def read_file(path: Path) -> File:
+    """UTF-8, with or without a BOM, or UTF-16; any line ending becomes a newline."""
+    name = os.path.relpath(path)
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(limits.FILE_BYTES + 1)
+    except FileNotFoundError:
+        beside = os.listdir(path.parent) if path.parent.is_dir() else []
+        raise SpecError(f"there is no file {name}", did_you_mean(path.name, beside)) from None
+    except (OSError, ValueError) as error:
+        raise SpecError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
+    if len(data) > limits.FILE_BYTES:
+        raise SpecError(f"{name} is larger than the limit of {limits.FILE_BYTES // limits.MIB} MiB")
+    encoding = json.detect_encoding(data)
+    try:
+        return File(path, TextIOWrapper(BytesIO(data), encoding).read())
+    except UnicodeError as error:
+        location = SourceLocation(File(path, TextIOWrapper(BytesIO(data), encoding, "replace").read()))
+        at = location._replace(last_line=len(location.file.lines)).find("\ufffd") or location
+        raise SpecError(f"{name} is not UTF-8 or UTF-16 text", "Save it as UTF-8.", at) from error
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    by_lower = {str(name).lower(): name for name in islice(known, 2000)}
+    close = get_close_matches(word.lower()[:200], by_lower, n=1, cutoff=0.7)
+    return f"Did you mean `{by_lower[close[0]]}`?" if close else ""
+
+
+def choose_from(word: str, known: Iterable[str]) -> str:
+    """The nearest name, or else the names there are."""
+    names = list(islice(known, 2000))
+    if not names:
+        return ""
+    more = ", …" if len(names) > 30 else "."
+    return did_you_mean(word, names) or f"Choose from: {', '.join(map(str, names[:30]))}{more}"
+
+
+class Report:
+    """Collects mistakes, so that the user sees them all at once."""
+
+    def __init__(self) -> None:
+        self._mistakes: dict[Diagnostic, None] = {}  # a default or an anchor is wrong once, however often used
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._mistakes
+
+    def add(self, location: SourceLocation, message: str, hint: str = "") -> None:
+        self._mistakes[location.diagnostic(message, hint)] = None
+        if len(self._mistakes) >= limits.MISTAKES:
+            self.stop(location, f"stopped after {limits.MISTAKES} mistakes")
+
+    def add_problem(self, problem: SpecError, location: SourceLocation) -> None:
+        self.add(problem.at or location, problem.message, problem.hint)
+
+    def stop(self, location: SourceLocation, message: str, hint: str = "") -> NoReturn:
+        """Give up at a mistake that makes reading on pointless."""
+        raise FileError([*self._in_order(), location.diagnostic(message, hint)])
+
+    def raise_any(self) -> None:
+        if self._mistakes:
+            raise FileError(self._in_order())
+
+    def _in_order(self) -> list[Diagnostic]:
+        files = list(dict.fromkeys(diagnostic.file for diagnostic in self._mistakes))
+        return sorted(self._mistakes, key=lambda m: (files.index(m.file), m.line, m.column))

@@ -1,0 +1,1 @@
+"""A module for each kind of stage, and what agents need: calls, prompts and checks."""

@@ -1,0 +1,127 @@
+"""One named channel during one `loom up`: its notices, its trouble, and its part of the journal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from loomfile.integrations.channels.message import Message, cut
+from loomfile.integrations.channels.service import Outlet
+from loomfile.integrations.channels.transport import Trouble
+from loomfile.integrations.channels.wording import Wording
+from loomfile.spec.models import ChannelDef
+from loomfile.state.journal import Journal
+from loomfile.state.log import Record
+from loomfile.state.project import Project
+
+LONGEST_HOLD = 90
+
+
+@dataclass
+class ChannelContext:
+    """What all the channels share."""
+
+    project: Project
+    journal: Journal
+    wording: Wording
+    busy: Callable[[], AbstractContextManager[None]]
+    nursery: trio.Nursery
+
+    @property
+    def ended(self) -> bool:
+        """Nothing is recorded after a run's `end`."""
+        return bool(self.journal.state.ending)
+
+    def say(self, message: str) -> None:
+        message = cut(" ".join(self.wording.safe(message).split()), 400)
+        if self.ended:
+            self.journal.tell({"event": "notice", "message": message})
+        else:
+            self.journal.notice(message)
+
+
+class Channel:
+    def __init__(self, name: str, settings: ChannelDef, outlet: Outlet, context: ChannelContext) -> None:
+        self.name = name
+        self.settings = settings
+        self.context = context
+        self.posting = trio.StrictFIFOLock()
+        self.unfinished = 0  # messages that are due and neither sent nor given up
+        self._outlet = outlet
+        self._said: set[str] = set()
+        self._holds: set[trio.Event] = set()
+        self._unannounced: dict[str, Record] = {}
+
+    def recalled(self, ask: Record) -> Record:
+        return self.context.journal.state.cards.get((self.name, ask["ask"]), {})
+
+    def remember(self, ask: Record, state: str, **fields: Any) -> None:
+        if not self.context.ended:
+            self.context.journal.record("card", sync=True, channel=self.name, ask=ask["ask"], state=state, **fields)
+
+    def say_once(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self.context.say(f"channel {self.name}: {message}")
+
+    def report(self, failure: str, error: Exception) -> None:
+        """Any exception, since a reply of an unforeseen shape must not end the run."""
+        trouble = error if isinstance(error, Trouble) else Trouble("unexpected reply", repr(error))
+        self.say_once(trouble.kind, f"{failure} ({trouble})")
+        for hold in self._holds:
+            hold.set()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keep `loom up` from leaving with exit 3, for a while, and only as long as the channel works."""
+
+        async def hold() -> None:
+            with self.context.busy(), trio.move_on_after(LONGEST_HOLD):
+                await released.wait()
+
+        self._holds.add(released := trio.Event())
+        self.context.nursery.start_soon(hold)
+        try:
+            yield
+        finally:
+            self._holds.remove(released)
+            released.set()
+
+    def announce(self, ask: Record) -> None:
+        if self.recalled(ask).get("state", "unsent") == "unsent":
+            self._unannounced[ask["ask"]] = ask
+            self.context.nursery.start_soon(self._announce)
+
+    async def _announce(self) -> None:
+        """Questions that come while a notice is on its way share the next one."""
+        with self.holding():
+            async with self.posting:
+                asks, self._unannounced = list(self._unannounced.values()), {}
+                if not asks:
+                    return
+                for each in asks:
+                    self.remember(each, "announced")
+                if not await self.notify(self.context.wording.waiting(asks)):
+                    for each in asks:
+                        self.remember(each, "unsent")
+
+    def forget(self, ask: Record) -> None:
+        self._unannounced.pop(ask["ask"], None)
+
+    async def notify(self, message: Message) -> bool:
+        """False if it certainly did not arrive."""
+        self.unfinished += 1
+        arrived = True
+        try:
+            await self._outlet.send(message)
+        except Exception as error:
+            self.report(f"the `{message.status}` notice was not sent", error)
+            arrived = is_unsure(error)
+        self.unfinished -= 1
+        return arrived
+
+
+def is_unsure(error: Exception) -> bool:
+    return not isinstance(error, Trouble) or error.unsure

@@ -1,0 +1,188 @@
+"""Turns a run's events into notices and cards. Nothing that happens here can fail the run or hold up a stage."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import trio
+
+from loomfile.integrations.channels.card import Card
+from loomfile.integrations.channels.channel import Channel, ChannelContext
+from loomfile.integrations.channels.lark import LarkApp, LarkHook
+from loomfile.integrations.channels.service import Chat, Outlet
+from loomfile.integrations.channels.slack import SlackApp, SlackHook
+from loomfile.integrations.channels.transport import Transport
+from loomfile.integrations.channels.webhook import Webhook
+from loomfile.integrations.channels.wording import Wording
+from loomfile.model.errors import LoomError
+from loomfile.model.status import Status
+from loomfile.spec.models import ChannelDef
+from loomfile.spec.notify import CREDENTIALS, channel_settings
+from loomfile.spec.pipeline import Pipeline
+from loomfile.state.journal import Journal, RunState, read_run
+from loomfile.state.log import Record
+from loomfile.state.project import Project
+
+PARTING_SECONDS = 5.0
+PARTING_SECONDS_IF_CANCELLED = 1.5
+
+_HOOKS: dict[str, Callable[[ChannelDef, Transport], Outlet]] = {
+    "lark": LarkHook,
+    "feishu": LarkHook,
+    "slack": SlackHook,
+    "webhook": Webhook,
+}
+_APPS: dict[str, Callable[[ChannelDef, Transport], Chat]] = {"lark": LarkApp, "feishu": LarkApp, "slack": SlackApp}
+_UNDER_WAY = (Status.PENDING, Status.RUNNING, Status.WAITING)
+
+
+class Notifier:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        names: Mapping[str, Any],
+        project: Project,
+        journal: Journal,
+        mask: Callable[[str], str],
+        busy: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._source = pipeline.graph.source
+        self._names = names
+        self._project = project
+        self._journal = journal
+        self._mask = mask
+        self._busy = busy
+        self._carried = {ask["ask"] for ask in journal.state.open_asks.values()}
+        self._inbox, self._events = trio.open_memory_channel[Record](math.inf)
+        self._transport = Transport()
+        self._credentials: list[str] = []
+        self._channels: dict[str, Channel] = {}
+        self._chats: dict[str, Chat] = {}
+        self._asks: dict[str, Record] = {}  # the open one of each stage
+        self._cards: dict[str, dict[str, Card]] = {}  # by ask, then channel
+
+    def __call__(self, event: Record) -> None:
+        if event["event"] in ("ask", "answer", "result", "end"):
+            self._inbox.send_nowait(event)
+
+    async def serve(self) -> None:
+        """Until the messages that the `end` event calls for are sent or given up."""
+        name = self._source.file.name or self._project.pipeline.parent.name
+        wording = Wording(name, self._project, self._journal.state, self._masked)
+        try:
+            async with trio.open_nursery() as nursery:
+                context = ChannelContext(self._project, self._journal, wording, self._busy, nursery)
+                self._connect(context)
+                self._take_over()
+                while (event := await self._events.receive())["event"] != "end":
+                    self._hear(event, context)
+                self._end(event, context)
+                cancelled = event["status"] == Status.CANCELLED
+                nursery.cancel_scope.relative_deadline = PARTING_SECONDS_IF_CANCELLED if cancelled else PARTING_SECONDS
+            for channel in self._channels.values():
+                if channel.unfinished:
+                    channel.say_once("late", f"gave up waiting to send {channel.unfinished} of its messages")
+        finally:
+            with trio.move_on_after(0.2, shield=True):
+                await self._transport.close()
+
+    def _masked(self, text: str) -> str:
+        for credential in self._credentials:
+            text = text.replace(credential, "***")
+        return self._mask(text)
+
+    def _connect(self, context: ChannelContext) -> None:
+        for name in self._source.file.notify:
+            try:
+                settings = channel_settings(self._source, name, self._names)
+            except LoomError as error:
+                context.say(f"channel {name} is off: {error.message}")
+                continue
+            self._credentials += filter(None, (getattr(settings, key) for key in CREDENTIALS))
+            # An error page may quote the path alone, and its last part is the secret one.
+            if len(tail := (settings.url or "").rpartition("/")[2]) >= 12:
+                self._credentials.append(tail)
+            outlet = (_APPS if settings.chat else _HOOKS)[str(settings.type)](settings, self._transport)
+            self._channels[name] = Channel(name, settings, outlet, context)
+            if isinstance(outlet, Chat) and settings.approvers:
+                self._chats[name] = outlet
+        self._credentials.sort(key=len, reverse=True)
+
+    def _take_over(self) -> None:
+        """The cards that earlier engines left open: this run's, and those of a run that was cancelled before it."""
+        state = self._journal.state
+        for name, ask, known in self._left_open(state):
+            card = self._card(name, ask, known)
+            if ask.get("closed"):
+                card.close("it was answered")
+            else:
+                self._asks[ask["stage"]] = ask
+        earlier = [run for run in self._project.run_ids() if run < state.id] if self._chats else []
+        if earlier and not state.invocation.get("continues"):
+            last = read_run(self._project, earlier[-1])
+            for name, ask, known in self._left_open(last):
+                if not ask.get("closed"):
+                    Card(self._channels[name], self._chats[name], last.id, ask, known).close("a new run has begun")
+
+    def _left_open(self, state: RunState) -> list[tuple[str, Record, Record]]:
+        return [
+            (name, state.asks[ask], known)
+            for (name, ask), known in state.cards.items()
+            if name in self._chats and known["state"] in ("posting", "posted")
+        ]
+
+    def _card(self, name: str, ask: Record, known: Record) -> Card:
+        cards = self._cards.setdefault(ask["ask"], {})
+        if name not in cards:
+            cards[name] = Card(self._channels[name], self._chats[name], self._journal.state.id, ask, known)
+        cards[name].ask = ask
+        return cards[name]
+
+    def _hear(self, event: Record, context: ChannelContext) -> None:
+        current = self._asks.get(event["stage"])
+        if event["event"] == "ask":
+            if current and current["ask"] != event["ask"]:
+                self._close(current, "a newer question has taken its place")
+            self._asks[event["stage"]] = event
+            if not event.get("answered"):
+                self._ask(event, context)
+        elif event["event"] == "answer":
+            self._close(event, "it was answered")
+        elif current and event["status"] not in _UNDER_WAY:
+            self._close(current, f"the stage ended as {event['status']}")
+
+    def _ask(self, ask: Record, context: ChannelContext) -> None:
+        via = ask.get("via") or ()
+        for name in via:
+            if name not in self._source.file.notify:
+                context.say(f"{ask['stage']} cannot ask in `{name}`: there is no such channel")
+        for name, channel in self._channels.items():
+            if name in via and name in self._chats:
+                self._card(name, ask, channel.recalled(ask)).open(redraw=ask["ask"] not in self._carried)
+                continue
+            if name in via:
+                channel.say_once("via", "it cannot take answers, which needs `chat` and `approvers`")
+            if Status.WAITING in channel.settings.events:
+                channel.announce(ask)
+
+    def _close(self, ask: Record, why: str) -> None:
+        if self._asks.get(ask["stage"], {}).get("ask") == ask["ask"]:
+            del self._asks[ask["stage"]]
+        for channel in self._channels.values():
+            channel.forget(ask)
+        for card in self._cards.get(ask["ask"], {}).values():
+            card.close(why)
+
+    def _end(self, end: Record, context: ChannelContext) -> None:
+        status = end["status"]
+        for channel in self._channels.values():
+            if status != Status.WAITING and status in channel.settings.events:
+                context.nursery.start_soon(channel.notify, context.wording.ending(end))
+        waiting = {ask["ask"] for ask in self._journal.state.open_asks.values()}
+        for ask in [*self._asks.values(), *(card.ask for cards in self._cards.values() for card in cards.values())]:
+            if ask["ask"] not in waiting:
+                self._close(ask, "the run was cancelled" if status == Status.CANCELLED else "the run has gone on")
+        for cards in self._cards.values():
+            for card in cards.values():
+                card.leave()

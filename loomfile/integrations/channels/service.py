@@ -1,0 +1,31 @@
+"""What a service has to offer."""
+
+from typing import Protocol, runtime_checkable
+
+from loomfile.integrations.channels.message import Json, Message
+from loomfile.integrations.channels.signals import Signal
+
+
+class Outlet(Protocol):
+    """Every call raises Trouble if it fails."""
+
+    async def send(self, message: Message) -> None: ...
+
+
+@runtime_checkable
+class Chat(Outlet, Protocol):
+    """An app in a chat. A `ref` is whatever finds a card again; the journal keeps it."""
+
+    unreadable: frozenset[object]  # the codes that say it is not allowed to read replies
+
+    async def post(self, message: Message, key: str) -> Json: ...
+
+    async def recover(self, key: str, since: float) -> Json | None:
+        """After a post whose outcome is unknown: its ref, or None if posting again makes no second card."""
+
+    async def update(self, ref: Json, message: Message) -> None: ...
+
+    async def reactions(self, ref: Json) -> list[Signal]: ...
+
+    async def replies(self, ref: Json) -> list[Signal]:
+        """Oldest first."""

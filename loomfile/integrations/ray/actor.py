@@ -1,0 +1,68 @@
+"""The shell around a worker. Ray gets this module by value, so a node can say that its loom is missing or differs."""
+
+import hashlib
+import os
+import pickle
+import re
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+
+UNWANTED_SECONDS = 30  # with no call at all: it was queued for an engine that has gone
+FORGOTTEN_SECONDS = 120
+RAYS_OWN = re.compile(r"RAY_|PYTHONBREAKPOINT=ray\.")
+
+
+def build() -> str:
+    """Installations from git share a version number, so the code itself is compared."""
+    try:
+        import loomfile
+    except ImportError:
+        return ""
+    content = hashlib.sha256()
+    for path in sorted(Path(loomfile.__file__).parent.rglob("*.py")):
+        content.update(path.read_bytes())
+    return f"{loomfile.__version__} (build {content.hexdigest()[:8]})"
+
+
+class LoomStage:
+    """Holds one stage's share of a node. It outlives `loom up` only for as long as the stage's process runs."""
+
+    def __init__(self, wanted: str) -> None:
+        self._build, self._deadline = build(), time.monotonic() + UNWANTED_SECONDS
+        self._context = ray.get_runtime_context()
+        self._handle = self._context.current_actor
+        self._worker: Any = None
+        if self._build == wanted:
+            from loomfile.integrations.ray.worker import Worker
+
+            self._worker = Worker(
+                {name: value for name, value in os.environ.items() if not RAYS_OWN.match(f"{name}={value}")}
+            )
+        threading.Thread(target=self._leave_if_forgotten, daemon=True).start()
+
+    def greet(self) -> tuple[str, str, str]:
+        return self._context.get_node_id(), socket.gethostname(), self._build
+
+    def stay(self) -> None:
+        self._deadline = time.monotonic() + FORGOTTEN_SECONDS
+
+    def call(self, request: bytes) -> bytes:
+        self.stay()
+        return pickle.dumps(self._worker.answer(*pickle.loads(request)))
+
+    def leave(self) -> None:
+        try:
+            if self._worker:
+                self._worker.close()
+        finally:
+            ray.kill(self._handle)
+
+    def _leave_if_forgotten(self) -> None:
+        while time.monotonic() < self._deadline:
+            time.sleep(1)
+        self.leave()

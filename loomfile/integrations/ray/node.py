@@ -1,0 +1,138 @@
+"""What a node keeps for one repository, in its cache folder: a stand-in for it, and the files that stages were sent."""
+
+import os
+import tarfile
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from loomfile.model.digest import digest
+from loomfile.state.log import write_whole
+from loomfile.state.project import Project
+from loomfile.workspace import mirror
+from loomfile.workspace.folders import remove
+from loomfile.workspace.pool import cache_folder, remove_abandoned_pools
+from loomfile.workspace.worktrees import Worktrees
+
+DAY = 24 * 3600
+KEPT_DAYS = 14
+MIRRORED = ("*", "service-*/stdout", "mailbox/*.question", "mailbox/waiting")
+MIRRORED_BYTES = 2 << 20  # at each look
+
+
+def _home() -> Path:
+    return cache_folder().parent / "node"
+
+
+class NodeCache:
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        self.folder, self.origin = folder, os.readlink(folder / "origin")
+        self.project = Project(folder / "stages.yaml")
+        self.repo = mirror.stand_in(folder, self.origin, prefix)
+        self.workspace = Worktrees(self.repo, self.project.folder)
+        self._draft = self.project.folder / "drafts" / os.urandom(6).hex()
+
+    @classmethod
+    def create(cls, repo_config: mirror.RepoConfig, prefix: str) -> "NodeCache":
+        folder = _home() / digest(repo_config)[:16]
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.utime(folder)
+        with suppress(FileExistsError):
+            (folder / "origin").symlink_to(repo_config.root)
+        mirror.create_stand_in(folder, repo_config)
+        node = cls(folder, prefix)
+        node.repo.require_merge_tree()
+        node.project.create()
+        _forget_the_old()
+        return node
+
+    @classmethod
+    def holding(cls, name: str, job_id: str, prefix: str) -> "NodeCache | None":
+        return cls(_home() / name, prefix) if Project(_home() / name / "stages.yaml").job(job_id).is_dir() else None
+
+    def setup_folder(self, run: str) -> Path:
+        """Not numbered, since the engine gives out the numbers."""
+        folder = self.project.runs / run / f"setup-{os.urandom(4).hex()}"
+        folder.mkdir(parents=True)
+        return folder
+
+    def lacks(self, name: str) -> bool:
+        try:
+            os.utime(self.project.folder / name)
+        except FileNotFoundError:
+            return True
+        return False
+
+    def append(self, chunk: bytes) -> None:
+        self._draft.parent.mkdir(exist_ok=True)
+        with self._draft.open("ab") as file:
+            file.write(chunk)
+
+    def unpack(self, name: str) -> None:
+        """The archive that was appended, whose one entry becomes `name`: wholly or not at all."""
+        target = self.project.folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(self._draft) as archive, tempfile.TemporaryDirectory(dir=self._draft.parent) as scratch:
+            archive.extraction_filter = lambda member, _: member  # `workspace.copy` keeps links as they are
+            archive.extractall(scratch)
+            with suppress(OSError):  # another stage's came first; if not, the next line fails
+                Path(scratch, target.name).rename(target)
+        os.utime(target)
+        self._draft.unlink()
+
+    def grown(self, job_id: str, sizes: Mapping[str, int]) -> tuple[dict[str, bytes], bool]:
+        """What a process's files hold beyond these sizes, and whether that is all."""
+        folder, news, room = self.project.job(job_id), {}, MIRRORED_BYTES
+        for name, size in sizes_in(folder).items():
+            if size > sizes.get(name, -1):
+                with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+                    file.seek(sizes.get(name, 0))
+                    news[name] = file.read(room)
+                    room -= len(news[name])
+        return news, room > 0
+
+    def deliver(self, job_id: str, answers: Mapping[str, bytes]) -> None:
+        for name, content in answers.items():
+            if not (path := self.project.job(job_id) / name).exists():
+                write_whole(path, content)
+
+
+def _forget_the_old() -> None:
+    stamp = _home() / "swept"
+    if stamp.exists() and _days_old(stamp) < 1:
+        return
+    stamp.touch()
+    for pattern in ("*/", "*/.loom/stages/*/*"):
+        for path in list(_home().glob(pattern)):
+            with suppress(OSError):
+                if _days_old(path) > KEPT_DAYS:
+                    remove(path)
+    remove_abandoned_pools()
+
+
+def forget(origin: Path) -> int:
+    """What this machine keeps as a node for that repository, unless a stage has it. Returns how many worktrees."""
+    removed = 0
+    for folder in list(_home().glob("*/")):
+        if (folder / "origin").is_symlink() and (node := NodeCache(folder)).origin == str(origin):
+            removed += node.workspace.pool.remove_idle()
+            if node.workspace.pool.is_empty():
+                remove(node.workspace.pool.folder)
+                remove(folder)
+    return removed
+
+
+def _days_old(path: Path) -> float:
+    return (time.time() - path.stat().st_mtime) / DAY
+
+
+def sizes_in(job: Path) -> dict[str, int]:
+    """Of the files of a process that are kept alike on the node and beside the engine."""
+    sizes = {}
+    for path in (path for pattern in MIRRORED for path in job.glob(pattern)):
+        with suppress(FileNotFoundError):
+            if path.is_file() and path.name not in ("status", "stop"):
+                sizes[str(path.relative_to(job))] = path.stat().st_size
+    return sizes

@@ -1,0 +1,147 @@
+"""A line of runs: the folder under `.loom/` of one pipeline file and one `-p` name."""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+
+from loomfile.model.errors import UsageError
+from loomfile.state.blobs import Blobs
+from loomfile.state.log import write_whole
+
+WAKE, STOP = b"w", b"s"
+DISPATCHED = "loom-dispatch"  # stands where a pipeline file would, for a task that has none
+
+
+class Project:
+    def __init__(self, pipeline: Path, project: str | None = None, rehearsal: bool = False) -> None:
+        if project is not None and not re.fullmatch(r"\w[\w.-]{0,63}", project):
+            raise UsageError(f"`-p {project}` is not a name", "Use up to 64 letters, digits, `_`, `-` and `.`.")
+        self.pipeline = pipeline
+        self.name = project
+        self.rehearsal = rehearsal
+        self.dispatched = pipeline.name == DISPATCHED
+        self.home = pipeline.parent / ".loom"
+        name = pipeline.stem + (f"@{project}" if project else "") + ("+rehearsal" if rehearsal else "")
+        self.folder = self.home / name
+        self.runs = self.folder / "runs"
+        self.results = self.folder / "results.jsonl"
+        self.applied = self.folder / "applied.jsonl"
+        self.environments = self.folder / "environments"
+        self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
+        self.bell = self.folder / "bell"  # a FIFO that a live engine listens to
+        self.job = lru_cache(maxsize=64)(self.runs.joinpath)  # a work's folder, by its id
+        self.blobs = Blobs(self.folder / "blobs")
+
+    @property
+    def lock_file(self) -> Path:
+        stem = self.pipeline.stem
+        return self.pipeline.with_name("loom.lock" if stem == "loom" else f"{stem}.loom.lock")
+
+    def command(self, words: str) -> str:
+        """What to type to reach this line again."""
+        import shlex
+
+        parts = ["loom", words]
+        if self.dispatched:
+            return " ".join([*parts, *(["--run", run] if (run := self.current()) and "--run" not in words else [])])
+        if self.pipeline.stem != "loom" or not Path.cwd().is_relative_to(self.pipeline.parent):
+            parts += ["-f", shlex.quote(os.path.relpath(self.pipeline))]
+        if self.name:
+            parts += ["-p", self.name]
+        if self.rehearsal and "--rehearse " not in words:
+            parts.append("--rehearse FILE" if words.split()[0] in ("up", "run") else "--rehearsal")
+        return " ".join(parts)
+
+    def create(self) -> None:
+        self.home.mkdir(mode=0o700, exist_ok=True)
+        if not (self.home / ".gitignore").exists():
+            write_whole(self.home / ".gitignore", b"*\n")
+        self.runs.mkdir(parents=True, exist_ok=True)
+
+    def current(self) -> str | None:
+        try:
+            return os.readlink(self.folder / "current").removeprefix("runs/")
+        except FileNotFoundError:
+            return None
+
+    def new_run(self) -> str:
+        now = time.time()
+        run = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 0x10000):04x}"
+        (self.runs / run).mkdir()
+        return run
+
+    def make_current(self, run: str) -> None:
+        draft = self.folder / "current.tmp"
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(f"runs/{run}")
+        draft.replace(self.folder / "current")
+
+    def run_ids(self) -> list[str]:
+        """Oldest first. A run that was dropped may have left a folder, for logs that later runs reuse."""
+        return [run for run in self.run_folders() if self.journal(run).exists()]
+
+    def runs_matching(self, part: str) -> list[str]:
+        """Those whose id starts or ends with it."""
+        found = [run for run in self.run_folders() if run.startswith(part) or run.endswith(part)]
+        return [run for run in found if self.journal(run).exists()]
+
+    def run_folders(self) -> list[str]:
+        return sorted(os.listdir(self.runs)) if self.runs.is_dir() else []
+
+    def journal(self, run: str) -> Path:
+        return self.runs / run / "journal.jsonl"
+
+    def answer(self, run: str, ask: str) -> Path:
+        return self.runs / run / f"answer-{ask}.json"
+
+    def ask_marker(self, run: str, ask: str) -> Path:
+        """While it exists, the folder in which to try that change stays as it is."""
+        return self.runs / run / f"asking-{ask}"
+
+    def is_live(self) -> bool:
+        return is_live(self.folder)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the line's only writer."""
+        self.create()
+        with (self.folder / "lock").open("ab") as file:
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                # Someone who is only looking holds it shared, and for an instant.
+                if self.is_live():
+                    raise UsageError(
+                        "this pipeline is already running",
+                        f"Watch it with `{self.command('attach')}`, or stop it with `{self.command('down')}`.",
+                    )
+                time.sleep(0.01)
+            yield
+
+    def ring(self, message: bytes) -> bool:
+        """Tell the live engine, if there is one."""
+        try:
+            fd = os.open(self.bell, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        with suppress(BlockingIOError, BrokenPipeError):
+            os.write(fd, message)
+        os.close(fd)
+        return True
+
+
+def is_live(folder: Path) -> bool:
+    try:
+        with (folder / "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except BlockingIOError:
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""Templates: parsing them, rendering them within limits, and putting values into bash as text."""

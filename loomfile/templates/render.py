@@ -1,0 +1,155 @@
+"""Rendering one pipeline file's templates. Values are rendered once: what comes out is never a template."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loomfile.documents import limits
+from loomfile.documents.locations import SourceLocation, SpecError, Text, read_file, text_at
+from loomfile.documents.values import as_text, describe, plain, within_limit
+from loomfile.model.errors import LoomError, TemplateError
+from loomfile.templates.budget import within_budget
+from loomfile.templates.growth import weighed
+from loomfile.templates.syntax import (
+    Reference,
+    braced,
+    dotted,
+    field,
+    has_markup,
+    missing_field,
+    parse,
+    unknown_name,
+)
+
+if TYPE_CHECKING:
+    from loomfile.templates.sandbox import Sandbox
+    from loomfile.templates.shell import Script, ScriptBuilder
+
+Context = Mapping[str, Any]
+
+
+class Templates:
+    """Every method raises TemplateError, with the file and line if the template came from a file."""
+
+    def __init__(self, pipeline: Path = Path("loom.yaml")) -> None:
+        self._pipeline = pipeline
+        self.files: dict[Path, Text] = {}  # read once, so that an edit cannot change a run under way
+
+    def text(self, template: str, context: Context) -> str:
+        if not has_markup(template):
+            return str(template)
+        with _explained(template):
+            return self._render(template, context)
+
+    def value(self, raw: Any, context: Context) -> Any:
+        """Render a value at any depth. A lone expression keeps its type."""
+        if isinstance(raw, Mapping):
+            return {str(key): self.value(element, context) for key, element in raw.items()}
+        if isinstance(raw, list | tuple):
+            return [self.value(element, context) for element in raw]
+        if not (isinstance(raw, str) and has_markup(raw)):
+            return plain(raw)
+        with _explained(raw):
+            return self._evaluate(raw, raw, context) if parse(raw).lone else self._render(raw, context)
+
+    def condition(self, raw: Any, context: Context) -> bool:
+        with _explained(raw):
+            value = self._evaluate(braced(raw), raw, context) if isinstance(raw, str) else raw
+            if isinstance(value, bool):
+                return value
+            hint = "Add `| default(false)`." if value is None else "Compare it with something, as in `x != ''`."
+            raise SpecError(f"the condition must give true or false, but gives {describe(value)}", hint)
+
+    def items(self, raw: Any, context: Context) -> list[Any]:
+        if isinstance(raw, list | tuple):
+            return [self.value(element, context) for element in raw]
+        with _explained(raw):
+            value = self._evaluate(braced(raw), raw, context) if isinstance(raw, str) else raw
+            if value is None:
+                return []
+            if not isinstance(value, list):
+                hint = "Make a list of it with `| lines` or `| from_json`." if isinstance(value, str) else ""
+                raise SpecError(f"`for_each` needs a list, but this gives {describe(value)}", hint)
+            if len(value) > limits.ITEMS:
+                raise SpecError(f"`for_each` has {len(value):,} items; the limit is {limits.ITEMS:,}")
+            return value
+
+    def script(self, template: str, context: Context) -> Script:
+        from loomfile.templates.shell import ScriptBuilder
+
+        builder = ScriptBuilder()
+        with _explained(template):
+            code = self._render(template, context, builder) if has_markup(template) else str(template)
+            return builder.finish(code)
+
+    def locate(self, name: str, origin: Path) -> Path:
+        """A file named in `origin`: beside that, or else beside the pipeline file."""
+        paths = [Path(os.path.abspath(file.parent / name)) for file in (origin, self._pipeline)]
+        return next((path for path in paths if path in self.files or os.path.exists(path)), paths[0])
+
+    def read(self, path: Path) -> Text:
+        """A prompt file or an included one. Raises Problem."""
+        if path not in self.files:
+            file = read_file(path)
+            self.files[path] = text_at(SourceLocation(file, last_line=len(file.lines)), file.text)
+        return self.files[path]
+
+    def origin(self, raw: Any) -> Path:
+        return raw.location.file.path if isinstance(raw, Text) else self._pipeline
+
+    @cached_property
+    def _sandbox(self) -> Sandbox:
+        from loomfile.templates.sandbox import Sandbox
+
+        return Sandbox(self.locate, self.read)
+
+    def _render(self, template: str, context: Context, builder: ScriptBuilder | None = None) -> str:
+        parsed = parse(template)
+        if parsed.tree is not None:
+            return within_budget(partial(self._sandbox.text, template, self.origin(template), context, builder))
+        pieces, size = [], 0
+        for part in parsed.parts:
+            text = part if isinstance(part, str) else as_text(_follow(part, context))
+            size += len(text)
+            within_limit(size)
+            pieces.append(text if isinstance(part, str) or not builder else builder.mark(text))
+        return "".join(pieces)
+
+    def _evaluate(self, template: str, raw: str, context: Context) -> Any:
+        parsed = parse(template)
+        if parsed.tree is not None:
+            return within_budget(partial(self._sandbox.value, template, self.origin(raw), context))
+        return plain(weighed(_follow(parsed.references[0], context)))  # one var may hold another many times
+
+
+def _follow(reference: Reference, context: Context) -> Any:
+    value: Any = context
+    for depth, step in enumerate(reference.path):
+        try:
+            value = field(value, step)
+        except LookupError:
+            if depth == 0:
+                raise unknown_name(str(step), context) from None
+            raise missing_field(dotted(reference.path[:depth]), value, step) from None
+    return value
+
+
+@contextmanager
+def _explained(raw: Any) -> Iterator[None]:
+    try:
+        yield
+    except (SpecError, TemplateError) as error:
+        raise failure(raw, error.message, error.hint) from error
+    except (LoomError, OSError):
+        raise  # from the context, while it fetched a value: no fault of the template's
+    except Exception as error:  # an expression can raise whatever Python can
+        raise failure(raw, f"the template failed: {str(error) or type(error).__name__}") from error
+
+
+def failure(raw: Any, message: str, hint: str = "") -> TemplateError:
+    return TemplateError(f"{raw.location}: {message}" if hasattr(raw, "location") else message, hint)
