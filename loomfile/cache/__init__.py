@@ -1,1 +1,1 @@
-"""Keys and staleness, as pure functions."""
+"""Which recorded jobs can be reused: their keys, their states, and the lookup."""

@@ -1,4 +1,4 @@
-"""How a script's environment counts in its key: by salted fingerprints, which mean nothing outside the line."""
+"""How a script's environment counts in its key: by salted fingerprints, which mean nothing outside the project."""
 
 import hmac
 import json
@@ -45,7 +45,7 @@ class Environment:
 
     @cached_property
     def digest(self) -> str:
-        """Of every variable that counts, secrets by name only. Its parts are kept, to tell later what changed."""
+        """A digest of every variable that counts, secrets by name only. Its parts are kept, to name a change."""
         digest = self.fingerprint(self._fingerprints)
         if self._record and not (self._folder / digest).exists():
             write_whole(self._folder / digest, json.dumps(self._fingerprints).encode())

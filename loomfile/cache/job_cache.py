@@ -1,116 +1,141 @@
-"""Finding recorded work that still stands. `plan` and `up` both decide here, so they cannot disagree."""
+"""Finding a recorded job that is still current. `plan` and `up` both decide here, so they cannot disagree."""
 
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from enum import Flag, auto
 from typing import NamedTuple
 
+from loomfile.cache import keys, version_1
 from loomfile.cache.environment import Environment
+from loomfile.cache.file_rules import FileInputs, FileRules
 from loomfile.cache.keys import Key, differences, files_changed
+from loomfile.cache.states import JobState, Move, has_passed, judged_by, make_move, state_of
 from loomfile.model.job import JobKind, JobRecord
-from loomfile.model.snapshot import Snapshot, some_of
+from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import VERDICTS, Mode, Reason
-from loomfile.state.store import JobStore
-from loomfile.workspace.base import Workspace
-from loomfile.workspace.losses import lost_work
-from loomfile.workspace.scan import is_looms_own
 
 
 class JobSpec(NamedTuple):
+    """The job that a stage needs: all that a recorded one must match."""
+
     kind: JobKind
     stage: str
     instance_id: str
     key: Key
-    snapshot: Snapshot
-    reads: tuple[str, ...] | None
-    mode: Mode
-    tolerated: bool  # under allow_failure
-    uncached: str = ""  # why only this run's own work counts
+    files: FileInputs
+    mode: Mode = Mode.NORMAL
+    tolerated: bool = False  # under allow_failure
+    uncached: str = ""  # why only this run's own jobs count
     fallbacks: Sequence[str] = ()
-    writes: tuple[str, ...] | None = None
-    minds_head: Callable[[], bool] = bool  # asked only once HEAD has moved, since it renders the prompt again
     version_1_key: Callable[[], Key] = dict
 
 
 class Lookup(NamedTuple):
-    job: JobRecord | None  # with its change laid on today's files
-    why: str = ""  # why nothing is current; with a work, why that one is stale and taken all the same
+    job: JobRecord | None  # with its change rebased onto today's files
+    why: str = ""  # why nothing is current; with a job, why that one is stale and taken all the same
     kept: bool = False  # by --keep
 
 
-@dataclass
-class JobCache:
-    store: JobStore
-    workspace: Workspace
-    environment: Environment
+class Policy(NamedTuple):
+    """What the run and its command allow to be reused."""
+
     run: str
-    of_this_run: set[str]  # the works that it has made or reused
+    of_this_run: Container[str] = frozenset()  # the jobs that it has made or reused
     force: bool = False
     keep: bool = False
-    made: set[str] = field(default_factory=set)  # by this engine, or taken over by it
-    adopted: set[str] = field(default_factory=set)
-    fresh: set[str] = field(default_factory=set)  # made by this same command, before it had to wait
-    # In place, later stages rewrite the files that earlier ones read, which does not outdate those.
-    trusted: set[str] = field(default_factory=set)
-    unsettled: set[str] = field(default_factory=set)  # trusted for this run, though the user has edited since
+
+
+class Origin(Flag):
+    """How a job came to this invocation. One that was only found in the log has none of these."""
+
+    MADE = auto()  # it ended during this invocation
+    ADOPTED = auto()  # an earlier invocation started its process
+    SAME_COMMAND = auto()  # this same command made it, before it had to wait
+
+
+class JobCache:
+    def __init__(self, rules: FileRules, environment: Environment, policy: Policy) -> None:
+        self.rules = rules
+        self.store = rules.store
+        self.environment = environment
+        self.policy = policy
+        self.used: dict[str, JobRecord] = {}  # all that this invocation's results rest on
+        self._origins: dict[str, Origin] = defaultdict(lambda: Origin(0))
+
+    def add_origin(self, job_ids: Iterable[str], origin: Origin) -> None:
+        for job_id in job_ids:
+            self._origins[job_id] |= origin
+
+    def is_from(self, job_id: str, origin: Origin) -> bool:
+        return job_id in self._origins and origin in self._origins[job_id]
+
+    # Lookups
 
     def lookup(self, spec: JobSpec) -> Lookup:
-        jobs = self._candidates(spec)
+        """Returns a current job, or the reason that there is none."""
+        jobs = self.rules.candidates(self.store.of_instance(spec.instance_id))
         whys = []
-        for lenient in (False, True) if self.keep and spec.kind == "agent" else (False,):
+        for lenient in (False, True) if self.policy.keep and spec.kind == "agent" else (False,):
             for job in jobs:
-                why = self.stale_reason(job, spec, lenient=lenient) or self._spent(job, spec)
-                if not why and (laid := self._lay(job, spec)):
-                    return Lookup(laid, kept=lenient)
-                whys.append(why or self._why_unlaid(job, spec))
+                why = self.stale_reason(job, spec, lenient=lenient) or self._why_tried_again(job, spec)
+                if not why and (rebased := self._rebased(job, spec)):
+                    return Lookup(rebased, kept=lenient)
+                whys.append(why or self._why_not_rebased(job, spec))
         why = whys[0] if whys else "it has not run before"
         takes_stale = spec.mode is Mode.RECORDED and spec.kind != "verify"  # an old check says nothing of new files
-        return Lookup(self.last_success(spec) if takes_stale else None, why)
-
-    def whole_key(self, spec: JobSpec) -> Key:
-        """With the files, which take longer to digest than to compare. In place, the `left` mark stands for them."""
-        if self.workspace.mode == "in-place":
-            return spec.key
-        return {**spec.key, "files": self.workspace.read_digest(spec.snapshot, spec.reads)}
+        stale = self.last_success(spec) if takes_stale else None
+        if stale and self.rules.files_changed(self.store.jobs[stale.id], spec.files):
+            self.rules.note_stale(stale)
+        return Lookup(stale, why)
 
     def last_success(self, spec: JobSpec) -> JobRecord | None:
+        """Returns the instance's last successful job, current or not, if its change still applies."""
         for job in self.store.of_instance(spec.instance_id):
-            if not job.outcome.reason and (job.kind != "agent" or self.store.marked("passed", job)):
-                return self._lay(job, spec)
+            if not job.outcome.reason and (job.kind != "agent" or has_passed(self.store, job)):
+                return self._rebased(job, spec)
         return None
 
-    def _candidates(self, spec: JobSpec) -> Sequence[JobRecord]:
-        jobs = self.store.of_instance(spec.instance_id)
-        if spec.kind != "shell" and self.workspace.mode != "in-place":
-            return jobs
-        # What these did to the world cannot be undone, so only the latest counts, or the reply it broke off from.
-        return [job for job in jobs[:2] if job is jobs[0] or (jobs[0].outcome.reason and job.id == jobs[0].call.parent)]
-
-    def disallowed(self, job: JobRecord, mode: Mode) -> str:
-        if mode is Mode.FRESH and job.id not in self.fresh and (job.id not in self.made or job.id in self.adopted):
+    def why_disallowed(self, job: JobRecord, mode: Mode) -> str:
+        """Says why the command forbids reusing the job, if it does."""
+        is_own = self.is_from(job.id, Origin.MADE) and not self.is_from(job.id, Origin.ADOPTED)
+        if mode is Mode.FRESH and not is_own and not self.is_from(job.id, Origin.SAME_COMMAND):
             return "asked for by name"
-        return "--force" if self.force and job.run != self.run else ""
+        return "--force" if self.policy.force and job.run != self.policy.run else ""
 
     def stale_reason(self, job: JobRecord, spec: JobSpec, *, lenient: bool = False) -> str:
-        """Why this work, finished or not, does not answer today's inputs."""
-        if why := self.disallowed(job, spec.mode):
+        """Says why the job, finished or not, does not answer today's inputs. `lenient` passes over changed files."""
+        if why := self.why_disallowed(job, spec.mode):
             return why
-        if spec.uncached and spec.mode is not Mode.RECORDED and job.run != self.run and job.id not in self.adopted:
+        if spec.uncached and spec.mode is not Mode.RECORDED and not self._is_this_runs(job):
             return spec.uncached
-        if self.store.marked("retired", job):
+        if self.state(job) is JobState.RETIRED:
             return "it has run with other inputs since"
         if changed := differences(self.store.key_of(job), spec.key):
             return ", ".join(changed)
-        if job.id not in self.of_this_run and (why := self.surroundings_changed(job, spec)):
+        if job.id not in self.policy.of_this_run and (why := self._surroundings_changed(job, spec)):
             return why
         if job.call.fallback and job.call.fallback not in spec.fallbacks:
             return f"its reply is from {job.call.fallback}, which is no longer a fallback"
-        same_upstream = job.change.before.history == spec.snapshot.history
-        if same_upstream and (lenient or job.id in self.trusted):
+        same_upstream = job.change.before.history == spec.files.snapshot.history
+        if same_upstream and (lenient or self.rules.trusts(job)):
             return ""
-        return self.files_objection(job, spec) or self._head_objection(job, spec)
+        return self.rules.files_changed(job, spec.files) or self.rules.head_changed(job, spec.files)
 
-    def surroundings_changed(self, job: JobRecord, spec: JobSpec) -> str:
+    def change_within_run(self, job: JobRecord, spec: JobSpec) -> str:
+        """Says what has changed around a script that stands all the same, because it belongs to this run."""
+        if names := self.environment.changed_since(job.key.get("environment")):
+            return f"{files_changed(names)} in the environment"
+        same_variables = job.key.get("environment") == spec.key.get("environment")
+        return "a secret changed" if same_variables and job.key.get("secrets") != spec.key.get("secrets") else ""
+
+    def failure_stands(self, job: JobRecord, reason: Reason, tolerated: bool) -> bool:
+        """Whether a failure that was reported is reused, rather than tried again."""
+        return self.is_from(job.id, Origin.MADE) or (tolerated and reason in VERDICTS and not job.is_outage)
+
+    def _is_this_runs(self, job: JobRecord) -> bool:
+        return job.run == self.policy.run or self.is_from(job.id, Origin.ADOPTED)
+
+    def _surroundings_changed(self, job: JobRecord, spec: JobSpec) -> str:
         """Says how the environment, secrets, or branches and tags differ from those that a script ran with."""
         then, now = self.store.key_of(job), spec.key
         if then.get("environment") != now.get("environment"):
@@ -122,100 +147,117 @@ class JobCache:
             return "a branch or tag changed, and it uses git"
         return ""
 
-    def _then(self, job: JobRecord) -> Snapshot:
-        """The files on which the work was last known to be current."""
-        if left := self.store.marked("left", job):
-            return Snapshot.from_json(left)
-        return job.change.after._replace(artifacts={}) if self.workspace.mode == "in-place" else job.change.before
-
-    def _head_objection(self, job: JobRecord, spec: JobSpec) -> str:
-        repo, marked = self.workspace.repo, self.store.marked("head", job)
-        then, now = marked or self._then(job).head, spec.snapshot.head
-        if self.workspace.mode == "in-place":  # there stages move the user's HEAD, which does not outdate them
-            then = marked
-            now = repo.head() if then and spec.minds_head() else then
-        if then == now:
+    def _why_tried_again(self, job: JobRecord, spec: JobSpec) -> str:
+        """Says why a failed job is not reused. It is while it has not been reported, and as a tolerated verdict."""
+        reason = job.outcome.reason
+        if not reason:
             return ""
-        if undone := self._undone_commits(job, now):
-            return f"it undid your work in {some_of(undone)}, which you have committed since"
-        if not spec.minds_head() or repo.same_commits(then, now) or self._adds_only_locks(then, now):
-            return ""
-        return "HEAD changed, and its prompt speaks of git"
-
-    def _undone_commits(self, job: JobRecord, head: str | None) -> list[str]:
-        """The files that it put back to the old HEAD. On today's HEAD, `loom apply` could not tell that any more."""
-        repo, (before, after, paths, *_) = self.workspace.repo, job.change
-        if not paths or self.workspace.mode == "in-place" or not all(map(self.workspace.pins.holds, (before, after))):
-            return []
-        committed = repo.differences(repo.tree_of(before.head), repo.tree_of(head))
-        return list(lost_work(repo, before, after, (path for path in paths if path in committed)))
-
-    def _adds_only_locks(self, then: str | None, now: str | None) -> bool:
-        repo = self.workspace.repo
-        if not (then and now and repo.descends(now, then) and all(map(is_looms_own, repo.touched(then, now)))):
-            return False
-        commits = ("rev-list", "--count", f"{then}..{now}")
-        return repo.git(*commits) == repo.git(*commits, "--", ".")  # none of them is empty
-
-    def files_objection(self, job: JobRecord, spec: JobSpec) -> str:
-        workspace, then, now = self.workspace, self._then(job), spec.snapshot
-        in_place = workspace.mode == "in-place"
-        if in_place and (gone := [p for p in job.change.artifacts if not os.path.lexists(workspace.repo.root / p)]):
-            return f"{gone[0]} is gone"
-        if (then.tree, then.artifacts) == (now.tree, now.artifacts):
-            return ""
-        if overwritten := self._overwritten(job, spec):
-            return files_changed(overwritten)
-        # The digest also sees past a prompt file that has left the pipeline.
-        if not in_place and job.key.get("files") == workspace.read_digest(now, spec.reads):
-            return ""
-        if not workspace.pins.holds(then):
-            return "its snapshot is gone from the repository"
-        artifacts = {*then.artifacts, *now.artifacts}
-        changed = workspace.changed(then.tree, now.tree, spec.reads) + [
-            path
-            for path in sorted(artifacts)
-            if then.artifacts.get(path, ())[:2] != now.artifacts.get(path, ())[:2]
-            and workspace.counts(path, spec.reads)
-        ]
-        return files_changed(changed) if changed else ""
-
-    def _overwritten(self, job: JobRecord, spec: JobSpec) -> list[str]:
-        """The files that it wrote, or names in `writes`, that are neither as it found them nor as it left them."""
-        workspace, then, after = self.workspace, self._then(job), job.change.after
-        if spec.reads is None or not (job.change.paths or spec.writes):
-            return []
-        if not (workspace.pins.holds(then) and workspace.pins.holds(after)):
-            return []
-        wrote, named = set(job.change.paths), workspace.globs(spec.writes or ())
-        changed = [path for path in workspace.changed(then.tree, spec.snapshot.tree) if path in wrote or path in named]
-        return [path for path in changed if path in workspace.repo.differences(after.tree, spec.snapshot.tree)]
-
-    def _spent(self, job: JobRecord, spec: JobSpec) -> str:
-        """A failure is still wanted while it has not been reported, or as a verdict that is tolerated."""
-        if not job.outcome.reason:
-            return ""
-        if job.outcome.reason is Reason.CANCELLED:
+        if reason is Reason.CANCELLED:
             return "it was cancelled last time"
-        if job.outcome.reason is Reason.LOST:
+        if reason is Reason.LOST:
             return "its end is unknown"
-        unreported = not self.store.marked("closed", job) and (job.run == self.run or job.id in self.adopted)
-        if unreported or self.is_final(job, job.outcome.reason, spec.tolerated):
+        unreported = self.state(job) is JobState.RECORDED and self._is_this_runs(job)
+        if unreported or self.failure_stands(job, reason, spec.tolerated):
             return ""
-        return f"it failed last time ({job.outcome.reason})"
+        return f"it failed last time ({reason})"
 
-    def is_final(self, job: JobRecord, reason: Reason, tolerated: bool) -> bool:
-        """Whether a failure that was reported stands, rather than being tried again."""
-        return job.id in self.made or (tolerated and reason in VERDICTS and not job.is_outage)
-
-    def _lay(self, job: JobRecord, spec: JobSpec) -> JobRecord | None:
-        change = self.workspace.rebase(job.change, spec.snapshot, spec.stage)
+    def _rebased(self, job: JobRecord, spec: JobSpec) -> JobRecord | None:
+        change = self.rules.workspace.rebase(job.change, spec.files.snapshot, spec.stage)
         return None if change is None else job._replace(change=change, key=self.store.key_of(job))
 
-    def _why_unlaid(self, job: JobRecord, spec: JobSpec) -> str:
+    def _why_not_rebased(self, job: JobRecord, spec: JobSpec) -> str:
         before, after = job.change.before, job.change.after
-        if after.head != before.head != spec.snapshot.head:
+        if after.head != before.head != spec.files.snapshot.head:
             return "HEAD changed, and it commits"
-        if not self.workspace.pins.holds(after):
+        if not self.rules.workspace.pins.holds(after):
             return "its snapshot is gone from the repository"
         return "its changes no longer apply"
+
+    # Changes
+
+    def state(self, job: JobRecord) -> JobState:
+        return state_of(self.store, job)
+
+    def is_reported(self, job: JobRecord) -> bool:
+        """Whether a verdict on the job has been reported."""
+        return self.state(job) in (JobState.PASSED, JobState.FAILED)
+
+    def failed_under(self, job: JobRecord, checks: str) -> bool:
+        """Whether the reply was reported to fail exactly these checks, and has never passed any."""
+        return self.state(job) is JobState.FAILED and judged_by(self.store, job) == checks
+
+    def record(self, job: JobRecord) -> None:
+        """Stores a job that has ended during this invocation."""
+        make_move(self.store, job, Move.RECORD)
+        self.add_origin([job.id], Origin.MADE)
+
+    def record_again(self, job: JobRecord, spec: JobSpec, job_id: str) -> JobRecord:
+        """Stores a copy of the job under today's key, so that it stays current without --keep."""
+        key = self.rules.with_files(spec.key, spec.files)
+        copy = job._replace(id=job_id, key=key, key_version=keys.VERSION, logs=job.logs or job.id)
+        self.rules.workspace.pins.add([copy.change.before, copy.change.after])
+        make_move(self.store, copy, Move.RECORD)
+        if self.is_reported(job):
+            verdict = Move.PASS if has_passed(self.store, job) else Move.FAIL
+            make_move(self.store, copy, verdict, judged_by(self.store, job))
+        return copy
+
+    def move(self, job: JobRecord, move: Move, checks: str = "") -> None:
+        """Changes a recorded job's state. One whose process never started has no record, and so no state to change."""
+        if job.id in self.store.jobs:
+            make_move(self.store, job, move, checks)
+
+    def use(self, job: JobRecord) -> None:
+        """Notes that a result rests on the job."""
+        self.used[job.id] = job
+        self.rules.note_used(job)
+
+    def note_own_refs(self, job: JobRecord) -> None:
+        """Notes the branches and tags that a script has left, so that those it made do not outdate it."""
+        if "refs" in job.key and (refs := self.rules.workspace.repo.refs_digest()) != job.key["refs"]:
+            self.store.mark("refs", [job], refs)
+
+    def convert_keys(self, spec: JobSpec, adopted: Sequence[JobRecord], *, trust_scripts: bool) -> list[JobRecord]:
+        """Gives today's key to the jobs that are current by version 1's rules, and returns them.
+
+        Version 1 did not record a script's environment, so one of an earlier run is left to run again, unless
+        `trust_scripts` says that this could cost a call or an approval.
+        """
+        old = version_1.unconverted(self.store, [*self.store.of_instance(spec.instance_id), *adopted])
+        if spec.kind != "agent" and not trust_scripts:
+            old = [job for job in old if job.id in self.policy.of_this_run]
+        converted = version_1.convert(self.store, old, spec.version_1_key(), spec.key) if old else []
+        if converted and (head := spec.files.snapshot.head) and spec.files.minds_head():
+            self.store.mark("head", converted, head)  # it did not count then
+        return converted
+
+    def rounds_run_out_now(self, attempt: str) -> bool:
+        """Records that a group's rounds have run out. Returns false if an earlier invocation reported that."""
+        if attempt not in self.store.exhausted:
+            self.store.exhaust(attempt)
+            self.add_origin([attempt], Origin.MADE)
+        return self.is_from(attempt, Origin.MADE)
+
+    def retire_items(self, fan_out: str, listed: Container[str]) -> None:
+        """Retires the scripts of items that have left the list: deploying the item v2 undoes the item v1."""
+        for instance_id in self.store.instances_under(f"{fan_out}["):
+            item = instance_id[: instance_id.index("]", len(fan_out)) + 1]
+            if item not in listed and (job := self.store.latest(instance_id)) and job.kind == "shell":
+                self.move(job, Move.RETIRE)
+
+    def finish(self, result: Snapshot | None, *, is_whole: bool) -> None:
+        """Notes what the invocation has left. `is_whole` says that every stage is current and has succeeded."""
+        self.rules.note_end(self.used.values(), result)
+        # A script that made a tag would fail to make it again, so the refs that later stages made do not outdate it.
+        if makers := [job for job in self.used.values() if self.store.marked("refs", job)]:
+            self.store.mark("refs", makers, self.rules.workspace.repo.refs_digest())
+        if is_whole:
+            self._retire_overtaken()
+
+    def _retire_overtaken(self) -> None:
+        """Retires the rounds and revisions that this run left out, since a script may undo what it did before."""
+        ran = {job.node for job in self.used.values() if job.kind == "shell" and job.run == self.policy.run}
+        instances = {job.instance_id for job in self.used.values()}
+        for job in self.store.jobs.values():
+            if job.kind == "shell" and job.node in ran and job.instance_id not in instances:
+                self.move(job, Move.RETIRE)

@@ -1,4 +1,4 @@
-"""A work's key: one digest for each thing that it depends on, so that loom can say which changed."""
+"""A job's key: one digest for each thing that it depends on, so that loom can say which changed."""
 
 import json
 import re
@@ -52,6 +52,7 @@ def digest_texts(texts: Mapping[str, str]) -> dict[str, str]:
 
 
 def named_variables(words: set[str], env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that are among a script's words."""
     return {name: env[name] for name in words if name in env and not VOLATILE.fullmatch(name)}
 
 

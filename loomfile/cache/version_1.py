@@ -1,6 +1,6 @@
-"""Work that was recorded under version 1 of the keys stays current, so that an upgrade calls no agent.
+"""Keeps jobs that were recorded under version 1 of the keys current, so that an upgrade calls no agent.
 
-A key cannot be converted, since it holds only digests. So today's inputs are digested by the old rules too, and a work
+A key cannot be converted, since it holds only digests. So today's inputs are digested by the old rules too, and a job
 that matches those is marked with today's key.
 """
 
@@ -45,7 +45,7 @@ def unconverted(store: JobStore, jobs: Iterable[JobRecord]) -> list[JobRecord]:
 
 
 def convert(store: JobStore, jobs: Iterable[JobRecord], old: Key, new: Key) -> list[JobRecord]:
-    """Marks those works that have the old key with the new one, and returns them."""
+    """Marks those jobs that have the old key with the new one, and returns them."""
     matching = [job for job in jobs if not differences(job.key, old)]
     for job in matching:
         files = {"files": job.key["files"]} if "files" in job.key else {}

@@ -61,7 +61,7 @@ class Cli:
         )
 
     async def version(self, ask: Ask) -> str | None:
-        """Only a built-in CLI is asked: the user's own might take `--version` for a prompt."""
+        """Returns the version of a built-in CLI. The user's own might take `--version` for a prompt."""
         if self.command or os.path.isabs(self.adapter.executable):
             return None
         answer = await ask([self.adapter.executable, "--version"])
@@ -69,7 +69,7 @@ class Cli:
         return found.group() if found else None
 
     async def logged_in(self, ask: Ask) -> bool | None:
-        """None where the CLI has no free way to tell."""
+        """Whether it is logged in, or None where the CLI has no free way to tell."""
         probe = self.adapter.login_probe
         answer = await ask([self.adapter.executable, *self.command[1:], *probe]) if probe else None
         return self.adapter.logged_in(*answer) if answer else None

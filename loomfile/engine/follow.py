@@ -122,7 +122,7 @@ class Follower:
             self._tell({"event": "output", "stage": self._intent.stage, "lines": lines})
 
     async def until_nothing_is_to_come(self) -> None:
-        """Returns only for a CLI that is retrying in vain, or that stays on after its verdict."""
+        """Shows new output. It returns only for a CLI that retries in vain, or that stays on after its verdict."""
         reader = self._reader
         while not (reader and (reader.hopeless or reader.over)):
             await trio.sleep(LOOK_SECONDS)
@@ -130,7 +130,7 @@ class Follower:
         await trio.sleep(0 if reader.hopeless else SECONDS_TO_EXIT)
 
     def finish(self, end: End) -> JobRecord:
-        """The work, but for its file changes."""
+        """Returns the job's record, but for its file changes."""
         self.look(last=True)
         reader, stderr = self._reader, self._blobs.take(self._folder / "stderr")
         job = self._intent.with_outcome(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)

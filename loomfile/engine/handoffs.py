@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from loomfile.engine.run import Run
+from loomfile.engine.context import StageRun
 from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
 from loomfile.model.result import StageResult
@@ -20,13 +20,13 @@ INTRODUCTION = "Earlier stages handed on the following."
 
 
 def short_name(result: StageResult) -> str:
-    """Without its groups, whose indexes change when an item is added before theirs."""
+    """Returns its name without its groups, whose indexes change when an item is added before theirs."""
     return result.stage.rpartition(".")[2]
 
 
 def default_handoff(blobs: Blobs, result: StageResult) -> Text:
-    if result.relays is not None:
-        return gather(blobs, result.relays)
+    if result.parts.relays is not None:
+        return gather(blobs, result.parts.relays)
     pieces: list[Text] = [result.text]
     if result.outputs and not is_json_of(blobs, result):
         pieces.append(f"```json\n{json.dumps(result.outputs, indent=2, ensure_ascii=False)}\n```")
@@ -34,7 +34,7 @@ def default_handoff(blobs: Blobs, result: StageResult) -> Text:
         pieces.append(
             f"This stage {'failed' if result.status is Status.FAILED else 'was ' + result.status}: {result.error}"
         )
-        if result.stderr and result.cli is None:
+        if result.stderr and result.provenance.cli is None:
             pieces.append(f"The end of its stderr:\n{blobs.tail(result.stderr, 50)}")
     return _joined(blobs, pieces)
 
@@ -48,15 +48,15 @@ def is_json_of(blobs: Blobs, result: StageResult) -> bool:
 
 
 def _without_nulls(value: object) -> object:
-    """Outputs hold a null for each optional field that was left out."""
+    """Returns the value without the nulls that outputs hold for optional fields."""
     if isinstance(value, dict):
         return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def less_the_list(blobs: Blobs, need: StageResult, items: Sequence[object]) -> StageResult:
-    """An item is told all that a need said but the list that it came from, or a longer list would outdate it."""
-    if not need.ok or need.relays is not None or need.handoff != default_handoff(blobs, need):
+    """Returns the need less the list that the items came from, or a longer list would outdate every item."""
+    if not need.ok or need.parts.relays is not None or need.handoff != default_handoff(blobs, need):
         return need
     listed = set(map(digest, items))
 
@@ -76,7 +76,7 @@ def less_the_list(blobs: Blobs, need: StageResult, items: Sequence[object]) -> S
 
 
 def gather(blobs: Blobs, results: Iterable[StageResult], part: str = "handoff") -> Text:
-    """Several stages' handoffs as one, under a heading each."""
+    """Returns several stages' handoffs as one, under a heading each."""
     told = [result for result in results if getattr(result, part)]
     if len(told) == 1:
         return _joined(blobs, [getattr(told[0], part)])
@@ -93,40 +93,43 @@ def _joined(blobs: Blobs, pieces: Sequence[Text]) -> Text:
 def _sources(results: Iterable[StageResult], quoted: Collection[str], prompt: str) -> Iterator[StageResult]:
     for result in results:
         if short_name(result) not in quoted:
-            yield from [result] if result.relays is None else _sources(result.relays, quoted, prompt)
-        elif result.by and result.relays:
-            # A gate's text is only the person's message; what it hands on is still due.
-            relayed = _sources(result.relays[:-1], quoted, prompt)
+            yield from [result] if result.parts.relays is None else _sources(result.parts.relays, quoted, prompt)
+        elif result.provenance.by and result.parts.relays:
+            # An approval's text is only the person's message; what it hands on is still due.
+            relayed = _sources(result.parts.relays[:-1], quoted, prompt)
             yield from (one for one in relayed if not (isinstance(one.handoff, str) and one.handoff in prompt))
 
 
-def for_prompt(run: Run, stage: str, needs: Iterable[StageResult], quoted: Collection[str], prompt: str) -> list[str]:
+def for_prompt(stage: StageRun) -> list[str]:
+    """Returns the sections that follow the stage's prompt: the handoffs of its needs that it does not quote itself."""
+    sources = _sources(stage.inputs.needs, stage.node.quotes, stage.settings.prompt)
     sections = []
-    for result in {one.stage: one for one in _sources(needs, quoted, prompt) if one.handoff}.values():
+    for result in {one.stage: one for one in sources if one.handoff}.values():
         if not isinstance(result.handoff, str) and result.handoff["size"] > AUTOMATIC_LIMIT:
-            run.say_once(f"{result.stage}'s handoff is over 64 KB: it gets head, tail and the path of the whole", stage)
-        body = run.project.blobs.cut(result.handoff, AUTOMATIC_LIMIT)
-        sections.append(section(short_name(result), result.status, body))
+            stage.say_once(f"{result.stage}'s handoff is over 64 KB: it gets head, tail and the path of the whole")
+        body = stage.blobs.cut(result.handoff, AUTOMATIC_LIMIT)
+        sections.append(_section(short_name(result), result.status, body))
     return [INTRODUCTION, *sections] if sections else []
 
 
-def section(stage: str, status: Status, body: str) -> str:
+def _section(stage: str, status: Status, body: str) -> str:
     tag = f"handoff-{digest(body)[:8]}" if "</handoff" in body else "handoff"  # no text can close its own tag
     return f'<{tag} from="{stage}" status="{status}">\n{body}\n</{tag}>'
 
 
-def inputs_folder(run: Run, needs: Sequence[StageResult]) -> Path:
-    """Stages with the same needs share one."""
-    name = digest([(need.stage, need.id, need.job_ids) for need in needs])
-    if name not in run.input_folders:
-        folder = run.project.runs / run.id / "inputs" / name
+def inputs_folder(stage: StageRun) -> Path:
+    """Returns the folder for $LOOM_INPUTS. Stages with the same needs share one."""
+    needs, folders = stage.inputs.needs, stage.invocation.memos.input_folders
+    name = digest([(need.stage, need.id, need.provenance.job_ids) for need in needs])
+    if name not in folders:
+        folder = stage.config.project.runs / stage.invocation.journal.state.id / "inputs" / name
         folder.mkdir(parents=True, exist_ok=True)
         for need in needs:
-            for result in (need, *(need.each or ())):
+            for result in (need, *(need.parts.each or ())):
                 # A process that was taken over may be reading the one that is there.
                 draft = folder / ".draft"
                 with draft.open("wb") as file:
-                    file.writelines(envelope(result.to_json(), run.project.blobs, run.workspace.repo.prefix))
+                    file.writelines(envelope(result.to_json(), stage.blobs, stage.workspace.repo.prefix))
                 draft.replace(folder / f"{short_name(result)}.md")
-        run.input_folders[name] = folder
-    return run.input_folders[name]
+        folders[name] = folder
+    return folders[name]

@@ -1,152 +1,162 @@
-"""One `loom up`, from taking over what an earlier one left to the event that ends it. Owns the nurseries."""
+"""One invocation, from taking over what an earlier one left to the event that ends it. It owns the nurseries."""
 
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import trio
 
-from loomfile.engine.approvals import hear_questions
-from loomfile.engine.graph import run_graph
-from loomfile.engine.jobs import Jobs
-from loomfile.engine.outcome import outcome_of
-from loomfile.engine.run import Run
+from loomfile.engine.context import Invocation, Walk
+from loomfile.engine.jobs import JobRunner
+from loomfile.engine.outcome import Outcome, facts_for_apply, outcome_of
+from loomfile.engine.stage import run_graph
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Mode, Status
-from loomfile.state.answers import read_answer
 from loomfile.state.project import STOP
 
 
-@asynccontextmanager
-async def attended(jobs: Jobs, wake: Callable[[], None] = lambda: None) -> AsyncIterator[trio.CancelScope]:
-    """Runs the keeper and follows the jobs left open. Ctrl-C, SIGTERM and `loom down` cancel the scope."""
-    with suppress(FileExistsError):
-        os.mkfifo(jobs.project.bell, 0o600)
-
-    async def serve() -> None:
-        with trio.CancelScope(shield=True):
-            await jobs.keeper.serve()
-
-    async def hear_signals(signals: AsyncIterator[int]) -> None:
-        async for _ in signals:
-            work.cancel()
-
-    async def hear_bell(bell: int) -> None:
-        while True:
-            await trio.lowlevel.wait_readable(bell)
-            if STOP in os.read(bell, 4096):
-                work.cancel()
-            wake()
-
-    work = trio.CancelScope()
-    bell = os.open(jobs.project.bell, os.O_RDWR | os.O_NONBLOCK)
-    try:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            async with trio.open_nursery() as helpers:
-                helpers.start_soon(serve)
-                helpers.start_soon(hear_signals, signals)
-                helpers.start_soon(hear_bell, bell)
-                try:
-                    with work:
-                        async with trio.open_nursery() as nursery:
-                            jobs.adopt_open_jobs(nursery)
-                            with jobs.guarded():
-                                yield work
-                finally:
-                    await jobs.leave_clusters()
-                    jobs.keeper.close()
-                    helpers.cancel_scope.cancel()
-    finally:
-        os.close(bell)
-
-
-async def stop_open_jobs(jobs: Jobs) -> None:
-    """With no engine to do it. One that has finished is recorded like any other."""
-    jobs.giving_up = True
-    async with attended(jobs) as work:
-        work.cancel()
-
-
-async def sit(run: Run, *, continued: bool, beside: Callable[[], Awaitable[None]] | None = None) -> None:
-    """`beside` runs throughout, and is waited for after the run's last event."""
+async def invoke(
+    invocation: Invocation, origin: Snapshot, *, continued: bool, beside: Callable[[], Awaitable[None]] | None = None
+) -> None:
+    """Takes the run as far as it can go. `beside` runs throughout, and is waited for after the last event."""
+    runner, approvals = invocation.runner, invocation.approvals
     async with trio.open_nursery() as nursery:
         if beside:
             nursery.start_soon(beside)
-        ending: dict[str, Any] = {"status": Status.CANCELLED}
-        async with attended(run.jobs, run.approvals.ring), trio.open_nursery() as listeners:
-            listeners.start_soon(hear_questions, run)
-            with run.jobs.guarded():
-                outcome = await _go_as_far_as_possible(run, continued)
-                await _settle_strays(run)
+        ending = Outcome(Status.CANCELLED)
+        async with _supervised(runner, approvals.wake), trio.open_nursery() as listeners:
+            listeners.start_soon(approvals.serve_questions)
+            with runner.guarded():
+                outcome = await walk(invocation, origin, continued=continued)
+                while outcome.status is Status.WAITING and _was_answered(invocation):
+                    outcome = await walk(invocation, origin, continued=continued)
+                await _settle_unclaimed(invocation)
             ending = outcome
             listeners.cancel_scope.cancel()
-        _close(run, ending)
+        _close(invocation, ending)
 
 
-async def _go_as_far_as_possible(run: Run, continued: bool) -> dict[str, Any]:
+async def stop_open_jobs(runner: JobRunner) -> None:
+    """Stops the processes that a dead invocation left. One that has finished is recorded like any other."""
+    async with _supervised(runner, giving_up=True) as scope:
+        scope.cancel()
+
+
+async def walk(invocation: Invocation, origin: Snapshot, *, continued: bool) -> Outcome:
+    """Walks the graph, and once more if the trial of an old base has held stages back or has failed.
+
+    `origin` is the checkout.
+    """
     while True:
-        outcome = await _walk(run, continued)
-        asks = run.journal.state.open_asks.values()
-        answered_meanwhile = any(read_answer(run.project, run.id, ask["ask"]) for ask in asks)
-        if outcome["status"] is not Status.WAITING or not answered_meanwhile:
+        trial = invocation.walk.trial
+        trial.deferred.clear()
+        scope, _ = await run_graph(invocation, invocation.walk.top)
+        outcome = await outcome_of(invocation, scope.results, continued=continued)
+        waiting = bool(invocation.journal.state.open_asks) or invocation.approvals.would_ask
+        if why := trial.why_refuted(waiting=waiting):
+            notice = f"{why}, so the run works on today's checkout (--replace redoes the applied result)"
+            _change_base(invocation, origin, notice)
+        elif trial.holds_stages_back or not trial.deferred:
             return outcome
+        invocation.strategy.forget_walk()
 
 
-async def foresee_all(run: Run) -> None:
-    await _walk(run, continued=False)
+def _change_base(invocation: Invocation, base: Snapshot, why: str) -> None:
+    invocation.walk = Walk(invocation.config, base)
+    invocation.cache.used.clear()
+    invocation.approvals.must_ask.clear()
+    invocation.workspace.start_from(base)
+    invocation.journal.notice(why)
+    base_digest = invocation.workspace.content_digest(base.tree)
+    invocation.journal.record("base", base=base.to_json(), base_digest=base_digest, why=why)
 
 
-async def _walk(run: Run, continued: bool) -> dict[str, Any]:
-    """Walks the graph, and once more if the trial of an old base has held stages back or has failed."""
-    while True:
-        run.trial.deferred.clear()
-        scope, _ = await run_graph(run, run.top)
-        outcome = await outcome_of(run, scope.results, continued=continued)
-        if why := run.trial.objection(waiting=bool(run.journal.state.open_asks) or run.approvals.would_ask):
-            run.move_to_checkout(f"{why}, so the run works on today's checkout (--replace redoes the applied result)")
-        elif run.trial.holds_stages_back or not run.trial.deferred:
-            return outcome
-        run.forecasts.clear()
+@asynccontextmanager
+async def _supervised(
+    runner: JobRunner, wake: Callable[[], None] = lambda: None, *, giving_up: bool = False
+) -> AsyncIterator[trio.CancelScope]:
+    """Runs the keeper and follows the jobs left open. Ctrl-C, SIGTERM and `loom down` cancel the scope."""
+    keeper, fifo = runner.backends.machine.keeper, runner.project.bell
+    with suppress(FileExistsError):
+        os.mkfifo(fifo, 0o600)
+
+    async def serve() -> None:
+        with trio.CancelScope(shield=True):
+            await keeper.serve()
+
+    async def read_signals(signals: AsyncIterator[int]) -> None:
+        async for _ in signals:
+            scope.cancel()
+
+    async def read_fifo() -> None:
+        while True:
+            await trio.lowlevel.wait_readable(descriptor)
+            if STOP in os.read(descriptor, 4096):
+                scope.cancel()
+            wake()
+
+    scope = trio.CancelScope()
+    descriptor = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)
+    try:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as background:
+                background.start_soon(serve)
+                background.start_soon(read_signals, signals)
+                background.start_soon(read_fifo)
+                try:
+                    with scope:
+                        async with trio.open_nursery() as nursery:
+                            runner.adopt_open_jobs(nursery, giving_up=giving_up)
+                            with runner.guarded():
+                                yield scope
+                finally:
+                    await runner.backends.close(in_use=bool(runner.journal.state.open_jobs))
+                    keeper.close()
+                    background.cancel_scope.cancel()
+    finally:
+        os.close(descriptor)
 
 
-async def _settle_strays(run: Run) -> None:
-    """Processes from an earlier `loom up` that no stage has asked for."""
-    for instance_id, (intent, _, _) in list(run.jobs.adopted.items()):
-        wanted = run.selection.mode(intent.stage) in (Mode.OFF, Mode.PASSIVE)
-        if instance_id in run.jobs.adopted:
+def _was_answered(invocation: Invocation) -> bool:
+    """Whether a waiting approval has been answered since it gave up."""
+    return any(invocation.approvals.answer_to(ask["ask"]) for ask in invocation.journal.state.open_asks.values())
+
+
+async def _settle_unclaimed(invocation: Invocation) -> None:
+    """Waits for, or stops, the processes from an earlier invocation that no stage has asked for."""
+    runner = invocation.runner
+    for instance_id, (intent, _, _) in list(runner.adopted.items()):
+        wanted = invocation.config.selection.mode(intent.stage) in (Mode.OFF, Mode.PASSIVE)
+        if instance_id in runner.adopted:
             doing = "waiting for" if wanted else "nothing needs it now; stopping"
-            run.journal.notice(f"{doing} the process that an earlier `loom up` left", intent.stage)
-        await run.jobs.settle(instance_id, stop=not wanted)
+            invocation.journal.notice(f"{doing} the process that an earlier `loom up` left", intent.stage)
+        await runner.wait_for_adopted(instance_id, stop=not wanted)
 
 
-def _close(run: Run, ending: dict[str, Any]) -> None:
-    """Success is recorded last."""
-    state, workspace = run.journal.state, run.workspace
-    if run.in_place:
-        ending["result"] = left = workspace.checkout()
-        current = [job for job in run.used.values() if job.id not in run.cache.unsettled]
-        run.store.mark("left", current, left.to_json())
-        if replies := [job for job in current if job.kind == "agent"]:
-            run.store.mark("head", replies, workspace.repo.head())
-    # A script that made a tag would fail to make it again, so the refs that later stages made do not outdate it.
-    if makers := [job for job in run.used.values() if run.store.marked("refs", job)]:
-        run.store.mark("refs", makers, workspace.repo.refs_digest())
-    result: Snapshot | None = ending.get("result")
-    workspace.pins.add([*run.snapshots, *([result] if result else [])])
-    if result:
-        ending |= {"result": result.to_json(), "digest": workspace.content_digest(result.tree)}
-    if ending["status"] is Status.SUCCEEDED and not ending.get("partial"):
-        _retire_overtaken(run)
-    waiting = () if ending["status"] is Status.CANCELLED else state.open_asks.values()
-    workspace.release_claims(keep=[run.project.ask_marker(run.id, ask["ask"]) for ask in waiting])
-    run.journal.record("end", **ending, sync=True)
-
-
-def _retire_overtaken(run: Run) -> None:
-    """A script may undo what it did before, so its rounds and revisions that this run left out count no more."""
-    ran = {job.node for job in run.used.values() if job.kind == "shell" and job.run == run.id}
-    slots = {job.instance_id for job in run.used.values()}
-    others = (w for w in run.store.jobs.values() if w.kind == "shell" and w.node in ran and w.instance_id not in slots)
-    run.store.mark("retired", others)
+def _close(invocation: Invocation, outcome: Outcome) -> None:
+    """Pins the run's snapshots, frees its worktrees and, last of all, records how it ended."""
+    state, workspace = invocation.journal.state, invocation.workspace
+    result = workspace.final(outcome.result)
+    workspace.pins.add([*invocation.memos.snapshots, *([result] if result else [])])
+    invocation.cache.finish(result, is_whole=outcome.status is Status.SUCCEEDED and not outcome.partial)
+    waiting = () if outcome.status is Status.CANCELLED else state.open_asks.values()
+    workspace.release_claims(keep=[invocation.config.project.ask_marker(state.id, ask["ask"]) for ask in waiting])
+    replies, named, strayed = facts_for_apply(invocation, outcome.result) if outcome.result else (None, None, None)
+    invocation.journal.record(
+        "end",
+        status=outcome.status,
+        partial=outcome.partial or None,
+        finals=outcome.finals,
+        again=outcome.again,
+        reason=outcome.reason,
+        error=outcome.error,
+        hint=outcome.hint,
+        result=result and result.to_json(),
+        digest=result and workspace.content_digest(result.tree),
+        unchecked=outcome.unchecked or None,
+        replies=replies,
+        named=named or None,
+        strayed=strayed or None,
+        sync=True,
+    )

@@ -1,85 +1,71 @@
-"""From an intent to recorded work: the one path for a process that this engine starts or takes over.
+"""From an intent to a recorded job: the one path for a process that this invocation starts or takes over.
 
 The order on disk is intent, spawn, snapshot, record, done. Whatever step a crash interrupts, the next
-engine finds the intent without its `done` and goes through the rest.
+invocation finds the intent without its `done` and goes through the rest.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import trio
 
+from loomfile.cache.job_cache import JobCache
 from loomfile.cache.keys import differences
-from loomfile.engine.follow import LOOK_SECONDS, Follower
+from loomfile.engine.backends import Backend, Backends
+from loomfile.engine.follow import Follower
 from loomfile.engine.limits import JobLimiter
 from loomfile.executors.base import CaptureGlobs, Executor
-from loomfile.executors.local import LocalExecutor
 from loomfile.executors.machine import Machine
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
+from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
-from loomfile.process.slots import CliPermit
 from loomfile.state.journal import Journal
 from loomfile.state.project import Project
-from loomfile.state.store import JobStore
-from loomfile.workspace.base import Workspace
-from loomfile.workspace.pool import cache_folder
-
-if TYPE_CHECKING:
-    from loomfile.integrations.ray.cluster import Cluster
 
 
 class Adopted(NamedTuple):
+    """A process that an earlier invocation left."""
+
     intent: JobRecord
     executor: Executor
     recorded: trio.Event
 
 
-def permit_for(cli: str) -> CliPermit:
-    return CliPermit(cache_folder().parent / "limits", cli)
-
-
-class Jobs:
+class JobRunner:
     def __init__(
-        self,
-        project: Project,
-        journal: Journal,
-        store: JobStore,
-        workspace: Workspace,
-        keeper: Keeper,
-        limiter: JobLimiter,
+        self, project: Project, journal: Journal, cache: JobCache, keeper: Keeper, limiter: JobLimiter
     ) -> None:
         self.project = project
         self.journal = journal
-        self.store = store
-        self.workspace = workspace
-        self.keeper = keeper
+        self.cache = cache
+        self.workspace = cache.rules.workspace
         self.limiter = limiter
-        self.machine = Machine(project, workspace, keeper, journal.notice, lambda _: project.job(self.new_id()))
-        self.adopted: dict[str, Adopted] = {}  # by slot, while they are being followed
-        self.clusters: dict[str, Cluster] = {}  # by address
-        self.giving_up = False  # on processes in a cluster that cannot be reached
-        self.leaving = False  # loom itself has failed: running stages go on, for the next engine to take over
+        machine = Machine(project, self.workspace, keeper, journal.notice, lambda _: project.job(self.new_id()))
+        self.backends = Backends(machine, journal.notice_once)
+        self.adopted: dict[str, Adopted] = {}  # by instance id, while they are being followed
+        self.has_crashed = False  # loom itself has failed: running stages go on, for the next invocation to take over
         self._numbers = count(1)
-        self._writers: set[str] = set()  # in place, who changed a file is known only while one stage may
+        # Who changed a file in a shared folder is known only while one stage may.
+        self._writers: set[str] = set()
         self._beside_writers: dict[str, bool] = {}
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """A fault cancels every other task; this tells them that nobody asked for their processes to stop."""
+        """Notes a fault in loom, so that the tasks which it cancels leave their processes running."""
         try:
             yield
         except Exception:
-            self.leaving = True
+            self.has_crashed = True
             raise
 
     def new_id(self) -> str:
-        """Makes its folder too."""
+        """Returns an unused job id, and makes its folder."""
         while True:
             job_id = f"{self.journal.state.id}/{next(self._numbers)}"
             try:
@@ -88,67 +74,46 @@ class Jobs:
                 continue
             return job_id
 
-    def cluster(self, address: str) -> "Cluster":
-        from loomfile.integrations.ray.cluster import Cluster
-
-        if address not in self.clusters:
-            self.clusters[address] = Cluster(address, self.machine)
-        return self.clusters[address]
-
-    async def leave_clusters(self) -> None:
-        with trio.CancelScope(shield=True):
-            for cluster in self.clusters.values():
-                await cluster.link.close(in_use=bool(self.journal.state.open_jobs))
-
     async def execute(self, intent: JobRecord, executor: Executor, timeout: float | None) -> JobRecord:
+        """Journals the intent, starts the prepared process, and returns its record."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self.workspace.pins.add([intent.change.before, intent.change.after])
         self.journal.record("job", work=intent.to_json(), sync=intent.kind == "agent")
         await executor.start(timeout)
         return await self._conclude(intent, executor)
 
-    def adopt_open_jobs(self, nursery: trio.Nursery) -> None:
+    def adopt_open_jobs(self, nursery: trio.Nursery, *, giving_up: bool) -> None:
+        """Follows the processes that an earlier invocation left. `giving_up` counts those out of reach as lost."""
         state = self.journal.state
         for intent in [JobRecord.from_json(state.jobs[job_id]) for job_id in sorted(state.open_jobs)]:
-            executor: Executor
             held = ExitStack()
-            if intent.placement.remote:
-                from loomfile.integrations.ray.executor import RayExecutor
-
-                executor = RayExecutor.resume(
-                    self.cluster(intent.placement.remote[0]), intent, giving_up=self.giving_up
-                )
-                if intent.call.cli:  # no keeper here has held its place under `limits`
-                    held.enter_context(closing(permit_for(intent.call.cli))).try_to_start(None)
-            else:
-                executor = LocalExecutor(self.machine, intent.stage, self.workspace.resume(intent.placement.workdir))
+            executor = self.backends.reattach(intent, held, giving_up=giving_up)
             self.adopted[intent.instance_id] = Adopted(intent, executor, trio.Event())
-            self.limiter.seize(
-                alone=self.workspace.mode == "in-place" and intent.placement.may_edit and intent.kind != "shell"
-            )
-            held.callback(self.limiter.give_back)
+            may_write = intent.placement.may_edit and intent.kind != "shell"
+            self.limiter.seize(alone=self.workspace.must_run_alone(may_write=may_write))
+            held.callback(self.limiter.release)
             held.callback(executor.release)
-            nursery.start_soon(self._take_over, intent, executor, held)
+            nursery.start_soon(self._take_over, intent, executor, held, giving_up)
 
-    async def _take_over(self, intent: JobRecord, executor: Executor, held: ExitStack) -> None:
+    async def _take_over(self, intent: JobRecord, executor: Executor, held: ExitStack, giving_up: bool) -> None:
         with held, self.guarded():
-            if recorded := self.store.jobs.get(intent.id):
+            if recorded := self.cache.store.jobs.get(intent.id):
                 await self._done(recorded, executor)
             elif (await self._conclude(intent, executor)).outcome.reason is Reason.LOST:
                 whose = f"its process on {executor.host}" if executor.host else "its process"
-                again = "" if intent.kind == "shell" or self.giving_up else ", so it has to run again"
+                again = "" if intent.kind == "shell" or giving_up else ", so it has to run again"
                 self.journal.notice(f"{whose} was lost{again}", intent.stage)
         self.adopted.pop(intent.instance_id).recorded.set()
 
-    async def settle(self, instance_id: str, *, stop: bool) -> None:
-        """Wait until a process that was taken over is recorded."""
+    async def wait_for_adopted(self, instance_id: str, *, stop: bool) -> None:
+        """Waits until a process that was taken over is recorded."""
         if instance_id in self.adopted:
             intent, executor, recorded = self.adopted[instance_id]
             try:
                 if not stop:
                     await recorded.wait()
             finally:
-                if not recorded.is_set() and not self.leaving:
+                if not recorded.is_set() and not self.has_crashed:
                     with trio.CancelScope(shield=True):
                         await executor.stop(intent.id)
             await recorded.wait()
@@ -173,14 +138,13 @@ class Jobs:
             await executor.stop(intent.id)
 
         try:
-            if (end := await _end_at_once(intent, executor)) is None:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(watch)
-                    end = await executor.wait(intent.id)
-                    nursery.cancel_scope.cancel()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(watch)
+                end = await executor.wait(intent.id)
+                nursery.cancel_scope.cancel()
         except BaseException as error:
-            if not self.leaving and not _has_fault(error):
-                # It may have finished just now, and then its work is kept like any other.
+            if not self.has_crashed and _is_cancellation(error):
+                # It may have finished just now, and then it is kept like any other.
                 with trio.CancelScope(shield=True):
                     await self._record(follower, await executor.stop(intent.id), executor)
             raise
@@ -200,62 +164,98 @@ class Jobs:
             job = job.with_outcome(reason=Reason.DENIED, error="every edit that it tried was denied", hint=hint)
         if end.cause != "unstarted":
             self.workspace.pins.add([job.change.after])
-            self.store.add(job)
+            self.cache.record(job)
         await self._done(job, executor)
         return job
 
     async def _capture(self, job: JobRecord, executor: Executor) -> JobRecord:
-        so_far = job.change
+        """Returns the job with its file changes, added to those of the replies before it."""
+        so_far, is_agent = job.change, job.kind == "agent"
         try:
-            kept = CaptureGlobs(job.placement.artifacts, job.call.writes if job.kind == "agent" else None)
-            change, notices = await executor.capture(so_far.after, kept)
-            job = job.with_outcome(notices=tuple(notices) if job.kind == "agent" else ())
-            if change.paths and self.workspace.mode == "in-place" and self._beside_writers.get(job.id):
+            globs = CaptureGlobs(job.placement.artifacts, job.call.writes if is_agent else None)
+            change, notices = await executor.capture(so_far.after, globs)
+            job = job.with_outcome(notices=tuple(notices)) if is_agent else job
+            if self.workspace.is_ambiguous(change, beside_writer=self._beside_writers.get(job.id, False)):
                 notices.append(
                     "files changed while it ran beside a stage that may write; they are put down to that one"
                 )
                 change = so_far
             elif so_far.before != so_far.after:
                 change = self.workspace.chain(so_far, change, job.stage)
-            elif (
-                (last := self.store.latest(job.instance_id))
-                and not last.outcome.reason
-                and self._same_definition(last, job)
-            ):
+            elif last := self._last_alike(job):
                 change = self.workspace.repeat(last.change, change)
         except StageError as error:
-            return (
-                job
-                if job.outcome.reason
-                else job.with_outcome(reason=error.reason, error=error.message, hint=error.hint)
-            )
+            if job.outcome.reason:
+                return job
+            return job.with_outcome(reason=error.reason, error=error.message, hint=error.hint)
         if job.placement.artifacts and not change.after.artifacts and not job.outcome.reason:
             notices.append("`artifacts` matches no file")
         for notice in notices:
             self.journal.notice(notice, job.stage)
         return job._replace(change=change)
 
-    def _same_definition(self, one: JobRecord, other: JobRecord) -> bool:
-        return not differences(self.store.key_of(one), self.store.key_of(other), ("prompt files", "linked files"))
+    def _last_alike(self, job: JobRecord) -> JobRecord | None:
+        """Returns the instance's last job, if that succeeded with the same definition and needs."""
+        store = self.cache.store
+        if not (last := store.latest(job.instance_id)) or last.outcome.reason:
+            return None
+        files = ("prompt files", "linked files", "submodules")
+        return None if differences(store.key_of(last), store.key_of(job), files) else last
 
     async def _done(self, job: JobRecord, executor: Executor) -> None:
-        usage = job.outcome.usage._asdict() if job.outcome.usage != Usage() else None
-        self.journal.record(
-            "done", work=job.id, stage=job.stage, kind=job.kind, seconds=job.outcome.seconds, usage=usage
-        )
+        seconds, usage = job.outcome.seconds, job.outcome.usage
+        counted = usage._asdict() if usage != Usage() else None
+        self.journal.record("done", work=job.id, stage=job.stage, kind=job.kind, seconds=seconds, usage=counted)
         await executor.done(job.id)
 
 
-async def _end_at_once(intent: JobRecord, executor: Executor) -> End | None:
-    """A short script on this machine costs less than a task to watch it."""
-    if not intent.placement.remote:
-        with trio.move_on_after(LOOK_SECONDS / 2):
-            return await executor.wait(intent.id)
-    return None
-
-
-def _has_fault(error: BaseException) -> bool:
-    """Anything but a cancellation."""
+def _is_cancellation(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(Exception) is not None
-    return isinstance(error, Exception)
+        return error.subgroup(Exception) is None
+    return not isinstance(error, Exception)
+
+
+class Lease:
+    """What a stage holds through all its rounds: a permit for its CLI, room under `-j`, and an executor.
+
+    They are always taken in that order, so no two stages can each hold what the other waits for.
+    """
+
+    def __init__(self, runner: JobRunner, stage: str) -> None:
+        self._runner, self._stage = runner, stage
+        self._held = ExitStack()
+        self._cli: str | None = None
+        self._executor: Executor | None = None
+        self._locks: tuple[int, ...] = ()
+        self._last_root = ""
+
+    async def acquire(
+        self, backend: Backend, snapshot: Snapshot, *, may_write: bool, cli: str | None, prefer: JobRecord | None
+    ) -> Executor:
+        """Returns the stage's executor, waiting for one if it has none. `prefer` is a job whose worktree is best."""
+        limiter = self._runner.limiter
+        if self._executor and self._executor.gone:
+            self.release()
+        if cli and cli != self._cli:
+            self.release()
+            await self._queue_for(cli, backend.config.limits.processes.get(cli))
+        if self._executor is None:
+            if not limiter.has_room(alone=False):
+                backend.note_wait(limiter)
+            await limiter.acquire(alone=self._runner.workspace.must_run_alone(may_write=may_write))
+            self._held.callback(limiter.release)
+            self._executor = await backend.acquire(self._stage, snapshot, prefer, self._last_root, self._locks)
+            self._last_root = str(self._executor.root)
+            self._held.callback(self._executor.release)
+        return self._executor
+
+    async def _queue_for(self, cli: str, limit: int | None) -> None:
+        def say_queued() -> None:
+            self._runner.journal.notice(f"queued: the limit is {limit} {cli} at once on this machine", self._stage)
+
+        self._locks = (await self._runner.limiter.acquire_permit(cli, limit, self._held, say_queued),)
+        self._cli = cli
+
+    def release(self) -> None:
+        self._held.close()
+        self._cli, self._executor, self._locks = None, None, ()

@@ -3,52 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
+from loomfile.model.graphs import reachable
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from loomfile.engine.stage_run import StageRun
+S = TypeVar("S")  # a stage whose checks can be run again
 
 
-@dataclass(frozen=True, eq=False)
-class Writer:
-    """A stage that succeeded, and whose file changes travel."""
+class Writer(Generic[S]):
+    """A stage that succeeded, and whose file changes go on to later stages."""
 
-    result: StageResult
-    earlier: tuple[Writer, ...] = ()  # the last writers of its inputs
-    checked_by: tuple[StageRun, ...] = ()  # the stages whose `verify` stands for it after a merge
-    writes: tuple[str, ...] = ()
+    def __init__(
+        self,
+        result: StageResult,
+        earlier: Sequence[Writer[S]] = (),
+        checked_by: Sequence[S] = (),
+        writes: tuple[str, ...] = (),
+    ) -> None:
+        self.result = result
+        self.earlier = earlier  # the last writers of its inputs
+        self.checked_by = checked_by  # the stages whose `verify` stands for it after a merge
+        self.writes = writes
 
 
-class Lineage:
+class Lineage(Generic[S]):
     def __init__(self) -> None:
-        self._last: dict[tuple[str, str], tuple[Writer, ...]] = {}
+        self._last: dict[tuple[str, str], tuple[Writer[S], ...]] = {}
 
-    def last_writers(self, snapshot: Snapshot) -> tuple[Writer, ...]:
-        """One, or one for each branch if the files are a merge."""
+    def last_writers(self, snapshot: Snapshot) -> tuple[Writer[S], ...]:
+        """Returns one, or one for each branch if the files are a merge."""
         return self._last.get((snapshot.commit, snapshot.history), ())
 
-    def set(self, snapshot: Snapshot, last_writers: Iterable[Writer]) -> None:
+    def set(self, snapshot: Snapshot, last_writers: Iterable[Writer[S]]) -> None:
         self._last[snapshot.commit, snapshot.history] = tuple(last_writers)
 
-    def last_of_all(self, sides: Sequence[Snapshot]) -> list[Writer]:
-        """The sides' last writers, less those that another of them built on."""
+    def last_of_all(self, sides: Sequence[Snapshot]) -> list[Writer[S]]:
+        """Returns the sides' last writers, less those that another of them built on."""
         writers = list(dict.fromkeys(writer for side in sides for writer in self.last_writers(side)))
-        built_on = _with_earlier(one for writer in writers for one in writer.earlier) if writers[1:] else {}
+        built_on = reachable(writers, lambda writer: writer.earlier) if writers[1:] else {}
         return [writer for writer in writers if writer not in built_on]
 
-    def all_writers(self, snapshot: Snapshot) -> list[Writer]:
-        return list(_with_earlier(self.last_writers(snapshot)))
+    def all_writers(self, snapshot: Snapshot) -> list[Writer[S]]:
+        last = self.last_writers(snapshot)
+        return list(dict.fromkeys(last) | reachable(last, lambda writer: writer.earlier))
 
 
-def _with_earlier(writers: Iterable[Writer]) -> dict[Writer, None]:
-    found: dict[Writer, None] = {}
-    unvisited = list(writers)
-    while unvisited:
-        if (writer := unvisited.pop()) not in found:
-            found[writer] = None
-            unvisited += writer.earlier
-    return found
+def checking_stages(writers: Iterable[Writer[S]]) -> list[S]:
+    return list(dict.fromkeys(stage for writer in writers for stage in writer.checked_by))

@@ -2,87 +2,99 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from loomfile.engine import joins
+from loomfile.engine.context import Deferred, Invocation, StageRun
 from loomfile.engine.lineage import Writer
-from loomfile.engine.run import Run
-from loomfile.engine.stage_run import Deferred, StageRun
 from loomfile.engine.stages.group import standing
 from loomfile.model.errors import StageError
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Snapshot
-from loomfile.model.status import Mode, Status
+from loomfile.model.status import Mode, Reason, Status
 
 FINAL_JOIN = "result"  # stands where a stage's name would, in its notices and jobs
 
 
-async def outcome_of(run: Run, results: Mapping[str, StageResult], *, continued: bool) -> dict[str, Any]:
-    """Returns the fields of the `end` event."""
-    in_order = [results[name] for name in run.pipeline.graph.nodes]
-    finals = joins.furthest(run.pipeline.graph, results)
+class Outcome(NamedTuple):
+    status: Status
+    partial: bool = False  # it left stages out, or used a stale result
+    finals: Sequence[str] | None = None
+    again: str | None = None  # the command that goes on, if it is not the same one
+    result: Snapshot | None = None
+    unchecked: bool = False  # the result is a merge whose checks have not passed
+    # Why there is no result.
+    reason: Reason | None = None
+    error: str | None = None
+    hint: str | None = None
+
+
+async def outcome_of(invocation: Invocation, results: Mapping[str, StageResult], *, continued: bool) -> Outcome:
+    graph, selection = invocation.config.pipeline.graph, invocation.config.selection
+    in_order, finals = [results[name] for name in graph.nodes], joins.furthest(graph, results)
     status, _ = standing(in_order)
-    partial = status is Status.PENDING or run.stale
+    partial = status is Status.PENDING or invocation.walk.has_stale_result
     if partial and status in (Status.PENDING, Status.SUCCEEDED):
         # A run that was under way stays open for the rest of its stages.
         status = Status.PENDING if continued else Status.SUCCEEDED
-    outcome: dict[str, Any] = {"status": status, "partial": partial or None, "finals": [r.stage for r in finals]}
-    stages, targets = run.journal.state.stages, run.selection.targets
-    if run.selection.fresh and all(
-        stages.get(name, {}).get("status") not in (None, "pending", "waiting") for name in targets
-    ):
-        outcome["again"] = "up"  # `loom run` once more would pay for them again
-    complete = status in (Status.SUCCEEDED, Status.PENDING)
+    outcome = Outcome(status, partial, [result.stage for result in finals])
+    stages = invocation.journal.state.stages
+    statuses = [stages.get(name, {}).get("status", Status.PENDING) for name in selection.targets]
+    if selection.fresh and not any(one in (Status.PENDING, Status.WAITING) for one in statuses):
+        outcome = outcome._replace(again="up")  # `loom run` once more would pay for them again
+
     sides = [result.snapshot for result in finals]
-    parts = [snapshot for result in in_order for snapshot in result.finished_parts]
-    merged = await _final_join(run, [*sides, *parts], complete=complete)
-    if "result" not in merged and parts and not complete:
-        run.journal.notice(f"the result leaves out the items that succeeded: {merged['error']}")
-        merged = await _final_join(run, sides, complete=complete)
-    if "reason" in merged and complete:
-        outcome["status"] = Status.FAILED
-    return outcome | merged
+    parts = [snapshot for result in in_order for snapshot in result.parts.finished]
+    joined = await _with_result(invocation, outcome, [*sides, *parts])
+    if joined.result is None and parts and not _is_complete(outcome):
+        invocation.journal.notice(f"the result leaves out the items that succeeded: {joined.error}")
+        return await _with_result(invocation, outcome, sides)
+    return joined
 
 
-async def _final_join(run: Run, sides: Sequence[Snapshot], *, complete: bool) -> dict[str, Any]:
-    """For a run that is not complete nothing is paid or run, so the merge may stay unchecked."""
-    node = replace(next(iter(run.pipeline.graph.nodes.values())), name=FINAL_JOIN, path=FINAL_JOIN, kind="group")
-    visit = StageRun(run, run.top, node, run.top.inputs)
-    visit.mode = Mode.NORMAL if complete else Mode.PASSIVE
+def _is_complete(outcome: Outcome) -> bool:
+    return outcome.status in (Status.SUCCEEDED, Status.PENDING)
+
+
+async def _with_result(invocation: Invocation, outcome: Outcome, sides: Sequence[Snapshot]) -> Outcome:
+    """Joins the run's last branches. If it is not complete nothing is paid or run, so the merge may stay unchecked."""
+    walk, first = invocation.walk, next(iter(invocation.config.pipeline.graph.nodes.values()))
+    node = replace(first, name=FINAL_JOIN, path=FINAL_JOIN, kind="group")
+    stage = StageRun.of(invocation, walk.top, node, walk.top.inputs)
+    stage = replace(stage, mode=Mode.NORMAL if _is_complete(outcome) else Mode.PASSIVE)
     try:
-        merged = await joins.merge(visit, sides, run.base)
+        merged = await joins.merge(stage, sides, walk.base)
         try:
-            snapshot = await joins.checked(visit, merged)
+            return outcome._replace(result=await joins.checked(stage, merged))
         except Deferred:
-            return {"result": merged.snapshot, "unchecked": True, **_for_apply(run, merged.snapshot)}
+            return outcome._replace(result=merged.snapshot, unchecked=True)
     except StageError as error:
-        return {"reason": error.reason, "error": error.message, "hint": error.hint}
+        status = Status.FAILED if _is_complete(outcome) else outcome.status
+        return outcome._replace(status=status, reason=error.reason, error=error.message, hint=error.hint)
     except Deferred:
-        return {"error": "the changes so far conflict"}
-    return {"result": snapshot, **_for_apply(run, snapshot)}
+        return outcome._replace(error="the changes so far conflict")
 
 
-def _for_apply(run: Run, result: Snapshot) -> dict[str, Any]:
-    """The replies in the result, the files that `writes` names, and the stages that left their history."""
-    if run.in_place or run.dry:
-        return {}
+def facts_for_apply(invocation: Invocation, result: Snapshot) -> tuple[list[str], list[str], dict[str, Sequence[str]]]:
+    """Returns the replies in the result, the files that `writes` names, and the stages that left their history."""
+    store, repo = invocation.cache.store, invocation.workspace.repo
     replies, named, strayed = list[str](), set[str](), dict[str, Sequence[str]]()
-    for writer in run.lineage.all_writers(result):
+    for writer in invocation.walk.lineage.all_writers(result):
         change = writer.result.change
-        if reply := run.store.jobs.get(writer.result.reply or ""):
-            replies += [job.id for job in run.store.conversation(reply)]
+        if reply := store.jobs.get(writer.result.provenance.reply or ""):
+            replies += [job.id for job in store.conversation(reply)]
         if writer.writes:
-            named.update(_named_by_writes(run, writer))
-        if run.workspace.repo.leaves_history(change.before.head, change.after.head):
+            named.update(_named_by_writes(invocation, writer))
+        if invocation.walk.base.head and repo.leaves_history(change.before.head, change.after.head):
             strayed[writer.result.stage] = change.paths
-    return {"replies": replies, "named": sorted(named) or None, "strayed": strayed or None}
+    return replies, sorted(named), strayed
 
 
-def _named_by_writes(run: Run, writer: Writer) -> list[str]:
-    """The user's uncommitted files that the stage may undo. A script does as it was told, so any glob will do."""
-    repo, writes = run.workspace.repo, run.workspace.globs(writer.writes)
-    head = repo.tree_of(run.base.head)
-    paths = [path for path in writer.result.change.paths if path in repo.differences(head, run.base.tree)]
-    if not writer.result.cli:
+def _named_by_writes(invocation: Invocation, writer: Writer[StageRun]) -> list[str]:
+    """Returns the user's uncommitted files that the stage may undo. For a script, any glob names them."""
+    repo, base = invocation.workspace.repo, invocation.walk.base
+    writes, head = invocation.workspace.globs(writer.writes), repo.tree_of(base.head)
+    paths = [path for path in writer.result.change.paths if path in repo.differences(head, base.tree)]
+    if not writer.result.provenance.cli:
         return list(filter(writes.singles_out, paths))
     return [path for path in paths if writes.names(path, repo.listing(head))]

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loomfile.cache.scripts import words_in
-from loomfile.engine.lease import Lease
+from loomfile.engine.context import Helper, Progress, StageRun
+from loomfile.engine.jobs import Lease
 from loomfile.engine.limits import TimeBudget
-from loomfile.engine.run import PlanEntry
-from loomfile.engine.stage_run import StageRun
 from loomfile.engine.stages import checks
 from loomfile.model.digest import digest
 from loomfile.model.snapshot import Snapshot, some_of
@@ -17,32 +16,24 @@ from loomfile.templates.shell import Script
 OF_ONE_STAGE = frozenset({"LOOM_STAGE", "LOOM_INPUTS"})
 
 
-class Recheck(StageRun):
-    """The `verify` of stages that run it alike, with their environment, as a job of the stage that joins them."""
-
-    def __init__(self, joining: StageRun, stages: Sequence[StageRun], snapshot: Snapshot, *, miss_stands: bool) -> None:
-        first, run = stages[0], joining.run
-        inputs = first.inputs._replace(snapshot=snapshot, cached_approvals=joining.inputs.cached_approvals)
-        super().__init__(run, first.scope._replace(clocks=joining.scope.clocks), first.node, inputs)
-        self.name = joining.name
-        owner = joining.instance_id if joining.is_resolver else ""
-        self.instance_id = f"merge-{digest([owner, *sorted(stage.instance_id for stage in stages)])}"
-        self.settings = replace(first.settings, verify=distinct_scripts(stages))
-        self.mode = Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL
-        self.flow = first.flow._replace(always=joining.always)
-        self.lease = Lease(run, first.name)
-        self.clock = TimeBudget(sum(stage.settings.timeout or 0 for stage in stages))
-        self._stages = stages
-        self._miss_stands = miss_stands
-
-    @property
-    def tolerated(self) -> bool:
-        return self._miss_stands
-
-    def start(self, why: str) -> None:
-        """The joining stage has not started yet, so this is only a notice."""
-        self.forecast = PlanEntry("run", why)
-        self.say(f"running the `verify` of {listed(self._stages)} on the merged files")
+async def recheck(
+    joining: StageRun,
+    stages: Sequence[StageRun],
+    snapshot: Snapshot,
+    reply: str | None = None,
+    *,
+    failure_stands: bool = False,
+) -> None:
+    """Runs each distinct command once, and raises the first failure. `failure_stands` reuses a recorded one."""
+    for group in _sharing_commands(stages):
+        check = _as_job_of(joining, group, snapshot, failure_stands)
+        # Several stages may join the same branches; the first checks, and the others reuse.
+        async with joining.invocation.locks[check.instance_id]:
+            try:
+                await checks.verify_files(check, snapshot, "the merged files have to be checked", reply)
+            finally:
+                check.progress.lease.release()
+                joining.invocation.strategy.helper_ended(joining, check)
 
 
 def listed(stages: Sequence[StageRun]) -> str:
@@ -59,25 +50,24 @@ def beyond(stages: Sequence[StageRun], passed: Sequence[StageRun]) -> list[Stage
     return [stage for stage in stages if not done.issuperset(_commands(stage))]
 
 
-async def recheck(
-    joining: StageRun,
-    stages: Sequence[StageRun],
-    snapshot: Snapshot,
-    reply: str | None = None,
-    *,
-    miss_stands: bool = False,
-) -> None:
-    """Runs each distinct command once, and raises the first miss. `miss_stands` reuses a recorded miss."""
-    for group in _sharing_commands(stages):
-        check = Recheck(joining, group, snapshot, miss_stands=miss_stands)
-        # Several stages may join the same branches; the first checks, and the others reuse.
-        async with joining.run.locks[check.instance_id]:
-            try:
-                await checks.verify_files(check, snapshot, "the merged files have to be checked", reply)
-            finally:
-                check.lease.leave()
-                if joining.run.dry and check.forecast:
-                    joining.forecast = joining.forecast or check.forecast
+def _as_job_of(joining: StageRun, stages: Sequence[StageRun], snapshot: Snapshot, failure_stands: bool) -> StageRun:
+    """Returns a stage that runs these stages' `verify`, with their environment, under the joining stage's name."""
+    first, owner = stages[0], joining.instance_id if joining.helper else ""
+    progress = Progress(Lease(joining.invocation.runner, first.name))
+    progress.budget = TimeBudget(sum(stage.settings.timeout or 0 for stage in stages))
+    settings = replace(first.settings, verify=distinct_scripts(stages))
+    return replace(
+        first,
+        scope=first.scope._replace(budgets=joining.scope.budgets, tolerated=failure_stands),
+        inputs=first.inputs._replace(snapshot=snapshot, cached_approvals=joining.inputs.cached_approvals),
+        name=joining.name,
+        instance_id=f"merge-{digest([owner, *sorted(stage.instance_id for stage in stages)])}",
+        mode=Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL,
+        progress=progress,
+        flow=first.flow._replace(always=joining.always, allow_failure=False),
+        revisions=(),
+        helper=Helper(settings, notice=f"running the `verify` of {listed(stages)} on the merged files"),
+    )
 
 
 def _sharing_commands(stages: Sequence[StageRun]) -> list[list[StageRun]]:
@@ -94,13 +84,9 @@ def _sharing_commands(stages: Sequence[StageRun]) -> list[list[StageRun]]:
 
 
 def _commands(stage: StageRun) -> list[object]:
-    surroundings = _surroundings(stage)
-    return [(surroundings, script.identity) for script in stage.settings.verify]
-
-
-def _surroundings(stage: StageRun) -> str:
-    """A digest of all that makes the same command another."""
-    own = stage.settings
-    services = {name: [script and script.identity for script in both] for name, both in own.services.items()}
-    is_its_own = not OF_ONE_STAGE.isdisjoint(words_in(script.code for script in own.verify))
-    return digest(stage.cwd, stage.env, services, repr(stage.runs_on), is_its_own and stage.instance_id)
+    """Returns each `verify` command, with a digest of all that makes the same command another."""
+    settings = stage.settings
+    services = {name: [script and script.identity for script in both] for name, both in settings.services.items()}
+    is_its_own = not OF_ONE_STAGE.isdisjoint(words_in(script.code for script in settings.verify))
+    surroundings = digest(stage.cwd, stage.env, services, repr(stage.runs_on), is_its_own and stage.instance_id)
+    return [(surroundings, script.identity) for script in settings.verify]

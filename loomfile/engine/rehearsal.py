@@ -1,4 +1,4 @@
-"""Scripted replies in place of agents. They run as real processes, so every check treats them as real."""
+"""The rehearsal's strategy: scripted replies in place of agents. They run as processes, so every check is real."""
 
 import json
 import shlex
@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from loomfile.engine.stage_run import StageRun
-from loomfile.engine.works import JobPaths
+from loomfile.cache.job_cache import JobSpec
+from loomfile.engine.backends import Backend
+from loomfile.engine.context import JobPaths, Launch, StageRun
+from loomfile.engine.execution import Live
 from loomfile.executors.base import Command, bash
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError
+from loomfile.model.job import JobRecord
 from loomfile.model.names import path_of
 from loomfile.model.status import Reason
 from loomfile.spec.rehearsal import RESOLVER, Scripted
@@ -20,12 +23,30 @@ from loomfile.state.journal import RunState
 Entry = Literal["real"] | Scripted | tuple[Scripted, ...]
 
 
-class Rehearsal:
+class Rehearsal(Live):
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.entries = entries
         self._calls: Counter[str] = Counter()
 
+    def backend(self, stage: StageRun) -> Backend:
+        if stage.node.kind != "approval" and stage.runs_on != "local":
+            stage.invocation.journal.notice_once("a rehearsal runs every stage on this machine, whatever its `runs_on`")
+        return Backend(stage.config, stage.invocation.runner.backends.machine)
+
+    async def run_job(self, stage: StageRun, spec: JobSpec, launch: Launch) -> JobRecord:
+        if spec.kind == "verify" or not self.scripted(stage.name):
+            return await super().run_job(stage, spec, launch)
+
+        def command(paths: JobPaths) -> Command:
+            prompt = {"prompt.md": encode(launch.prompt())} if launch.prompt else {}
+            played = self._command(stage, paths)
+            return played._replace(files={**played.files, **prompt})
+
+        scripted = launch._replace(command=command, call=launch.call._replace(adapter=None), with_cli=None)
+        return await super().run_job(stage, spec, scripted)
+
     def resume(self, state: RunState) -> None:
+        """Counts the calls that the run has made already."""
         calls = [job["stage"] for job in state.jobs.values() if job["kind"] != "verify"]
         self._calls.update(
             map(
@@ -49,9 +70,8 @@ class Rehearsal:
             return (entry,)
         return () if entry == "real" else entry
 
-    def script_for(self, instance: str) -> list[Any]:
-        """Empty if the stage is real."""
-        return [[r.text, r.outputs, r.files, r.fail] for r in self._replies(self._key(instance))]
+    def scripted(self, stage: str) -> list[Any]:
+        return [[r.text, r.outputs, r.files, r.fail] for r in self._replies(self._key(stage))]
 
     def _next(self, instance: str) -> Scripted:
         key = self._key(instance)
@@ -65,7 +85,10 @@ class Rehearsal:
             )
         return replies[call]
 
-    def answer(self, instance: str, choices: tuple[str, ...]) -> Answer:
+    def answer_in_advance(self, stage: StageRun) -> Answer | None:
+        instance, choices = stage.name, stage.settings.choices
+        if not self.scripted(instance):
+            return None
         reply = self._next(instance)
         choice = reply.approve if isinstance(reply.approve, str) else None
         if reply.approve and choices and choice not in choices:
@@ -74,14 +97,14 @@ class Rehearsal:
             raise StageError(Reason.MISSING, "the rehearsal never approves", "List a rejection, then an approval.")
         return Answer(bool(reply.approve), reply.text, choice, "rehearsal")
 
-    def command(self, visit: StageRun, paths: JobPaths) -> Command:
-        reply = self._next(visit.name)
+    def _command(self, stage: StageRun, paths: JobPaths) -> Command:
+        reply = self._next(stage.name)
         text = reply.text
         if reply.outputs is not None:
             text = f"{text}\n{json.dumps(reply.outputs, ensure_ascii=False)}".lstrip("\n")
         files, lines = {"reply": encode(text)}, []
         for number, (name, content) in enumerate(reply.files.items()):
-            path = paths.executor.root / visit.run.workspace.repo.prefix / name
+            path = paths.executor.root / stage.workspace.repo.prefix / name
             if content is None:
                 lines.append(shlex.join(("rm", "-rf", str(path))))
                 continue

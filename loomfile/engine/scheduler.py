@@ -1,7 +1,8 @@
 """Which stage of one graph may start. Pure: it is told what ended, and answers with names."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from loomfile.model.graphs import reachable
 from loomfile.model.result import StageResult
 from loomfile.spec.pipeline import Graph
 
@@ -9,7 +10,7 @@ from loomfile.spec.pipeline import Graph
 class Scheduler:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        # One that is taken back stays until it is replaced: a stage that is being stopped may still read it.
+        # One that is invalidated stays until it is replaced: a stage that is being stopped may still read it.
         self.results: dict[str, StageResult] = {}
         self.ended: set[str] = set()
         self._dependents: dict[str, list[str]] = {name: [] for name in graph.nodes}
@@ -32,16 +33,23 @@ class Scheduler:
             self._unmet[dependent] -= 1
         return [dependent for dependent in self._dependents[name] if not self._unmet[dependent]]
 
-    def invalidate(self, names: Iterable[str]) -> tuple[set[str], list[str]]:
-        """Forget these results and all that followed from them. Returns those, and the ones to start again."""
-        undone, unvisited = set(names), list(names)
-        while unvisited:
-            name = unvisited.pop()
-            had_ended = name in self.ended
-            self.ended.discard(name)
+    def outdated_by(self, name: str, outer_approvals: frozenset[str]) -> list[str]:
+        """Returns the stages to go through again: one that was sent back, or an approval that has to ask after all.
+
+        `outer_approvals` are for a graph further out to ask again.
+        """
+        control = self.results[name].control
+        if control.sends_back:
+            return [control.sends_back]
+        if approvals := control.reapprove - outer_approvals:
+            return [name, *(other for other in self.ended if self.results[other].control.cached_approvals & approvals)]
+        return []
+
+    def invalidate(self, names: Sequence[str]) -> tuple[set[str], list[str]]:
+        """Forgets these results and all that followed from them. Returns those, and the ones to start again."""
+        undone = {*names, *reachable(names, self._dependents.__getitem__)}
+        for name in undone & self.ended:
+            self.ended.remove(name)
             for dependent in self._dependents[name]:
-                self._unmet[dependent] += had_ended
-                if dependent not in undone:
-                    undone.add(dependent)
-                    unvisited.append(dependent)
+                self._unmet[dependent] += 1
         return undone, [name for name in self.graph.nodes if name in undone and not self._unmet[name]]

@@ -1,9 +1,11 @@
 """Which stages a command is about, and how each of the others is treated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import cached_property
 
+from loomfile.model.graphs import reachable
 from loomfile.model.names import containers_of, path_of, unknown_stage
 from loomfile.model.status import Mode
 from loomfile.spec.pipeline import Node, Pipeline
@@ -11,7 +13,7 @@ from loomfile.templates.syntax import is_template
 
 
 class Selection:
-    """`loom up X` stops at X. With `fresh`, as in `loom run --stage X`, X runs again."""
+    """The mode of each stage. `loom up X` stops at X; with `fresh`, as in `loom run --stage X`, X runs again."""
 
     def __init__(
         self,
@@ -30,9 +32,17 @@ class Selection:
                 raise unknown_stage(target, pipeline.nodes)
         chosen = {path_of(target) for target in targets}
         self._groups = {group for path in chosen for group in containers_of(path)}
-        self._after = self._inside(self._reach(chosen | self._groups, self._dependents)) if downstream else set()
+        self._after = (
+            self._inside({*reachable(chosen | self._groups, self._dependents.__getitem__)}) if downstream else set()
+        )
         self._needed: dict[frozenset[str], set[str]] = {}
         self._before = self.before(chosen | self._after) | chosen
+
+    def continuing(self) -> "Selection":
+        """Returns it for a run that goes on, in which the other stages' results and open approvals stand."""
+        selection = copy(self)
+        selection.others = Mode.PASSIVE
+        return selection
 
     def mode(self, instance: str) -> Mode:
         if not self.targets:
@@ -59,7 +69,7 @@ class Selection:
         return not is_around and path_of(instance) not in self._needed[rest]
 
     def _runs_apart(self, target: str, instance: str) -> bool:
-        """`x[1]` does not need `x[0]`, unless the items run one by one."""
+        """Whether the two are in different items. `x[1]` does not need `x[0]`, unless the items run one by one."""
         path = ""
         for wanted, part in zip(target.split("."), instance.split("."), strict=False):
             if path_of(wanted) != path_of(part):
@@ -76,9 +86,9 @@ class Selection:
         return node is not None and node.graph is None
 
     def before(self, paths: Iterable[str]) -> set[str]:
-        """Every stage that has ended by the time that these start."""
+        """Returns every stage that has ended by the time that these start."""
         starts = {start for path in paths for start in (path, *containers_of(path))}
-        return self._inside(self._reach(starts, self._waits))
+        return self._inside({*reachable(starts, lambda path: self._waits.get(path, ()))})
 
     @cached_property
     def _waits(self) -> dict[str, list[str]]:
@@ -91,15 +101,6 @@ class Selection:
             for waited in waits:
                 dependents[waited].append(path)
         return dependents
-
-    def _reach(self, starts: set[str], edges: Mapping[str, list[str]]) -> set[str]:
-        reached: set[str] = set()
-        unvisited = list(starts)
-        while unvisited:
-            new = set(edges.get(unvisited.pop(), ())) - reached
-            reached |= new
-            unvisited += new
-        return reached
 
     def _inside(self, paths: set[str]) -> set[str]:
         if not paths:
@@ -116,6 +117,6 @@ def _index(part: str) -> int:
 
 
 def _covers(target: str, instance: str) -> bool:
-    """`g.x` covers `g[2].x[0].y`; `g[1].x` does not."""
+    """Whether the instance is the target or inside it. `g.x` covers `g[2].x[0].y`; `g[1].x` does not."""
     wanted, parts = target.split("."), instance.split(".")
     return len(wanted) <= len(parts) and all(w in (p, path_of(p)) for w, p in zip(wanted, parts, strict=False))

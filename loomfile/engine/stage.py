@@ -1,23 +1,25 @@
-"""What every stage goes through, whatever its kind: may it start, its `if`, its revisions, its handoff."""
+"""The run loop, and what every stage goes through whatever its kind: its join, its `if`, its revisions, its handoff.
 
-from collections.abc import Awaitable, Callable
+A group is this same loop on an inner graph.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import trio
 
 from loomfile.engine import handoffs, joins
-from loomfile.engine.forecast import foresee
-from loomfile.engine.limits import TimeBudget
-from loomfile.engine.lineage import Writer
-from loomfile.engine.names import fields_of
-from loomfile.engine.run import Inputs, PlanEntry, Run, Scope
-from loomfile.engine.stage_run import Deferred, Revision, StageRun
-from loomfile.engine.stages import group
+from loomfile.engine.approvals import PlanEntry
+from loomfile.engine.context import Deferred, Invocation, Revision, StageRun
+from loomfile.engine.lineage import Writer, checking_stages
+from loomfile.engine.scheduler import Scheduler
+from loomfile.engine.scope import Inputs, Scope
 from loomfile.engine.stages.agent import run_agent
 from loomfile.engine.stages.approval import rejection_of, run_approval
-from loomfile.engine.stages.group import RunGraph
+from loomfile.engine.stages.for_each import run_items
+from loomfile.engine.stages.group import run_group
 from loomfile.engine.stages.shell import run_shell
 from loomfile.executors.base import ExecutorLost
 from loomfile.model.errors import StageError, TemplateError
@@ -26,208 +28,270 @@ from loomfile.model.status import Mode, Reason, Status
 from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import flow
 
-LOST_NODE_RETRIES = 2
-LEAVES: dict[str, Callable[[StageRun], Awaitable[StageResult]]] = {
-    "agent": run_agent,
-    "shell": run_shell,
-    "approval": run_approval,
+LOST_EXECUTOR_RETRIES = 2
+KINDS: dict[str, Callable[[StageRun], Awaitable[StageResult]]] = {
+    "agent": lambda stage: _run_leaf(stage, run_agent),
+    "shell": lambda stage: _run_leaf(stage, run_shell),
+    "approval": lambda stage: _run_leaf(stage, run_approval),
+    "group": lambda stage: run_group(stage, run_graph),
 }
 
 
-async def run_stage(run: Run, scope: Scope, node: Node, run_graph: RunGraph) -> StageResult:
+async def run_graph(invocation: Invocation, scope: Scope) -> tuple[Scope, list[StageResult]]:
+    """Starts each stage the moment its needs have ended. Returns the scope with all results, and the final ones."""
+    scheduler = Scheduler(scope.graph)
+    scope = scope._replace(results=scheduler.results)
+    waits = {scope.instance(name): list(map(scope.instance, node.waits)) for name, node in scope.graph.nodes.items()}
+    invocation.journal.record("stages", parent=scope.group, names=list(waits), waits=waits)
+    running: dict[str, trio.CancelScope] = {}
+    send, receive = trio.open_memory_channel[tuple[str, StageResult | None]](math.inf)
+
+    async def run_one(name: str, cancel: trio.CancelScope) -> None:
+        result = None
+        with cancel:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            result = await _run_stage(invocation, scope, scope.graph.nodes[name])
+        send.send_nowait((name, result))
+
+    async with trio.open_nursery() as nursery:
+        ready = scheduler.roots()
+        while ready or running:
+            # One that was invalidated may still be stopping.
+            starting, ready = [n for n in ready if n not in running], [n for n in ready if n in running]
+            for name in starting:
+                running[name] = trio.CancelScope()
+                nursery.start_soon(run_one, name, running[name])
+                if name != starting[-1]:
+                    await trio.lowlevel.checkpoint()  # keeps the starts in the file's order
+            name, result = await receive.receive()
+            if running.pop(name).cancel_called or result is None:
+                continue
+            ready += scheduler.finish(name, result)
+            if outdated := scheduler.outdated_by(name, scope.inputs.cached_approvals):
+                undone, again = scheduler.invalidate(outdated)
+                ready = [name for name in ready if name not in undone] + again
+                for name in undone:
+                    with invocation.runner.guarded():
+                        invocation.journal.record("stage", stage=scope.instance(name), status=Status.PENDING)
+                    if name in running:
+                        running[name].cancel()
+    return scope, [scheduler.results[name] for name in scheduler.finals()]
+
+
+async def _run_stage(invocation: Invocation, scope: Scope, node: Node) -> StageResult:
+    """Merges the files of the stage's needs, runs it if they allow that, and reports its result."""
     # In the graph's order, so that stages which join the same branches meet the same conflicts.
     waited = [scope.results[name] for name in sorted(node.waits, key=scope.graph.order.__getitem__)]
-    needs = [scope.find(name) for name in node.needs]
-    given = scope.inputs
-    inputs = Inputs(
-        waited[0].snapshot if waited else given.snapshot,
-        tuple({result.stage: result for result in (*given.needs, *needs)}.values()),
-        (*given.waited, *waited),
-        given.cached_approvals.union(*(result.cached_approvals for result in waited)),
-        given.assumed.union(*(result.assumed for result in waited)),
-    )
-    visit = StageRun(run, scope, node, inputs)
-    blocker = next((result for result in waited if result.blocks), None)
+    sides, start = [result.snapshot for result in waited], scope.inputs.snapshot
+    stage = StageRun.of(invocation, scope, node, _inputs(scope, node, waited))
+    blocker = next((result for result in waited if result.control.blocks), None)
     unended = next((result for result in waited if not result.ended), None)
-
-    async def body(visit: StageRun) -> StageResult:
-        if visit.mode is Mode.OFF:
-            return visit.result(Status.PENDING, error="it was not asked for")
-        if unended and not blocker:
-            return _held_up(visit, unended)
-        visit.flow = flow(node, visit.context)
-        if blocker and not visit.flow.always:
-            visit.mode = Mode.PASSIVE  # an `always` stage further on gets its files, but no agent is paid to merge them
-            with suppress(StageError, Deferred):
-                await merge_needs()
-            return _held_up(visit, blocker)
-        if unended:
-            return _held_up(visit, unended)
+    with invocation.runner.guarded():
         try:
-            snapshot = await joins.checked(visit, await merge_needs())
-            visit.inputs = visit.inputs._replace(snapshot=snapshot)
-        except StageError as conflict:
-            if not visit.flow.always:
-                raise
-            where = ", on one side's files" if conflict.reason is Reason.CONFLICT else ""
-            visit.say(f"{conflict.headline}; it runs all the same{where}")
-            return visit.failure(conflict, job_ids=(await go_on()).job_ids)
-        return await go_on()
-
-    async def merge_needs() -> joins.Merged:
-        merged = await joins.merge(visit, [result.snapshot for result in waited], given.snapshot)
-        visit.inputs = visit.inputs._replace(snapshot=merged.snapshot)
-        return merged
-
-    async def go_on() -> StageResult:
-        heeds_needs = not visit.flow.always and not node.asks_after_skipped_needs
-        if needs and all(need.status is Status.SKIPPED for need in needs) and heeds_needs:
-            return visit.result(Status.SKIPPED, error="all its needs were skipped")
-        if not node.asks_each_item and _is_ruled_out(visit):
-            return visit.result(Status.SKIPPED, error="its `if` is false")
-        if node.stage.for_each is None:
-            return await _instance(visit, run_graph)
-        return await group.fan_out(visit, partial(_settled, body=partial(_instance, run_graph=run_graph)))
-
-    return await _settled(visit, body, blocked=blocker is not None)
+            if stage.mode is not Mode.OFF and (blocker or not unended):
+                stage = _with_flow(stage)
+            if stage.mode is Mode.OFF:
+                result = stage.result(Status.PENDING, error="it was not asked for")
+            elif blocker and not stage.flow.always:
+                # An `always` stage further on gets its files, but no agent is paid to merge them.
+                with suppress(StageError, Deferred):
+                    stage = stage.on((await joins.merge(replace(stage, mode=Mode.PASSIVE), sides, start)).snapshot)
+                result = _held_up(stage, blocker)
+            elif unended:
+                result = _held_up(stage, unended)
+            else:
+                try:
+                    merged = await joins.merge(stage, sides, start)
+                    stage = stage.on(merged.snapshot)
+                    stage = stage.on(await joins.checked(stage, merged))
+                except StageError as error:
+                    result = await _after_failed_join(stage, error)
+                else:
+                    result = await _run_unless_skipped(stage)
+        except (StageError, Deferred) as error:
+            result = _interrupted(stage, error)
+        return _report(stage, result, blocked=blocker is not None)
 
 
-def _is_ruled_out(visit: StageRun) -> bool:
-    condition = visit.node.stage.if_
-    return condition is not None and not visit.node.source.templates.condition(condition, visit.context)
-
-
-def _held_up(visit: StageRun, by: StageResult) -> StageResult:
-    if not by.ended:
-        return visit.result(Status.PENDING, error=f"it waits for {by.stage}")
-    if by.status in (Status.BLOCKED, Status.SUCCEEDED, Status.SKIPPED):
-        return visit.result(
-            Status.BLOCKED,
-            error=by.error if by.status is Status.BLOCKED else f"a stage before {by.stage} failed",
-        )
-    return visit.result(
-        Status.BLOCKED, error=f"{by.stage} {'failed' if by.status is Status.FAILED else 'was ' + by.status}"
+def _inputs(scope: Scope, node: Node, waited: Sequence[StageResult]) -> Inputs:
+    given = scope.inputs
+    needs = {result.stage: result for result in (*given.needs, *map(scope.find, node.needs))}
+    return Inputs(
+        waited[0].snapshot if waited else given.snapshot,
+        tuple(needs.values()),
+        (*given.waited, *waited),
+        given.cached_approvals.union(*(result.control.cached_approvals for result in waited)),
+        given.assumed.union(*(result.control.assumed for result in waited)),
     )
 
 
-async def _instance(visit: StageRun, run_graph: RunGraph) -> StageResult:
-    run, node = visit.run, visit.node
-    if visit.behind:
-        return _held_up(visit, visit.behind)
-    if node.asks_each_item and _is_ruled_out(visit):
-        return visit.result(Status.SKIPPED, error="its `if` is false")
-    instance_id, attempt = visit.instance_id, visit
-    while True:
-        if node.kind == "group":
-            result = await group.run_group(attempt, run_graph)
-        else:
-            try:
-                result = await _leaf(attempt)
-            finally:
-                visit.forecast = visit.forecast or attempt.forecast
-        result = _with_handoff(attempt, result)
-        rejection = rejection_of(run, result) if result.ok else None
-        if rejection is None or run.cache.disallowed(rejection, visit.mode):
-            if result.ok and node.kind != "group":
-                _trace(attempt, result)
-            return result
-        visit.use(rejection)
-        # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
-        run.journal.record("stage", stage=visit.name, status=Status.RUNNING, works=[rejection.id])
-        revisions = (*attempt.revisions, Revision(run.project.blobs.read(rejection.outcome.text), result))
-        attempt = visit.another(instance_id=f"{instance_id}~{len(revisions)}", revisions=revisions)
+def _with_flow(stage: StageRun) -> StageRun:
+    rendered = flow(stage.node, stage.context)
+    return stage if rendered == stage.flow else replace(stage, flow=rendered)
 
 
-def _trace(visit: StageRun, result: StageResult) -> None:
-    """Records who last wrote the files that a stage hands on."""
-    run, own = visit.run, visit.settings
-    earlier = run.lineage.last_writers(visit.inputs.snapshot)
-    if result.change.paths and (own.merge or run.in_place):
-        checked_by = [visit] if own.verify and own.recheck else []
-        if visit.node.kind == "shell":  # it has no `verify`, and a formatter is not to hide the agent's
-            checked_by = joins.checking_stages(earlier)
-        run.add_writer(Writer(result, earlier, tuple(checked_by), visit.writes))
+async def _after_failed_join(stage: StageRun, error: StageError) -> StageResult:
+    """Returns the failure, after running the stage all the same if it is an `always` stage."""
+    if not stage.flow.always:
+        return stage.failure(error)
+    where = ", on one side's files" if error.reason is Reason.CONFLICT else ""
+    stage.say(f"{error.headline}; it runs all the same{where}")
+    ran = await _run_unless_skipped(stage)
+    return stage.failure(error).with_provenance(job_ids=ran.provenance.job_ids)
+
+
+async def _run_unless_skipped(stage: StageRun) -> StageResult:
+    node = stage.node
+    heeds_needs = node.needs and not stage.flow.always and not node.asks_after_skipped_needs
+    if heeds_needs and all(stage.scope.find(name).status is Status.SKIPPED for name in node.needs):
+        return stage.result(Status.SKIPPED, error="all its needs were skipped")
+    if not node.asks_each_item and _is_ruled_out(stage):
+        return stage.result(Status.SKIPPED, error="its `if` is false")
+    if node.stage.for_each is None:
+        return await _run_with_revisions(stage)
+    return await run_items(stage, _run_item)
+
+
+async def _run_item(stage: StageRun, behind: StageResult | None) -> StageResult:
+    """Runs one item and reports its result. `behind` is an earlier item that holds it up."""
+    with stage.invocation.runner.guarded():
+        try:
+            if behind:
+                result = _held_up(stage, behind)
+            elif stage.node.asks_each_item and _is_ruled_out(stage):
+                result = stage.result(Status.SKIPPED, error="its `if` is false")
+            else:
+                result = await _run_with_revisions(stage)
+        except (StageError, Deferred) as error:
+            result = _interrupted(stage, error)
+        return _report(stage, result, blocked=False)
+
+
+def _is_ruled_out(stage: StageRun) -> bool:
+    condition = stage.node.stage.if_
+    return condition is not None and not stage.node.source.templates.condition(condition, stage.context)
+
+
+def _held_up(stage: StageRun, by: StageResult) -> StageResult:
+    if not by.ended:
+        return stage.result(Status.PENDING, error=f"it waits for {by.stage}")
+    if by.status is Status.BLOCKED:
+        why = by.error
+    elif by.status in (Status.SUCCEEDED, Status.SKIPPED):
+        why = f"a stage before {by.stage} failed"
     else:
-        run.lineage.set(result.snapshot, earlier)
+        why = f"{by.stage} {'failed' if by.status is Status.FAILED else 'was ' + by.status}"
+    return stage.result(Status.BLOCKED, error=why)
 
 
-async def _leaf(visit: StageRun) -> StageResult:
-    run = visit.run
-    if visit.node.kind != "approval":
-        visit.clock = TimeBudget(visit.settings.timeout)
-    with trio.CancelScope() as scope:
-        if not visit.always:
-            run.stoppable.add(scope)
-        try:
-            if visit.always or not run.first_failure:
-                return await _despite_lost_nodes(visit)
-        finally:
-            run.stoppable.discard(scope)
-            visit.lease.leave()
-    return visit.result(Status.CANCELLED, error=f"{run.first_failure} failed, under --fail-fast")
-
-
-async def _despite_lost_nodes(visit: StageRun) -> StageResult:
-    """All that it has finished is recorded, so beginning again repeats only what was lost."""
-    losses = 0
+async def _run_with_revisions(stage: StageRun) -> StageResult:
+    """Runs the instance, and again for each rejection that has sent its result back."""
+    attempt = stage
     while True:
         try:
-            return await LEAVES[visit.node.kind](visit)
+            result = _with_handoff(attempt, await KINDS[stage.node.kind](attempt))
+        finally:
+            stage.progress.will_run = stage.progress.will_run or attempt.progress.will_run
+        rejection = rejection_of(stage, result) if result.ok else None
+        if rejection is None or stage.cache.why_disallowed(rejection, stage.mode):
+            if result.ok and stage.node.kind != "group":
+                _note_writer(attempt, result)
+            return result
+        stage.use(rejection)
+        # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
+        stage.invocation.journal.record("stage", stage=stage.name, status=Status.RUNNING, works=[rejection.id])
+        revisions = (*attempt.revisions, Revision(stage.blobs.read(rejection.outcome.text), result))
+        attempt = stage.another(stage.name, f"{stage.instance_id}~{len(revisions)}", revisions=revisions)
+
+
+def _note_writer(stage: StageRun, result: StageResult) -> None:
+    """Records who last wrote the files that a stage hands on."""
+    lineage, settings = stage.invocation.walk.lineage, stage.settings
+    earlier = lineage.last_writers(stage.inputs.snapshot)
+    if not (result.change.paths and stage.workspace.keeps_changes(merge=settings.merge)):
+        lineage.set(result.snapshot, earlier)
+        return
+    checked_by = [stage] if settings.verify and settings.recheck else []
+    if stage.node.kind == "shell":  # it has no `verify`, and a formatter is not to hide the agent's
+        checked_by = checking_stages(earlier)
+    stage.invocation.add_writer(Writer(result, earlier, checked_by, stage.writes))
+
+
+async def _run_leaf(stage: StageRun, run: Callable[[StageRun], Awaitable[StageResult]]) -> StageResult:
+    """Runs a stage that has jobs of its own, unless --fail-fast stops it, and frees what it held."""
+    walk = stage.invocation.walk
+    with trio.CancelScope() as scope:
+        if not stage.always:
+            walk.stoppable.add(scope)
+        try:
+            if stage.always or not walk.first_failure:
+                return await _despite_lost_executors(stage, run)
+        finally:
+            walk.stoppable.discard(scope)
+            stage.progress.lease.release()
+    return stage.result(Status.CANCELLED, error=f"{walk.first_failure} failed, under --fail-fast")
+
+
+async def _despite_lost_executors(stage: StageRun, run: Callable[[StageRun], Awaitable[StageResult]]) -> StageResult:
+    """Begins the stage again when its machine is lost. All that it finished is recorded, so only the rest repeats."""
+    losses, most = 0, LOST_EXECUTOR_RETRIES
+    while True:
+        stage.reset_budget()
+        try:
+            return await run(stage)
         except ExecutorLost as lost:
-            if (losses := losses + 1) > LOST_NODE_RETRIES:
+            if (losses := losses + 1) > most:
                 hint = "See whether its nodes run out of memory, and ask for more with `runs_on: {ray: {memory: …}}`."
-                raise StageError(Reason.LOST, f"{lost}, after {LOST_NODE_RETRIES} retries", hint) from None
-            visit.say(f"{lost}; trying again (retry {losses} of {LOST_NODE_RETRIES})")
-            visit.lease.leave()
-            visit.clock = TimeBudget(visit.settings.timeout)
+                raise StageError(Reason.LOST, f"{lost}, after {most} retries", hint) from None
+            stage.say(f"{lost}; trying again (retry {losses} of {most})")
+            stage.progress.lease.release()
 
 
-def _with_handoff(visit: StageRun, result: StageResult) -> StageResult:
-    run, template = visit.run, visit.node.stage.handoff
+def _with_handoff(stage: StageRun, result: StageResult) -> StageResult:
+    template = stage.node.stage.handoff
     if result.status not in (Status.SUCCEEDED, Status.FAILED, Status.REJECTED):
         return result
-    result = replace(result, handoff=handoffs.default_handoff(run.project.blobs, result))
+    result = replace(result, handoff=handoffs.default_handoff(stage.blobs, result))
     if template is None or not result.ok:
         return result
-    context = fields_of(run, result, visit.inside, visit.context)
+    context = stage.invocation.results.fields(result, result.parts.names, stage.context)
+    result = result.with_parts(relays=None)
     try:
-        text = visit.node.source.templates.text(template, context)
+        return replace(result, handoff=stage.blobs.put(stage.node.source.templates.text(template, context)))
     except TemplateError as error:
-        failed = replace(result, status=Status.FAILED, snapshot=visit.inputs.snapshot, handoff="", relays=None)
-        return replace(failed, reason=error.reason, error=f"`handoff` at {error.message}", hint=error.hint)
-    return replace(result, handoff=run.project.blobs.put(text), relays=None)
+        failed = result.failed(TemplateError(f"`handoff` at {error.message}", error.hint))
+        return replace(failed, snapshot=stage.inputs.snapshot, handoff="")
 
 
-async def _settled(
-    visit: StageRun, body: Callable[[StageRun], Awaitable[StageResult]], *, blocked: bool = False
-) -> StageResult:
-    """Turns whatever happens into a result, and reports it."""
-    run = visit.run
-    with run.jobs.guarded():
-        try:
-            result = await body(visit)
-        except StageError as error:
-            result = visit.failure(error)
-        except Deferred as unsettled:
-            result = visit.result(Status.PENDING, error=unsettled.why, reapprove=unsettled.reapprove, reused=False)
-            for gate in unsettled.reapprove:
-                run.approvals.must_ask.setdefault(gate, PlanEntry("run", f"{visit.name} has to run ({unsettled.why})"))
-        failed = result.status in (Status.FAILED, Status.REJECTED)
-        stands = failed and (not visit.flow.allow_failure or _failed_at_join(result))
-        if result.ended and not result.handoff and (failed or result.each):
-            result = replace(result, handoff=handoffs.default_handoff(run.project.blobs, result))
-        if stands or blocked or result.status in (Status.BLOCKED, Status.CANCELLED):
-            result = replace(result, blocks=result.ended)
-        if stands and not visit.scope.tolerated:
-            run.failed(visit.name)
-        if run.dry:
-            result = foresee(visit, result)
-        run.report(result)
+def _interrupted(stage: StageRun, error: StageError | Deferred) -> StageResult:
+    if isinstance(error, StageError):
+        return stage.failure(error)
+    entry = PlanEntry("run", f"{stage.name} has to run ({error.why})")
+    stage.invocation.approvals.require_again(error.reapprove, entry)
+    pending = stage.result(Status.PENDING, error=error.why)
+    return pending.with_provenance(reused=False).with_control(reapprove=error.reapprove)
+
+
+def _report(stage: StageRun, result: StageResult, *, blocked: bool) -> StageResult:
+    """Decides whether the result blocks later stages, and journals it."""
+    invocation = stage.invocation
+    failed = result.status in (Status.FAILED, Status.REJECTED)
+    stands = failed and (not stage.flow.allow_failure or _failed_at_join(result))
+    if result.ended and not result.handoff and (failed or result.parts.each):
+        result = replace(result, handoff=handoffs.default_handoff(stage.blobs, result))
+    if stands or blocked or result.status in (Status.BLOCKED, Status.CANCELLED):
+        result = result.with_control(blocks=result.ended)
+    if stands and not stage.scope.tolerated and stage.config.fail_fast and not invocation.walk.first_failure:
+        invocation.walk.first_failure = stage.name
+        for scope in invocation.walk.stoppable:
+            scope.cancel()
+    result = invocation.strategy.conclude(stage, result)
+    invocation.report(result)
     return result
 
 
 def _failed_at_join(result: StageResult) -> bool:
-    """That is never tolerated: the stages after it would go on without one side."""
-    if result.each is not None:
-        return any(one.blocks for one in result.each)
-    return result.at_join
+    """Whether it failed where branches meet. That is never tolerated: later stages would go on without one side."""
+    if result.parts.each is not None:
+        return any(one.control.blocks for one in result.parts.each)
+    return result.control.at_join

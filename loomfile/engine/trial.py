@@ -41,8 +41,8 @@ class Trial:
         self.deferred.append(stage)
         return False
 
-    def objection(self, *, waiting: bool) -> str:
-        """After a walk of the graph: why the old base does not serve. `waiting` says that a person has to answer."""
+    def why_refuted(self, *, waiting: bool) -> str:
+        """Says why the old base does not serve, after a walk. `waiting` says that a person has to answer."""
         awaited = sorted({step.stage for step in self._awaited})
         called = self.refuted_by or next((stage for stage in self.deferred if path_of(stage) in awaited), "")
         if called:

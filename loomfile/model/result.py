@@ -4,24 +4,62 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from loomfile.model.digest import digest_bytes
+from loomfile.model.errors import StageError
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason, Status
 from loomfile.model.text import Text, likeness, without_places
 from loomfile.model.usage import Usage
 
 
+class Provenance(NamedTuple):
+    """The jobs that a result rests on, who did them, and what they cost."""
+
+    reused: bool = False
+    key: Mapping[str, str] = {}
+    job_ids: tuple[str, ...] = ()
+    reply: str | None = None  # the one among them that a revision continues from
+    parents: tuple[str, ...] = ()  # the envelope ids of its needs
+    cli: str | None = None
+    version: str | None = None
+    model: str | None = None
+    by: str | None = None
+    usage: Usage = Usage()
+    seconds: float = 0.0
+
+
+class Parts(NamedTuple):
+    """The results inside that of a group or a fan-out."""
+
+    each: tuple[StageResult, ...] | None = None
+    stages: Mapping[str, StageResult] | None = None
+    names: Mapping[str, Any] = {}  # a group's last round, as `until`, `require` and `handoff` see it
+    relays: tuple[StageResult, ...] | None = None  # results whose handoffs stand for its own
+    finished: tuple[Snapshot, ...] = ()  # if it did not succeed: what its successful parts made
+
+
+class Control(NamedTuple):
+    """What a result tells the scheduler and the stages after it."""
+
+    blocks: bool = False  # stages that need it cannot start
+    at_join: bool = False  # it failed where branches meet
+    cached_approvals: frozenset[str] = frozenset()  # approvals up to here that passed on an earlier run's yes
+    reapprove: frozenset[str] = frozenset()  # those of them that must ask before this stage can run
+    assumed: frozenset[str] = frozenset()  # in a plan: stages up to here whose result is only assumed
+    sends_back: str | None = None  # the stage that a rejection returns to
+
+
 @dataclass(frozen=True, eq=False)
 class StageResult:
     stage: str
+    instance_id: str
     status: Status
-    change: Change  # its own, whether or not that travels
+    change: Change  # its own, whether or not later stages get it
     snapshot: Snapshot  # what later stages get
-    instance_id: str = ""
     reason: Reason | None = None
     error: str = ""  # why it did not succeed
     hint: str = ""
@@ -30,31 +68,10 @@ class StageResult:
     handoff: Text = ""
     exit_code: int | None = None
     stderr: Text = ""
-    blocks: bool = False  # stages that need it cannot start
-    at_join: bool = False  # it failed where branches meet
-    finished_parts: tuple[Snapshot, ...] = ()  # of a fan-out or group that did not succeed: what its other parts made
-
-    reused: bool = False
-    key: Mapping[str, str] = field(default_factory=dict)
-    job_ids: tuple[str, ...] = ()  # the recorded work that it rests on
-    reply: str | None = None  # the one among them that a revision continues from
-    parents: tuple[str, ...] = ()
-    cli: str | None = None
-    version: str | None = None
-    model: str | None = None
-    by: str | None = None
-    usage: Usage = field(default_factory=Usage)
-    seconds: float = 0.0
-
     item: Any = None
-    each: tuple[StageResult, ...] | None = None
-    stages: Mapping[str, StageResult] | None = None
-    relays: tuple[StageResult, ...] | None = None  # results whose handoffs stand for its own
-
-    cached_approvals: frozenset[str] = frozenset()  # gates up to here that were passed on an earlier run's yes
-    assumed: frozenset[str] = frozenset()  # in a plan: stages up to here whose result is only assumed
-    reapprove: frozenset[str] = frozenset()  # borrowed gates that must ask before this stage can run
-    sends_back: str | None = None  # the stage that a rejection returns to
+    provenance: Provenance = Provenance()  # noqa: RUF009
+    parts: Parts = Parts()  # noqa: RUF009
+    control: Control = Control()  # noqa: RUF009
 
     @property
     def ok(self) -> bool:
@@ -66,26 +83,51 @@ class StageResult:
 
     @cached_property
     def id(self) -> str:
-        """The envelope's id. Content alone, so that the same result leaves later stages current."""
-        content = (
-            self.status,
-            self.reason,
-            likeness(self.text),
-            self.outputs,
-            likeness(self.handoff),
-            self.change.digest,
-        )
+        """The envelope's id: a digest of its content alone, so that the same result leaves later stages current."""
+        text, handoff = likeness(self.text), likeness(self.handoff)
+        content = (self.status, self.reason, text, self.outputs, handoff, self.change.digest)
         return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))
 
+    def with_provenance(self, **fields: Any) -> StageResult:
+        return replace(self, provenance=self.provenance._replace(**fields))
+
+    def with_parts(self, **fields: Any) -> StageResult:
+        return replace(self, parts=self.parts._replace(**fields))
+
+    def with_control(self, **fields: Any) -> StageResult:
+        return replace(self, control=self.control._replace(**fields))
+
+    def failed(self, error: StageError) -> StageResult:
+        """Returns it as a failure with that error."""
+        return replace(self, status=Status.FAILED, reason=error.reason, error=error.message, hint=error.hint)
+
     def to_json(self) -> dict[str, Any]:
-        named = ("reason", "error", "hint", "text", "outputs", "handoff", "stderr", "reused", "key")
-        facts = ("parents", "cli", "version", "model", "by", "seconds", "item", "blocks")
-        data = {name: value for name in named + facts if (value := getattr(self, name))}
+        """Returns the fields of its `result` event."""
+        source = self.provenance
+        optional = {
+            "reason": self.reason,
+            "error": self.error,
+            "hint": self.hint,
+            "text": self.text,
+            "outputs": self.outputs,
+            "handoff": self.handoff,
+            "stderr": self.stderr,
+            "reused": source.reused,
+            "key": source.key,
+            "works": source.job_ids,
+            "parents": source.parents,
+            "cli": source.cli,
+            "version": source.version,
+            "model": source.model,
+            "by": source.by,
+            "seconds": source.seconds,
+            "item": self.item,
+            "blocks": self.control.blocks,
+        }
+        data = {name: value for name, value in optional.items() if value}
         data |= {"stage": self.stage, "status": self.status, "id": self.id, "change": self.change.to_json()}
-        if self.job_ids:
-            data["works"] = self.job_ids
         if self.exit_code is not None:
             data["exit_code"] = self.exit_code
-        if self.usage != Usage():
-            data["usage"] = self.usage._asdict()
+        if source.usage != Usage():
+            data["usage"] = source.usage._asdict()
         return data

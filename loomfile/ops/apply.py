@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from stat import S_IMODE
 from typing import NamedTuple
 
+from loomfile.cache.states import has_passed
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.names import containers_of
 from loomfile.model.snapshot import Snapshot, some_of
@@ -280,7 +281,7 @@ def replies_in(state: RunState, store: JobStore) -> list[str]:
     if "replies" in state.ending:
         return [work for work in state.ending["replies"] if work in store.jobs]
     used = (store.jobs[job_id] for job_id in sorted(state.used) if job_id in store.jobs)
-    return [one.id for job in used if store.marked("passed", job) for one in store.conversation(job)]
+    return [one.id for job in used if has_passed(store, job) for one in store.conversation(job)]
 
 
 def _tell_of_gaps(state: RunState, say: Say) -> None:

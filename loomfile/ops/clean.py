@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from loomfile.cache.environment import forget_environments
+from loomfile.cache.states import JobState, state_of
 from loomfile.integrations.ray.node import forget
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
@@ -126,7 +127,7 @@ def _works_to_keep(store: JobStore, kept: list[RunState], replies: int) -> list[
     chosen: set[str] = set()
     for job in reversed(store.jobs.values()):
         room = replies if job.kind != "shell" else 0
-        latest = not newer[job.instance_id] and not store.marked("retired", job)
+        latest = not newer[job.instance_id] and state_of(store, job) is not JobState.RETIRED
         if job.id in used or job.logs in used or latest or newer[job.instance_id] < room:
             chosen.update(one.id for one in store.conversation(job))
         newer[job.instance_id] += 1

@@ -1,4 +1,4 @@
-"""`loom dispatch`: one task with no file. loom writes the pipeline itself, in a line of runs of its own."""
+"""`loom dispatch`: one task with no file. loom writes the pipeline itself, in a project of its own."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from loomfile.model.digest import decode
 from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
@@ -28,7 +29,7 @@ HANDOFF, PATCH = "earlier.md", "earlier.patch"
 
 @dataclass(frozen=True)
 class Task:
-    """Whatever is unset comes from the run being replayed, or from the user's config."""
+    """A dispatched task. Whatever is unset comes from the run being replayed, or from the user's config."""
 
     prompt: str | None = None
     cli: str | None = None
@@ -137,7 +138,7 @@ def _relayed(run: str) -> dict[str, bytes]:
 
 
 def _literal(text: str, *filters: str) -> str:
-    """Every value in a pipeline is a template, and these are not."""
+    """Returns a template that gives exactly this text, since every value in a pipeline is one."""
     return f"{{{{ {' | '.join([ascii(text), *filters])} }}}}" if has_markup(text) or not text.isprintable() else text
 
 
@@ -164,29 +165,24 @@ def _pipeline(task: Task, project: Project, cwd: str, carried: dict[str, bytes])
 
 
 def preview(target: Target) -> dict[str, Any]:
-    """What would be sent."""
-    from loomfile.agents.adapter import Call
-    from loomfile.engine import handoffs
-    from loomfile.engine.clis import Cli
-    from loomfile.spec.settings import settings
+    """Returns what would be sent. The engine builds the command as for a real call."""
+    from loomfile.engine.plan import DryRun
+    from loomfile.ops.plan import plan
+    from loomfile.ops.resume import Options
 
-    pipeline, project = target.load(), target.open_project()
-    node, names = pipeline.nodes[STAGE], {"vars": {}, "env": os.environ}
-    own = settings(node, names)
-    prompt = own.prompt
-    if RELAY in pipeline.nodes and (told := project.blobs.take(project.folder / HANDOFF)):
-        section = handoffs.section(RELAY, Status.SUCCEEDED, project.blobs.cut(told, handoffs.AUTOMATIC_LIMIT))
-        prompt = "\n\n".join([prompt.rstrip("\n"), handoffs.INTRODUCTION, section])
-    cwd = project.pipeline.parent / (own.cwd or "")
-    commands = tuple(script.shown for script in own.verify)
-    call = Call(prompt, cwd, project.folder, own.permissions, own.model, flags=own.flags, commands=commands)
+    project = target.open_project()
+    dry_run = DryRun(project.blobs.take(project.folder / HANDOFF))
+    plan(target, Options(), dry_run)
+    if dry_run.call is None:
+        raise UsageError(dry_run.error)
+    settings, cwd, command = dry_run.call
     return {
-        "cli": own.cli,
-        "model": own.model,
-        "command": Cli(pipeline, node.source, own.cli, names).adapter.launch(call).argv,
+        "cli": settings.cli,
+        "model": settings.model,
+        "command": command.argv,
         "cwd": str(cwd),
-        "verify": commands,
-        "timeout": own.timeout,
+        "verify": tuple(script.shown for script in settings.verify),
+        "timeout": settings.timeout,
         "relays_files": (project.folder / PATCH).exists(),
-        "prompt": prompt,
+        "prompt": decode(command.files["prompt.md"]),
     }

@@ -11,14 +11,14 @@ import trio
 from loomfile import __version__
 from loomfile.agents.registry import BUILTIN
 from loomfile.engine.clis import Cli
+from loomfile.engine.config import RunConfig
 from loomfile.executors.base import lack_of_ray
 from loomfile.executors.machine import ask
 from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.target import Target
 from loomfile.spec.pipeline import Pipeline
-from loomfile.spec.settings import file_env
-from loomfile.spec.variables import bind_vars, is_required, load_env_files
+from loomfile.spec.variables import bind_vars, is_required
 from loomfile.workspace.git import inherited_environment
 from loomfile.workspace.version import OLDEST_GIT, git_version
 
@@ -29,7 +29,7 @@ def examine(target: Target) -> Report:
     problems: list[str] = []
     git = _git(problems)
     pipeline = _pipeline(target, problems)
-    names = _names(pipeline, problems)
+    names = _names(target, pipeline, problems)
     root = pipeline.graph.source if pipeline else None
     needs = list(needed_clis(pipeline, names)) if pipeline else []
     clis = {name: Cli(None, None, name, names) for name in BUILTIN}
@@ -81,22 +81,27 @@ def _pipeline(target: Target, problems: list[str]) -> Pipeline | None:
     return None
 
 
-def _names(pipeline: Pipeline | None, problems: list[str]) -> dict[str, Any]:
-    """As a run would see them, less the vars that have no default."""
-    names: dict[str, Any] = {"vars": {}, "env": inherited_environment()}
+def _names(target: Target, pipeline: Pipeline | None, problems: list[str]) -> dict[str, Any]:
+    """Returns what a run's templates would see, less the vars that have no default."""
     if pipeline is None:
-        return names
+        return {"vars": {}, "env": inherited_environment()}
     source = pipeline.graph.source
+    required = {name: None for name in source.file.vars if is_required(source, name)}
+
+    def bind(env: Mapping[str, str]) -> dict[str, Any]:
+        with suppress(LoomError):
+            return {name: value for name, value in bind_vars(source, required, env).items() if name not in required}
+        return {}
+
     try:
-        names["env"] |= load_env_files(pipeline)
+        config = RunConfig.load(pipeline, target.open_project())
     except UsageError as error:
         problems.append(error.message)
-    with suppress(LoomError):
-        required = {name: None for name in source.file.vars if is_required(source, name)}
-        values = bind_vars(source, required, names["env"])
-        names["vars"] = {name: value for name, value in values.items() if name not in required}
-        names["env"] |= file_env(source, names)
-    return names
+        return {"vars": bind(inherited_environment()), "env": inherited_environment()}
+    config = config.with_vars(bind(config.env))
+    with suppress(LoomError):  # its `env` needs a var that has no value yet
+        return config.names
+    return {"vars": config.variables, "env": config.env}
 
 
 async def _examine_all(clis: Mapping[str, Cli], env: Mapping[str, str]) -> dict[str, Report]:

@@ -1,4 +1,4 @@
-"""`loom down`: stop a run, whether its engine is alive, dead, or gone home to wait for a person."""
+"""`loom down`: stop a run, whether its engine is alive, has died, or has exited to wait for a person."""
 
 from __future__ import annotations
 
@@ -38,8 +38,11 @@ def down(project: Project, say: Callable[[str], None] = lambda message: None) ->
 def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> None:
     import trio
 
+    from loomfile.cache.environment import Environment
+    from loomfile.cache.file_rules import InPlaceRules, WorktreeRules
+    from loomfile.cache.job_cache import JobCache, Policy
     from loomfile.engine.invocation import stop_open_jobs
-    from loomfile.engine.jobs import Jobs
+    from loomfile.engine.jobs import JobRunner
     from loomfile.engine.limits import JobLimiter
     from loomfile.process.runner import Keeper
     from loomfile.state.store import JobStore
@@ -47,7 +50,7 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
     from loomfile.workspace.repo import Repo
     from loomfile.workspace.worktrees import Worktrees
 
-    kind = InPlace if state.invocation["mode"] == "in-place" else Worktrees
+    kind, rules = (InPlace, InPlaceRules) if state.invocation["mode"] == "in-place" else (Worktrees, WorktreeRules)
     workspace = kind(Repo.open(project.pipeline.parent), project.folder)
     so_far = {name: state.ending[name] for name in ("result", "digest") if name in state.ending}
     listeners: list[Listener] = [lambda event: say(event["message"]) if event["event"] == "notice" else None]
@@ -56,11 +59,12 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
         listeners += [channels] if channels else []
         journal.record("down")
         with closing(JobStore(project.results, writable=True)) as store:
-            trio.run(stop_open_jobs, Jobs(project, journal, store, workspace, Keeper(os.environ), JobLimiter(1)))
+            environment = Environment(project.environments, {}, (), record=False)  # no key is made
+            cache = JobCache(rules(store, workspace), environment, Policy(state.id))
+            trio.run(stop_open_jobs, JobRunner(project, journal, cache, Keeper(os.environ), JobLimiter(1)))
         workspace.release_claims()
-        if workspace.mode == "in-place" and "result" not in so_far:
-            # The next `loom up` tells the user's edits from the stages' by comparing with this.
-            left = workspace.checkout()
+        # In place, the next `loom up` tells the user's edits from the stages' by comparing with this.
+        if "result" not in so_far and (left := workspace.final(None)):
             workspace.pins.add([left])
             so_far["result"] = left.to_json()
         journal.record("end", status=Status.CANCELLED, **so_far, sync=True)
@@ -69,19 +73,19 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
 
 
 def _channels(project: Project, journal: Journal) -> Notifier | None:
-    """To close the run's cards. A run can be stopped even when its pipeline no longer loads."""
+    """Returns a notifier that closes the run's cards. A run can be stopped even when its pipeline no longer loads."""
     if project.rehearsal or not journal.state.invocation.get("notifies"):
         return None
+    from loomfile.engine.config import RunConfig
     from loomfile.integrations.channels.notifier import Notifier
     from loomfile.ops.target import Target
-    from loomfile.spec.settings import file_env
-    from loomfile.spec.variables import bind_vars, load_env_files
+    from loomfile.spec.variables import bind_vars
 
     try:
         pipeline = Target(run=journal.state.id).load()
-        env = {**os.environ, **load_env_files(pipeline)}
-        names = {"vars": bind_vars(pipeline.graph.source, journal.state.invocation["vars"], env), "env": env}
-        env |= file_env(pipeline.graph.source, names)
+        given = journal.state.invocation["vars"]
+        config = RunConfig.load(pipeline, project)
+        names = config.with_vars(bind_vars(pipeline.graph.source, given, config.env)).names
     except LoomError as error:
         journal.notice(f"its channels were not told: {error.message}")
         return None

@@ -1,63 +1,69 @@
 """`loom plan`: the engine, with nothing run and nothing recorded."""
 
-import re
 from collections.abc import Sequence
 
 import trio
 
-from loomfile.engine.invocation import foresee_all
-from loomfile.engine.run import Approvals, PlanEntry
+from loomfile.engine.approvals import Askers, PlanEntry
+from loomfile.engine.invocation import walk
+from loomfile.engine.plan import Plan
 from loomfile.engine.selection import Selection
-from loomfile.model.names import path_of
-from loomfile.ops.preparation import Preparation
+from loomfile.model.names import containers_of, path_of
+from loomfile.ops.preparation import Prepared, make_invocation, prepare
 from loomfile.ops.resume import Options
 from loomfile.ops.target import Target
 from loomfile.state.journal import Journal, Listener, RunState, read_run
 from loomfile.state.log import Record
 from loomfile.state.store import JobStore
+from loomfile.workspace.in_place import InPlace
 
 
-def plan(target: Target, options: Options) -> tuple[dict[str, PlanEntry], list[str]]:
+def plan(target: Target, options: Options, strategy: Plan | None = None) -> tuple[dict[str, PlanEntry], list[str]]:
+    """Returns what each stage would do, and the notices that `loom up` would open with."""
     project = target.open_project()
     project.create()
-    prepared = Preparation(target.load(), project, options, dry=True)
-    notes = prepared.notes + prepared.opening.notes
+    prepared = prepare(target.load(), project, options, writer=False)
+    notes = prepared.notes + prepared.decision.notes
 
     def note(event: Record) -> None:
         if event["event"] == "base":
             notes.append(event["why"])
 
-    return forecast(prepared, [note]), notes
+    return plan_entries(prepared, [note], strategy), notes
 
 
-def forecast(prepared: Preparation, listeners: Sequence[Listener] = ()) -> dict[str, PlanEntry]:
-    project, last = prepared.project, prepared.opening.continues
+def plan_entries(
+    prepared: Prepared, listeners: Sequence[Listener] = (), strategy: Plan | None = None
+) -> dict[str, PlanEntry]:
+    project, last, origin = prepared.config.project, prepared.decision.continues, prepared.decision.origin
     inherited = ({"event": "job", "time": 0, "work": job} for job in prepared.inherited_jobs())
     state = read_run(project, last.id) if last else RunState("plan", inherited)
-    run = prepared.run(Journal(state, None, listeners), JobStore(project.results), Approvals(), dry=True)
-    trio.run(foresee_all, run)
-    forecasts = {name: run.forecasts[name] for name in state.names() if name in run.forecasts} | run.forecasts
-    if run.in_place:
-        _mind_shared_folder(prepared.selection, forecasts)
-    elif run.base != run.origin:
-        _mind_applied_base(prepared, forecasts)
-    return forecasts
+    strategy = strategy or Plan(state.jobs[job_id]["slot"] for job_id in state.open_jobs)
+    journal = Journal(state, None, listeners)
+    invocation = make_invocation(prepared, journal, JobStore(project.results), strategy, Askers())
+    trio.run(lambda: walk(invocation, origin, continued=False))
+    entries = {name: strategy.entries[name] for name in state.names() if name in strategy.entries} | strategy.entries
+    if isinstance(prepared.workspace, InPlace):
+        _mind_shared_folder(prepared.config.selection, entries)
+    elif invocation.walk.base != origin:
+        _mind_applied_base(prepared, entries)
+    return entries
 
 
-def _mind_applied_base(prepared: Preparation, forecasts: dict[str, PlanEntry]) -> None:
-    """After an apply, a stage that gives other changes than it did then has every stage start from the checkout."""
-    scripts = {path for path, node in prepared.pipeline.nodes.items() if node.kind == "shell"}
-    applied = scripts & {step.stage for step in prepared.opening.start.expected}
-    if running := [name for name, one in forecasts.items() if one.action == "run" and path_of(name) in applied]:
-        reused = [name for name, one in forecasts.items() if one.action == "reuse"]
-        forecasts.update(dict.fromkeys(reused, PlanEntry("maybe", f"{running[0]} may not give what was applied")))
+def _mind_applied_base(prepared: Prepared, entries: dict[str, PlanEntry]) -> None:
+    """Turns `reuse` into `maybe` if an applied script runs, since other changes would move the run to the checkout."""
+    scripts = {path for path, node in prepared.config.pipeline.nodes.items() if node.kind == "shell"}
+    applied = scripts & {step.stage for step in prepared.decision.start.expected}
+    if running := [name for name, one in entries.items() if one.action == "run" and path_of(name) in applied]:
+        reused = [name for name, one in entries.items() if one.action == "reuse"]
+        entries.update(dict.fromkeys(reused, PlanEntry("maybe", f"{running[0]} may not give what was applied")))
 
 
-def _mind_shared_folder(selection: Selection, forecasts: dict[str, PlanEntry]) -> None:
-    """In place, a stage that runs may change the files of any stage that has not ended by then."""
-    leaves = [name for name in forecasts if selection.is_leaf(name)]
-    running = [name for name in leaves if forecasts[name].action != "reuse"]
-    safe = [name for name in leaves if forecasts[name].action == "reuse"]
+def _mind_shared_folder(selection: Selection, entries: dict[str, PlanEntry]) -> None:
+    """Turns `reuse` into `maybe` where a stage that runs in place may first change the files."""
+    leaves = [name for name in entries if selection.is_leaf(name)]
+    running = [name for name in leaves if entries[name].action != "reuse"]
+    safe = [name for name in leaves if entries[name].action == "reuse"]
     seen: set[str] = set()
     for name in running:  # it grows as stages turn out not to be safe
         if safe and path_of(name) not in seen:
@@ -65,8 +71,8 @@ def _mind_shared_folder(selection: Selection, forecasts: dict[str, PlanEntry]) -
             ended = selection.before([path_of(name)])
             unsafe = [other for other in safe if path_of(other) not in ended]
             safe = [other for other in safe if path_of(other) in ended]
-            forecasts.update(dict.fromkeys(unsafe, PlanEntry("maybe", f"{name} may change its files")))
+            entries.update(dict.fromkeys(unsafe, PlanEntry("maybe", f"{name} may change its files")))
             running += unsafe
-        for container in (name[: step.start()] for step in re.finditer(r"[.[]", name)):
-            if container in forecasts and forecasts[container].action == "reuse":
-                forecasts[container] = PlanEntry("maybe", "stages inside it may run")
+        for container in containers_of(name):
+            if container in entries and entries[container].action == "reuse":
+                entries[container] = PlanEntry("maybe", "stages inside it may run")

@@ -71,7 +71,7 @@ class ResumeDecision(NamedTuple):
     base_digest: str
     notes: list[str]
     keep: bool
-    disturbed: bool = False  # the checkout has changed under a run that goes on
+    edited: bool = False  # the checkout has changed under a run that goes on
 
     @property
     def base(self) -> Snapshot:

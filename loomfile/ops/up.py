@@ -9,21 +9,22 @@ from typing import NamedTuple
 import trio
 
 from loomfile.cache import keys
-from loomfile.engine.invocation import sit
-from loomfile.engine.placing import IN_PLACE
-from loomfile.engine.run import Approvals, Asker, Run
+from loomfile.engine.approvals import Asker, Askers
+from loomfile.engine.context import Invocation
+from loomfile.engine.execution import Live
+from loomfile.engine.invocation import invoke
 from loomfile.engine.selection import Selection
 from loomfile.executors.base import lack_of_ray
 from loomfile.model.digest import digest
-from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.errors import LoomError, StageError, UsageError
 from loomfile.model.names import path_of, unknown_stage
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Mode, Status
 from loomfile.ops.decide import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
 from loomfile.ops.needed_clis import needed_clis
-from loomfile.ops.plan import forecast
-from loomfile.ops.preparation import Preparation
+from loomfile.ops.plan import plan_entries
+from loomfile.ops.preparation import Prepared, jobs_of_same_command, make_invocation, prepare
 from loomfile.ops.resume import Options
 from loomfile.ops.side_files import secret_in_side_files
 from loomfile.ops.target import Target
@@ -55,7 +56,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
     if writes_lock:
         refuse_newer_lock(project.lock_file)
     with project.locked(), ExitStack() as stack:
-        prepared = Preparation(pipeline, project, options, dry=False)
+        prepared = prepare(pipeline, project, options, writer=True)
         stack.callback(prepared.keeper.close)
         if options.apply and (project.rehearsal or prepared.workspace.mode == "in-place"):
             raise UsageError(f"--apply has nothing to apply {'in a rehearsal' if project.rehearsal else 'in place'}")
@@ -63,24 +64,25 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         store = stack.enter_context(closing(JobStore(project.results, writable=True)))
         listeners = list(listeners)
         journal = stack.enter_context(closing(_open_run(prepared, listeners)))
-        state = journal.state
-        approvals = Approvals(asker, options.wait, in_advance, answering_channels(pipeline.graph.source))
+        state, decision = journal.state, prepared.decision
         if prepared.rehearsal:
             prepared.rehearsal.resume(state)
-        run = prepared.run(journal, store, approvals, dry=False)
-        _begin(prepared, run, target)
-        channels = _connect_channels(prepared, run, listeners)
+        askers = Askers(asker, options.wait, in_advance, answering_channels(pipeline.graph.source))
+        invocation = make_invocation(prepared, journal, store, prepared.rehearsal or Live(), askers)
+        _begin(prepared, journal, target)
+        channels = _connect_channels(invocation, listeners)
         if options.opened:
             options.opened(state.id, project.runs / state.id / "engine.log")
-        trio.run(lambda: sit(run, continued=prepared.opening.continues is not None, beside=channels))
-        for stage, _ in approvals.in_advance:
+        trio.run(lambda: invoke(invocation, decision.origin, continued=decision.continues is not None, beside=channels))
+        for stage, _ in invocation.approvals.unused_answers:
             journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
         if writes_lock:
             digests = {"pipeline": pipeline.digest, "base": state.invocation["base_digest"]}
             secret_files = secret_in_side_files(prepared.workspace.repo, state)
             digests |= {"result": state.ending.get("digest")}
-            write_lock(project, state, digests, run.private_parts, secret_files=secret_files)
-        finished = Finished(project, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
+            write_lock(project, state, digests, invocation.memos.private_parts, secret_files=secret_files)
+        exit_code = _exit_code(state, prepared.config.selection)
+        finished = Finished(project, state, state.ending.get("finals", []), exit_code)
         if len(project.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune
 
@@ -88,66 +90,68 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         return finished
 
 
-def _connect_channels(
-    prepared: Preparation, run: Run, listeners: list[Listener]
-) -> Callable[[], Awaitable[None]] | None:
-    if not prepared.pipeline.graph.source.file.notify:
+def _connect_channels(invocation: Invocation, listeners: list[Listener]) -> Callable[[], Awaitable[None]] | None:
+    """Adds a listener for the channels under `notify`, and returns the task that serves them."""
+    config, journal = invocation.config, invocation.journal
+    if not config.pipeline.graph.source.file.notify:
         return None
-    if prepared.rehearsal:
-        run.journal.notice("a rehearsal sends nothing to the channels under `notify`")
+    if config.project.rehearsal:
+        journal.notice("a rehearsal sends nothing to the channels under `notify`")
         return None
     from loomfile.integrations.channels.notifier import Notifier
 
-    names = {"vars": prepared.variables.values, "env": prepared.env | prepared.file_env}
-    switchboard = Notifier(prepared.pipeline, names, run.project, run.journal, MASK, run.jobs.limiter.busy)
-    listeners.append(switchboard)
-    return switchboard.serve
+    notifier = Notifier(config.pipeline, config.names, config.project, journal, MASK, invocation.runner.limiter.busy)
+    listeners.append(notifier)
+    return notifier.serve
 
 
 def _answers_in_advance(pipeline: Pipeline, given: Sequence[str]) -> list[tuple[str, str | None]]:
     if given:
         refuse_inside_stage()
     answers = [(stage, choice or None) for stage, _, choice in (one.partition("=") for one in given)]
-    gates = [path for path, node in pipeline.nodes.items() if node.kind == "approval"]
+    approvals = [path for path, node in pipeline.nodes.items() if node.kind == "approval"]
     for stage, _ in answers:
-        if path_of(stage) not in gates:
-            raise UsageError(f"--approve {stage}: no approval has that name", unknown_stage(stage, gates).hint)
+        if path_of(stage) not in approvals:
+            raise UsageError(f"--approve {stage}: no approval has that name", unknown_stage(stage, approvals).hint)
     return answers
 
 
-def _require_tools(prepared: Preparation) -> None:
-    """Before anything is paid for. One that only reused stages name need not be there."""
-    env, rehearsal = prepared.env | prepared.file_env, prepared.rehearsal
+def _require_tools(prepared: Prepared) -> None:
+    """Raises, before anything is paid for, if a stage that has to run lacks its CLI or its cluster."""
+    env, rehearsal = prepared.config.names["env"], prepared.rehearsal
     is_installed = cache(lambda cli: bool(cli.locate(env)))
     missing: dict[str, LoomError] = {}
-    for node, clis in needed_clis(prepared.pipeline, {"vars": prepared.variables.values, "env": env}):
-        if any(map(is_installed, clis)) or prepared.selection.mode(node.path) in (Mode.OFF, Mode.PASSIVE):
+    for node, clis in needed_clis(prepared.config.pipeline, prepared.config.names):
+        if any(map(is_installed, clis)) or prepared.config.selection.mode(node.path) in (Mode.OFF, Mode.PASSIVE):
             continue
         own_path = "PATH" in node.written.get("env", ())
-        may_be_made = os.sep in clis[0].adapter.executable and (node.waits or prepared.provisions.setup)
-        if not (own_path or may_be_made or (rehearsal and rehearsal.script_for(node.path))):
+        may_be_made = os.sep in clis[0].adapter.executable and (node.waits or prepared.config.workspace.setup)
+        if not (own_path or may_be_made or (rehearsal and rehearsal.scripted(node.path))):
             missing[node.path] = clis[0].missing()
-    for path, node in prepared.pipeline.nodes.items():
+    for path, node in prepared.config.pipeline.nodes.items():
         asked = isinstance(getattr(node.stage, "runs_on", None), Demands) and not rehearsal
-        if asked and prepared.workspace.mode == "in-place":
-            raise UsageError(f"{path} cannot run: {IN_PLACE.message}", IN_PLACE.hint)
-        if asked and prepared.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) and (lack := lack_of_ray()):
+        try:
+            if asked:
+                prepared.workspace.require_portable()
+        except StageError as refusal:
+            raise UsageError(f"{path} cannot run: {refusal.message}", refusal.hint) from None
+        if asked and prepared.config.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) and (lack := lack_of_ray()):
             missing[path] = lack
-    for name, expected in forecast(prepared).items() if missing else ():
+    for name, expected in plan_entries(prepared).items() if missing else ():
         if expected.action != "reuse" and (error := missing.get(path_of(name))):
             raise UsageError(f"{name} cannot run: {error.message}", error.hint)
 
 
-def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
-    project, last, opening = prepared.project, prepared.last, prepared.opening
-    if opening.continues:
-        return Journal(opening.continues, project.journal(opening.continues.id), listeners)
+def _open_run(prepared: Prepared, listeners: Sequence[Listener]) -> Journal:
+    project, last, decision = prepared.config.project, prepared.last, prepared.decision
+    if decision.continues:
+        return Journal(decision.continues, project.journal(decision.continues.id), listeners)
     if last and last.open_jobs and last.invocation["mode"] != prepared.workspace.mode:
         raise UsageError("stages of the last run are still open in another kind of workspace", "Run `loom down` first.")
     run = project.new_run()
     journal = Journal(RunState(run), project.journal(run), listeners)
     declared = list(prepared.variables.values)
-    flags = {"force": prepared.options.force, "keep": opening.keep, "rehearsal": project.rehearsal}
+    flags = {"force": prepared.options.force, "keep": decision.keep, "rehearsal": project.rehearsal}
     repo = prepared.workspace.repo
     head = repo.head() or "" if repo.git_dir and prepared.workspace.mode == "in-place" else None  # else in the base
     journal.record("run", run=run, declared=declared, head=head, **flags)
@@ -156,35 +160,35 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
     return journal
 
 
-def _begin(prepared: Preparation, run: Run, target: Target) -> None:
-    journal = run.journal
-    project, last, opening, workspace = prepared.project, prepared.last, prepared.opening, prepared.workspace
-    workspace.pins.add([opening.base, opening.origin])
-    was = last.status if last and opening.continues else None
+def _begin(prepared: Prepared, journal: Journal, target: Target) -> None:
+    """Journals the start of the invocation, and makes its run the project's last."""
+    project, last, decision, workspace = prepared.config.project, prepared.last, prepared.decision, prepared.workspace
+    workspace.pins.add([decision.base, decision.origin])
+    was = last.status if last and decision.continues else None
     journal.record(
         "up",
         run=journal.state.id,
         continues=was,
-        notifies=bool(prepared.pipeline.graph.source.file.notify) or None,
-        resumes=bool(run.cache.fresh) or None,
-        disturbed=opening.disturbed or None,
+        notifies=bool(prepared.config.pipeline.graph.source.file.notify) or None,
+        resumes=bool(jobs_of_same_command(prepared, journal.state)) or None,
+        disturbed=decision.edited or None,
         again=prepared.options.again,
         keys=keys.VERSION,
         rehearsal=project.rehearsal,
         mode=workspace.mode,
         prefix=workspace.repo.prefix,
-        base=opening.base.to_json(),
-        base_digest=opening.base_digest,
-        applied=opening.start.applied,
-        expected=opening.start.expected,
-        replaces=opening.start.replaces,
-        origin=opening.origin.to_json(),
-        origin_digest=workspace.content_digest(opening.origin.tree),
+        base=decision.base.to_json(),
+        base_digest=decision.base_digest,
+        applied=decision.start.applied,
+        expected=decision.start.expected,
+        replaces=decision.start.replaces,
+        origin=decision.origin.to_json(),
+        origin_digest=workspace.content_digest(decision.origin.tree),
         vars=prepared.variables.given,
         vars_digest=digest(prepared.variables.values),
-        name=prepared.pipeline.graph.source.file.name,
+        name=prepared.config.pipeline.graph.source.file.name,
     )
-    if not opening.continues:
+    if not decision.continues:
         project.make_current(journal.state.id)
         if last and last.status in (Status.WAITING, Status.RUNNING):
             with closing(Journal(last, project.journal(last.id))) as old:
@@ -193,11 +197,11 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
         register(project, target.files)
     except OSError as error:
         journal.notice(f"`loom ps` will not list this run: {error.filename}: {error.strerror}")
-    for note in (*opening.notes, *prepared.notes):
+    for note in (*decision.notes, *prepared.notes):
         journal.notice(note)
     if rehearsal := prepared.rehearsal:
-        for path, node in prepared.pipeline.nodes.items():
-            if node.kind == "agent" and not rehearsal.script_for(path):
+        for path, node in prepared.config.pipeline.nodes.items():
+            if node.kind == "agent" and not rehearsal.scripted(path):
                 journal.notice("the rehearsal says `real`, so this agent is really called", path)
     for job_id in sorted(journal.state.open_jobs):
         journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id]["stage"])

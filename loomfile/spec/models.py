@@ -1,15 +1,17 @@
 """Every key of a pipeline file. The JSON Schema is generated from these.
 
-To add a key of a stage: declare it here, give `settings.Settings` a field of the same name, and describe
-it in docs/pipeline-file.md. It is then checked, rendered and open to `defaults`.
+To add a key of a stage, declare it here with its part in the cache key (`InKey[...]` and the like), and describe it
+in docs/pipeline-file.md. It is then checked, rendered, keyed and open to `defaults`. The engine reads it from
+`Settings.rendered`, or from a field of `Settings` with its name.
 
 A loaded model holds what is known before running: a key whose template does not yet fit its type has its
 default. `settings` renders the stage and validates the result with the same model.
 """
 
 from collections.abc import Container
+from enum import Enum
 from functools import cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -21,12 +23,28 @@ CALL_NAMES = frozenset({"prompt", "prompt_file", "model", "permissions"})
 EVENTS = ("succeeded", "failed", "cancelled", "waiting")
 
 
+class Keying(Enum):
+    """A stage field's part in the cache key."""
+
+    IN_KEY = "its value is in the key of the stage's reply, script or approval"
+    IN_EVERY_KEY = "its value is in the key of every job of the stage, `verify` too"
+    DERIVED = "it counts by what it leads to, such as the files that it names; see `engine.keying`"
+    NOT_IN_KEY = "changing it runs nothing again"
+
+
+T = TypeVar("T")
+InKey = Annotated[T, Keying.IN_KEY]
+InEveryKey = Annotated[T, Keying.IN_EVERY_KEY]
+Derived = Annotated[T, Keying.DERIVED]
+NotInKey = Annotated[T, Keying.NOT_IN_KEY]
+
+
 def key(description: str, default: Any = None, name: str | None = None) -> Any:
     return Field(default, description=description, alias=name)
 
 
 def meant(written: dict[str, Any], known: Container[str]) -> dict[str, Any]:
-    """Without `x-` keys, and without known keys that are unset by null."""
+    """Returns the map without `x-` keys, and without known keys that are unset by null."""
     return {k: v for k, v in written.items() if k[:2] != "x-" and (v is not None or k not in known)}
 
 
@@ -77,14 +95,14 @@ class Fallback(Model):
 class Stage(Model):
     fixed = frozenset({"needs", "uses", "revise", "stages", "description"})
 
-    description: f.Prose = key("What the stage is for, shown to people.")
-    needs: f.Names = key("The stage, or list of stages, that must end first.", ())
-    if_: f.Expression = key("An expression; the stage is skipped unless it is true.", name="if")
-    for_each: f.Items = key("A list, or an expression that gives one; the stage runs once per `item`.")
-    parallel: f.Positive = key("How many items of `for_each` run at once.")
-    sequential: f.Boolean = key("Start each item from the files that the last successful one left.", False)
-    handoff: f.Template = key("A template of what later stages are told. Default: the text and outputs.")
-    timeout: f.Timeout = key("How long the stage may take: 90, 90s, 1h30m. Agents default to 1h.")
+    description: NotInKey[f.Prose] = key("What the stage is for, shown to people.")
+    needs: Derived[f.Names] = key("The stage, or list of stages, that must end first.", ())
+    if_: NotInKey[f.Expression] = key("An expression; the stage is skipped unless it is true.", name="if")
+    for_each: Derived[f.Items] = key("A list, or an expression that gives one; the stage runs once per `item`.")
+    parallel: NotInKey[f.Positive] = key("How many items of `for_each` run at once.")
+    sequential: Derived[f.Boolean] = key("Start each item from the files that the last successful one left.", False)
+    handoff: NotInKey[f.Template] = key("A template of what later stages are told. Default: the text and outputs.")
+    timeout: NotInKey[f.Timeout] = key("How long the stage may take: 90, 90s, 1h30m. Agents default to 1h.")
 
     @property
     def until(self) -> Any:
@@ -94,72 +112,72 @@ class Stage(Model):
 class ExecutableStage(Stage):
     """What agents, shell stages and groups share."""
 
-    writes: f.Globs = key("Globs of the files that it may change; [] for none. Default: all.")
-    require: f.Expression = key("An expression over its own result; the stage fails unless it is true.")
-    merge: f.Boolean = key("Set to false to keep its file changes from later stages.", True)
-    allow_failure: f.Boolean = key("Let later stages, and later items, go on if it fails.", False)
-    always: f.Boolean = key("Run however its needs ended, uncached, and pass their failure on.", False)
-    cache: f.MaybeBoolean = key("Whether a recorded result may be reused.")
-    env: f.Variables = key("Variables added to the environment.", {})
-    cwd: f.Name = key("The folder to run in, relative to the pipeline's folder.")
-    runs_on: Annotated[Any, RUNS_ON] = key("local, ray, or {ray: {cpus, memory, resources, wait}}.")
+    writes: Derived[f.Globs] = key("Globs of the files that it may change; [] for none. Default: all.")
+    require: NotInKey[f.Expression] = key("An expression over its own result; the stage fails unless it is true.")
+    merge: NotInKey[f.Boolean] = key("Set to false to keep its file changes from later stages.", True)
+    allow_failure: NotInKey[f.Boolean] = key("Let later stages, and later items, go on if it fails.", False)
+    always: NotInKey[f.Boolean] = key("Run however its needs ended, uncached, and pass their failure on.", False)
+    cache: NotInKey[f.MaybeBoolean] = key("Whether a recorded result may be reused.")
+    env: Derived[f.Variables] = key("Variables added to the environment.", {})
+    cwd: Derived[f.Name] = key("The folder to run in, relative to the pipeline's folder.")
+    runs_on: NotInKey[Annotated[Any, RUNS_ON]] = key("local, ray, or {ray: {cpus, memory, resources, wait}}.")
 
 
 class Process(ExecutableStage):
     """What agents and shell stages share."""
 
-    outputs: f.ShortOutputs = key("Typed fields of the result, by name; a name ending in ? is optional.")
-    schema_: f.SchemaOutputs = key("A JSON Schema of the result, in place of `outputs`.", name="schema")
-    reads: f.Globs = key("Globs of the files that its result depends on. Default: all.")
-    artifacts: f.Globs = key("Globs of files that reach later stages but never the final diff.", ())
-    services: dict[str, Service | None] = key("Processes to run beside the stage, by name.", {})
-    retry: Retry = key("Tries after a failure: a number, or {times, delay}.")
+    outputs: Derived[f.ShortOutputs] = key("Typed fields of the result, by name; a name ending in ? is optional.")
+    schema_: Derived[f.SchemaOutputs] = key("A JSON Schema of the result, in place of `outputs`.", name="schema")
+    reads: Derived[f.Globs] = key("Globs of the files that its result depends on. Default: all.")
+    services: InEveryKey[dict[str, Service | None]] = key("Processes to run beside the stage, by name.", {})
+    artifacts: InEveryKey[f.Globs] = key("Globs of files that reach later stages but never the final diff.", ())
+    retry: NotInKey[Retry] = key("Tries after a failure: a number, or {times, delay}.")
 
 
 class AgentStage(Process):
     """A stage that gives a prompt to a coding agent's CLI."""
 
-    prompt: f.Prose = key("What the agent is asked to do.")
-    prompt_file: f.Name = key("A file that holds the prompt, relative to this file.")
-    cli: f.Name = key("The agent CLI: a built-in one, or one named under `clis`.")
-    model: f.Name = key("The model, as the CLI names it.")
-    effort: f.Name = key("The reasoning effort, as the CLI names it.")
-    system: f.Prose = key("Text added to the CLI's own system prompt.")
-    flags: f.Flags = key("More arguments for the CLI: a list, or a map such as {max_turns: 10}.", ())
-    permissions: Annotated[str | None, f.one_of("read-only", "edit", "full")] = key(
+    prompt: InKey[f.Prose] = key("What the agent is asked to do.")
+    prompt_file: Derived[f.Name] = key("A file that holds the prompt, relative to this file.")
+    cli: Derived[f.Name] = key("The agent CLI: a built-in one, or one named under `clis`.")
+    model: InKey[f.Name] = key("The model, as the CLI names it.")
+    effort: InKey[f.Name] = key("The reasoning effort, as the CLI names it.")
+    system: InKey[f.Prose] = key("Text added to the CLI's own system prompt.")
+    permissions: InKey[Annotated[str | None, f.one_of("read-only", "edit", "full")]] = key(
         "What the agent may do. Default: edit, or read-only with `writes: []`."
     )
-    verify: f.Scripts = key("A shell command, or a list, that must pass after each reply.", ())
-    fallback: Annotated[tuple[Fallback, ...], BeforeValidator(_one_or_more, Fallback | list[Fallback])] = key(
+    flags: InKey[f.Flags] = key("More arguments for the CLI: a list, or a map such as {max_turns: 10}.", ())
+    verify: Derived[f.Scripts] = key("A shell command, or a list, that must pass after each reply.", ())
+    fallback: NotInKey[Annotated[tuple[Fallback, ...], BeforeValidator(_one_or_more, Fallback | list[Fallback])]] = key(
         "What to try, in order, when the CLI is missing, logged out or out of quota: {cli, model}.", ()
     )
-    recheck: f.Boolean = key("Set to false to keep `verify` from running again on merged files.", True)
-    rounds: f.Positive = key("The most replies that the agent gets to pass its checks.", 3)
+    recheck: NotInKey[f.Boolean] = key("Set to false to keep `verify` from running again on merged files.", True)
+    rounds: NotInKey[f.Positive] = key("The most replies that the agent gets to pass its checks.", 3)
 
 
 class ShellStage(Process):
     """A stage that runs a command."""
 
-    run: f.Run = key("A bash script, run with -e -o pipefail, or a list of arguments.")
+    run: InKey[f.Run] = key("A bash script, run with -e -o pipefail, or a list of arguments.")
 
 
 class ApprovalStage(Stage):
     """A stage that waits for a person's answer."""
 
-    approve: f.Prose = key("The question to ask.")
-    choices: f.Choices = key("The answers that pass; the one given is in `outputs.choice`.", ())
-    revise: f.Name = key("An earlier agent or group beside it, to which a rejection's message goes back.")
-    via: f.Names = key("The channel, or list of channels, in which to ask as well.", ())
+    approve: InKey[f.Prose] = key("The question to ask.")
+    choices: InKey[f.Choices] = key("The answers that pass; the one given is in `outputs.choice`.", ())
+    revise: Derived[f.Name] = key("An earlier agent or group beside it, to which a rejection's message goes back.")
+    via: NotInKey[f.Names] = key("The channel, or list of channels, in which to ask as well.", ())
 
 
 class GroupStage(ExecutableStage):
     """A stage made of stages."""
 
-    stages: f.AnyMap = key("The group's stages, by name.")
-    uses: f.Name = key("Another pipeline file to run as this group, relative to this file.")
-    with_: f.AnyMap = key("Values for the vars of the file that `uses` names.", name="with")
-    until_: f.Expression = key("An expression; the group repeats until it is true.", name="until")
-    rounds: f.Positive = key("The most rounds that `until` gets.", 3)
+    stages: Derived[f.AnyMap] = key("The group's stages, by name.")
+    uses: Derived[f.Name] = key("Another pipeline file to run as this group, relative to this file.")
+    with_: Derived[f.AnyMap] = key("Values for the vars of the file that `uses` names.", name="with")
+    until_: NotInKey[f.Expression] = key("An expression; the group repeats until it is true.", name="until")
+    rounds: NotInKey[f.Positive] = key("The most rounds that `until` gets.", 3)
 
 
 class VarDef(Model):
@@ -289,8 +307,14 @@ FLOW_KEYS = frozenset({"allow_failure", "always", "parallel", "sequential"})
 
 @cache
 def keys_of(model: type[Model]) -> dict[str, str]:
-    """Each key as it is written, and its attribute."""
+    """Returns each key as it is written, with its attribute."""
     return {field.alias or name: name for name, field in model.model_fields.items()}
+
+
+@cache
+def fields_keyed(model: type[Stage], keying: Keying) -> list[str]:
+    """Returns the attributes that are declared to have that part in the key."""
+    return [name for name, field in model.model_fields.items() if keying in field.metadata]
 
 
 STAGE_KEYS = frozenset(name for model in STAGES.values() for name in keys_of(model))

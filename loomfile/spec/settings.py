@@ -14,7 +14,7 @@ from loomfile.model.secrets import MASK
 from loomfile.spec import models
 from loomfile.spec.fields import flattened
 from loomfile.spec.outputs import Outputs
-from loomfile.spec.pipeline import Node, Permissions, Pipeline, Source
+from loomfile.spec.pipeline import Kind, Node, Permissions, Pipeline, Source
 from loomfile.spec.runs_on import RunsOn
 from loomfile.spec.validation import explain
 from loomfile.templates.render import Context, Templates, failure
@@ -91,10 +91,19 @@ class Settings:
     via: tuple[str, ...] = ()
     with_: dict[str, Any] = field(default_factory=dict)
     fallback: tuple[models.Fallback, ...] = ()
+    rendered: models.Stage | None = None  # every key, those with no field here too; None for loom's own agents
+
+    def key_parts(self, kind: Kind, keying: models.Keying) -> dict[str, object]:
+        """Returns the values of the fields that are declared to have that part in the cache key."""
+        parts = {}
+        for declared in models.fields_keyed(models.STAGES[kind], keying):
+            name = _RENAMED.get(declared, declared)
+            parts[name] = _identity(getattr(self if name in _SETTING_NAMES else self.rendered, name, None))
+        return parts
 
     @property
     def choices_of_cli(self) -> list[Choice]:
-        """Its own, then its fallbacks. Another model of the same CLI keeps the stage's effort and flags."""
+        """Its own CLI, then its fallbacks. Another model of the same CLI keeps the stage's effort and flags."""
         choices = [own := Choice(self.cli, self.model, self.effort, self.flags)]
         for other in self.fallback:
             like = own if other.cli == own.cli else Choice("")
@@ -116,6 +125,15 @@ class WorkspaceSettings(NamedTuple):
 _RENDERED_ELSEWHERE = {"if", "for_each", "until", "require", "handoff", *models.FLOW_KEYS, *models.Stage.fixed}
 _SETTING_NAMES = frozenset(each.name for each in fields(Settings))
 _RENAMED = {"approve": "question", "schema_": "outputs"}
+
+
+def _identity(value: object) -> object:
+    """Returns the value as JSON data, for a key."""
+    if isinstance(value, Script):
+        return value.identity
+    if isinstance(value, dict):
+        return {name: _identity(inner) for name, inner in value.items()}
+    return [_identity(inner) for inner in value] if isinstance(value, tuple | list) else value
 
 
 def flow(node: Node, context: Context) -> Flow:
@@ -142,7 +160,7 @@ def settings(node: Node, context: Context) -> Settings:
     if node.kind == "shell" and "run" not in given:
         raise _keyed("run", failure(node.written["run"], "the command is empty"))
     build = agent_settings if node.kind == "agent" else Settings
-    return build(**{name: value for name, value in given.items() if name in _SETTING_NAMES})
+    return build(rendered=stage, **{name: value for name, value in given.items() if name in _SETTING_NAMES})
 
 
 def _with_prompt(node: Node, given: dict[str, Any], context: Context) -> dict[str, Any]:
@@ -163,7 +181,7 @@ def _with_prompt(node: Node, given: dict[str, Any], context: Context) -> dict[st
 
 
 def agent_settings(**given: Any) -> Settings:
-    """Settings with an agent's defaults, for a stage or for an agent that loom calls by itself."""
+    """Returns settings with an agent's defaults, for a stage or for an agent that loom calls by itself."""
     permissions = "read-only" if given.get("writes") == () else "edit"
     defaults: dict[str, Any] = {
         "timeout": AGENT_TIMEOUT,
@@ -198,7 +216,7 @@ def workspace_settings(pipeline: Pipeline, context: Context) -> WorkspaceSetting
 
 
 def cli_command(source: Source, definition: models.CliDef, context: Context) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The command's arguments, and which of prompt, prompt_file, model and permissions it uses."""
+    """Returns the command's arguments, and which of prompt, prompt_file, model and permissions it uses."""
     try:
         words = _render(definition.command or [], source.templates, context)
     except TemplateError as error:
@@ -225,7 +243,7 @@ def _keyed(key: str, error: TemplateError) -> TemplateError:
 
 
 def _render(raw: Any, templates: Templates, context: Context) -> Any:
-    """Unlike `Templates.value`, this leaves a literal as typed, for its key to interpret."""
+    """Renders the templates in a value. A literal stays as typed, for its key to interpret."""
     if isinstance(raw, dict):
         return {key: _render(value, templates, context) for key, value in raw.items()}
     if isinstance(raw, list):
@@ -243,7 +261,7 @@ def _prose(raw: Any, templates: Templates, context: Context) -> Any:
 
 
 def _writes(raw: Any, templates: Templates, context: Context) -> Any:
-    """A list of files that turns out null must allow nothing, not everything."""
+    """Renders `writes` as a list, so that one which turns out null allows nothing, not everything."""
     return [_render(raw, templates, context)]
 
 
@@ -273,7 +291,7 @@ def _run(raw: Any, templates: Templates, context: Context) -> Any:
 
 
 def _lone_script(raw: Text, value: Any) -> Script:
-    """A command that is one value and nothing else, which is seldom meant as one word."""
+    """Returns the script of a command that is one value and nothing else. That is seldom meant as one word."""
     text = as_text(value)
     if not isinstance(text, Code) and len(text.split()) > 1 and not text.startswith(("/", "./")):
         hint = "A value is never code by itself. If you trust it as a command, add `| shell` to it."

@@ -144,6 +144,7 @@ class Journal:
         self.state = state
         self._log = Log(path) if path else None
         self._listeners = listeners
+        self._said: set[tuple[str, str | None]] = set()
 
     def record(self, event: str, *, sync: bool = False, **fields: Any) -> Record:
         record = {"event": event, "time": round(time.time(), 3)}
@@ -156,6 +157,11 @@ class Journal:
 
     def notice(self, message: str, stage: str | None = None) -> None:
         self.record("notice", message=message, stage=stage)
+
+    def notice_once(self, message: str, stage: str | None = None) -> None:
+        if (message, stage) not in self._said:
+            self._said.add((message, stage))
+            self.notice(message, stage)
 
     def tell(self, event: Record) -> None:
         for listener in self._listeners:

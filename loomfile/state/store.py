@@ -1,15 +1,11 @@
-"""Recorded work, across all the runs of a line.
+"""The results log: the recorded jobs of all of a project's runs.
 
-A work never changes once written. What is learnt about it later is appended as a mark:
+A job never changes once written. What is learnt about it later is appended as a mark:
 
-    closed   its verdict was reported, under the checks with this digest
-    passed   it passed its checks
-    retired  a later execution has overtaken its effects
-    left     the files as they stood when it was last current, where those are not its own
-    head     in place: HEAD when it was last current
-    refs     a digest of the branches and tags as it left them
-    key      its key by today's rules, if it was recorded under earlier ones
-    applied  its changes reached the checkout or a branch
+    closed, passed, retired   its state; see `cache.states`
+    left, head, refs          when it was last current; see `cache.file_rules`
+    key                       its key by today's rules; see `cache.version_1`
+    applied                   its changes reached the checkout or a branch
 
 The verdict of a group whose rounds ran out is kept here too, since the next `loom up` grants more.
 """
@@ -28,6 +24,7 @@ from loomfile.state.log import Log, Record, read_log, rewrite_log
 class JobStore:
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         self.path = path
+        self.writable = writable
         self.jobs: dict[str, JobRecord] = {}
         self.rejections: dict[str, JobRecord] = {}  # by the result that each sends back
         self.nodes: set[str] = set()
@@ -44,11 +41,11 @@ class JobStore:
         self._log = Log(path) if writable else None
 
     def of_instance(self, instance_id: str) -> Sequence[JobRecord]:
-        """Newest first."""
+        """Returns the instance's jobs, newest first."""
         return self._by_instance.get(instance_id, [])[::-1]
 
     def instances_under(self, prefix: str) -> list[str]:
-        """As they were when first asked for."""
+        """Returns the instance ids with that prefix, of those that were recorded when it was first called."""
         return self._sorted[bisect_left(self._sorted, prefix) : bisect_left(self._sorted, f"{prefix}\U0010ffff")]
 
     @cached_property
@@ -59,7 +56,7 @@ class JobStore:
         return self._by_instance[instance_id][-1] if instance_id in self._by_instance else None
 
     def conversation(self, job: JobRecord) -> list[JobRecord]:
-        """The replies that led up to this one, and itself."""
+        """Returns the replies that led up to this one, and itself."""
         replies = [job]
         while earlier := self.jobs.get(replies[-1].call.parent or ""):
             replies.append(earlier)

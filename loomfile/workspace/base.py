@@ -27,26 +27,26 @@ Say = Callable[[str], None]
 
 
 class WorkDir(Protocol):
-    """A folder that one stage has to itself, or in place the user's own."""
+    """The folder in which a stage runs: a worktree that it has to itself or, in place, the user's own."""
 
     root: Path
     hold: tuple[int, ...]  # locks that its processes must keep
 
     def enter(self, snapshot: Snapshot) -> Snapshot:
-        """Put these files there, if it is loom's to arrange. Returns what a stage will find."""
+        """Puts these files there, if it is a worktree, and returns what a stage will find."""
 
     def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
-        """What has changed since `before`. `writes` is given for an agent: the ignored files that travel."""
+        """Returns what has changed since `before`. `writes` is given for an agent: the ignored files that travel."""
 
     def mark_dirty(self) -> None:
-        """A process has run there whose changes are to be dropped."""
+        """Notes that a process has run there whose changes are to be dropped."""
 
     def needs_setup(self, wanted: str) -> bool: ...
 
     def setup_done(self, wanted: str) -> None: ...
 
     def claim(self, owner: Path | None) -> None:
-        """Keep every other stage out while the path `owner` exists, even if this engine dies."""
+        """Keeps every other stage out while the path `owner` exists, even if this engine dies."""
 
     def environment(self, python_path: str) -> dict[str, str]: ...
 
@@ -65,7 +65,10 @@ NO_FILES = OwnFiles()
 
 
 class Workspace(ABC):
-    mode: str
+    mode: str  # its name in the pipeline file and the journal
+    has_resolver = True  # whether `workspace.resolve` applies
+    # For files outside `writes`: whose doing they are, and what the agent is to do about them.
+    strays_are, strays_cure = "it changed files", "Put them back as they were when you began:"
 
     def __init__(self, repo: Repo, state: Path, own_files: OwnFiles = NO_FILES) -> None:
         self.repo = repo
@@ -78,47 +81,98 @@ class Workspace(ABC):
 
     @abstractmethod
     def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
-        """The user's files as they are now. `ignored` names files that `loom apply` wrote, though git ignores them."""
+        """Returns the user's files. `ignored` names those that `loom apply` wrote, though git ignores them."""
 
     @abstractmethod
     def current(self, snapshot: Snapshot, *, with_head: bool = False) -> Snapshot:
-        """What a stage would see that was handed these files."""
+        """Returns what a stage would see that was handed these files."""
 
     @abstractmethod
     def rebase(self, change: Change, snapshot: Snapshot, label: str) -> Change | None:
-        """A recorded change on today's files, or None if it no longer applies."""
+        """Returns a recorded change on today's files, or None if it no longer applies."""
 
     @abstractmethod
     def chain(self, first: Change, then: Change, label: str) -> Change:
-        """Two changes by one stage, as one."""
+        """Returns two changes by one stage, as one."""
 
     @abstractmethod
     def take(self, snapshot: Snapshot, prefer: str = "") -> WorkDir: ...
 
     @abstractmethod
     def resume(self, root: str) -> WorkDir:
-        """The place of a process that an earlier engine started."""
+        """Returns the folder of a process that an earlier engine started."""
 
     @abstractmethod
     def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
-        """Of the ignored files that such a stage can read."""
+        """Returns a digest of the ignored files that such a stage can read."""
+
+    @abstractmethod
+    def handed_on(self, change: Change, *, merge: bool) -> Snapshot:
+        """Returns the files that later stages get. `merge` is the stage's key of that name."""
+
+    @abstractmethod
+    def shown_digest(self, snapshot: Snapshot, *, version_1: bool = False) -> str:
+        """Returns a digest of the files that an approval shows."""
+
+    @abstractmethod
+    def committed_work(self, base: Snapshot, snapshot: Snapshot, first_head: str | None) -> list[str]:
+        """Returns the user's uncommitted files that stages have committed. `first_head` is from the `run` event."""
+
+    def keeps_changes(self, *, merge: bool) -> bool:
+        """Whether a stage's changes reach later stages."""
+        return merge
+
+    def must_run_alone(self, *, may_write: bool) -> bool:
+        return False
+
+    def is_ambiguous(self, change: Change, *, beside_writer: bool) -> bool:
+        """Whether the change may be that of another stage, which ran at the same time and may write."""
+        return False
+
+    def combined(self, before: Snapshot, parts: Sequence[Change], after: Snapshot) -> Change:
+        """Returns the snapshots and paths of several stages' changes, taken as one."""
+        return Change(before, after, tuple(self.repo.differences(before.tree, after.tree)))
+
+    def start_merge(self, sides: Sequence[Snapshot], start: Snapshot) -> tuple[Snapshot, Sequence[Snapshot]]:
+        """Returns the files to merge into, and the sides that git has still to merge into them."""
+        return sides[0] if sides else start, sides[1:]
+
+    def uncounted_changes(self, base: Snapshot, snapshot: Snapshot) -> dict[str, str]:
+        """Returns the pipeline and prompt files that stages have changed, which no digest of the files holds."""
+        changed = self.repo.differences(base.tree, snapshot.tree)
+        return {path: entry for path, entry in changed.items() if not self.counts(path)}
+
+    def edits_seen(self, edits: int) -> int:
+        """Returns how many of the user's edits during a paused run its stages can see."""
+        return 0
+
+    def is_in_checkout(self, snapshot: Snapshot, origin: Snapshot) -> bool:
+        """Whether the user's own folder holds these files."""
+        return snapshot.tree == origin.tree and not snapshot.artifacts
+
+    def final(self, merged: Snapshot | None) -> Snapshot | None:
+        """Returns the files that the run ends with, given the merge of its last stages."""
+        return merged
+
+    def require_portable(self) -> None:  # noqa: B027
+        """Raises if stages cannot run on another machine."""
 
     def repeat(self, earlier: Change, change: Change) -> Change:
-        """The change of a stage that ran again with the same definition and needs."""
+        """Returns the change of a stage that ran again with the same definition and needs."""
         return change
 
     def start_from(self, base: Snapshot) -> None:  # noqa: B027
         """Tells it the files that the run begins with."""
 
     def release_claims(self, keep: Iterable[Path] = ()) -> None:  # noqa: B027
-        """Free every place that this line has claimed, but for these owners'."""
+        """Frees every worktree that this project has claimed, but for these owners'."""
 
     def submodule_edits_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
-        """Of the uncommitted changes inside submodules that such a stage can read."""
+        """Returns a digest of the uncommitted changes inside submodules that such a stage can read."""
         return ""
 
     def lacking(self) -> list[str]:
-        """Ignored folders of the checkout that stages do not get."""
+        """Returns the ignored folders of the checkout that stages do not get."""
         return []
 
     def globs(self, patterns: Sequence[str]) -> Globs:
@@ -132,7 +186,7 @@ class Workspace(ABC):
         return path not in self._uncounted and not is_looms_own(path) and (reads is None or path in self.globs(reads))
 
     def own_files_named(self, snapshot: Snapshot, texts: Sequence[str]) -> dict[str, str | None]:
-        """A prompt file may be part of the project too; it is then read like any file by a stage that names it."""
+        """Returns the pipeline and prompt files that these texts name. They count like any file for such a stage."""
         named = [path for path in self.own if any(self.from_folder(path) in text for text in texts)]
         return {path: self.repo.listing(snapshot.tree).get(path) for path in named}
 
@@ -147,7 +201,7 @@ class Workspace(ABC):
         return {path: self.repo.listing(snapshot.tree).get(path) for path in read}
 
     def outside_links_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
-        """Of the files that it reads through links and that no snapshot holds: ignored ones, and those elsewhere."""
+        """Returns a digest of the files that it reads through links and that no snapshot holds."""
         if reads == () or not self.repo.indirections(snapshot.tree).links:
             return ""
         reads = reads or ("*",)
@@ -165,7 +219,7 @@ class Workspace(ABC):
         return self._digests[tree, reads]
 
     def version_1_digest(self, tree: str) -> str:
-        """As in a lock file from before included files counted."""
+        """Returns the digest that lock files held before included files counted."""
         return _digest_entries(self.repo.listing(tree), self.repo.listing(tree), self.own)
 
     def read_digest(self, snapshot: Snapshot, reads: tuple[str, ...] | None) -> str:
@@ -192,7 +246,7 @@ class Workspace(ABC):
 
 
 def _within(root: Path, paths: Iterable[Path]) -> set[str]:
-    """Those under the root, from there. A link stands for itself and for its target."""
+    """Returns those under the root, from there. A link stands for itself and for its target."""
     resolved = {form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)}
     return {str(path.relative_to(root)) for path in resolved if path.is_relative_to(root)}
 
@@ -204,7 +258,7 @@ def _digest_entries(listing: dict[str, str], paths: Iterable[str], left_out: set
 
 
 def digest_files(root: Path, paths: Sequence[str], links_from: Path | None = None) -> str:
-    """By content, or by size and time where there are too many to read on every run.
+    """Returns a digest of the files: by content, or by size and time where there are too many to read.
 
     If `root` holds copies, `links_from` is the folder of the originals, from which links among them are followed.
     """

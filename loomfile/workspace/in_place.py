@@ -2,17 +2,20 @@
 
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
 from loomfile.model.digest import digest
+from loomfile.model.errors import StageError
 from loomfile.model.snapshot import Change, Snapshot
+from loomfile.model.status import Reason
 from loomfile.workspace import submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Say, Workspace, digest_files
 from loomfile.workspace.git import Git
 from loomfile.workspace.globs import Globs
+from loomfile.workspace.joins import merge_histories
 from loomfile.workspace.repo import Repo, extend
 from loomfile.workspace.scan import ignored_paths, index_copy, is_gone, record, scan, untracked_matching
 
@@ -21,9 +24,12 @@ CLOCK_TICK_NS = 20_000_000  # a file can change twice within one tick of the fil
 
 
 class InPlace(Workspace):
-    """It is its own one place."""
+    """The user's folder, which is both the workspace and every stage's working directory."""
 
     mode = "in-place"
+    has_resolver = False
+    strays_are = "files were changed, by it or by someone else,"
+    strays_cure = "Undo only what you did yourself. Anything else is someone else's work, so leave it:"
     hold: tuple[int, ...] = ()
 
     def __init__(self, repo: Repo, state: Path, own_files: OwnFiles = NO_FILES, *, writer: bool = True) -> None:
@@ -79,8 +85,51 @@ class InPlace(Workspace):
         changed = self.repo.differences(first.before.tree, then.after.tree)
         return self._change(first.before, then.after, [p for p in (*first.paths, *then.paths) if p in changed])
 
+    def handed_on(self, change: Change, *, merge: bool) -> Snapshot:
+        return change.after._replace(artifacts={})
+
+    def shown_digest(self, snapshot: Snapshot, *, version_1: bool = False) -> str:
+        return snapshot.history  # the folder also holds what later stages and other branches have done
+
+    def committed_work(self, base: Snapshot, snapshot: Snapshot, first_head: str | None) -> list[str]:
+        if first_head is None:
+            return []
+        return self.repo.committed_work(base._replace(head=first_head or None), self.repo.head())
+
+    def keeps_changes(self, *, merge: bool) -> bool:
+        return True
+
+    def must_run_alone(self, *, may_write: bool) -> bool:
+        return may_write
+
+    def is_ambiguous(self, change: Change, *, beside_writer: bool) -> bool:
+        return beside_writer and bool(change.paths)
+
+    def combined(self, before: Snapshot, parts: Sequence[Change], after: Snapshot) -> Change:
+        paths = {path: None for change in parts for path in change.paths}
+        return Change(parts[0].before, parts[-1].after, tuple(paths))
+
+    def start_merge(self, sides: Sequence[Snapshot], start: Snapshot) -> tuple[Snapshot, Sequence[Snapshot]]:
+        return start._replace(history=merge_histories(*sides) or start.history), ()
+
+    def uncounted_changes(self, base: Snapshot, snapshot: Snapshot) -> dict[str, str]:
+        return {}  # the history holds them
+
+    def edits_seen(self, edits: int) -> int:
+        return edits
+
+    def is_in_checkout(self, snapshot: Snapshot, origin: Snapshot) -> bool:
+        return True
+
+    def final(self, merged: Snapshot | None) -> Snapshot:
+        return self.checkout()
+
+    def require_portable(self) -> None:
+        hint = "Use a git repository and worktrees, or set `runs_on: local`."
+        raise StageError(Reason.CLUSTER, "a stage cannot run both in place and on a cluster", hint)
+
     def repeat(self, earlier: Change, change: Change) -> Change:
-        """Writing a file as it already was leaves no trace, yet the stage has the same result as before."""
+        # Writing a file as it already was leaves no trace, yet the stage has the same result as before.
         if not earlier.paths or not self.pins.holds(earlier.after):
             return change
         since = self.repo.differences(earlier.after.tree, change.after.tree)
@@ -153,7 +202,7 @@ def _change_time(file: Path) -> int:
 
 
 def _quick_look(root: Path) -> list[object] | None:
-    """What `stat` says of a small folder, or None if that cannot show it to be unchanged."""
+    """Returns what `stat` says of a small folder, or None if that cannot show it to be unchanged."""
     stats: list[object] = []
     folders = [str(root)]
     settled = time.time_ns() - CLOCK_TICK_NS

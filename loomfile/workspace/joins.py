@@ -48,7 +48,7 @@ def _describe(repo: Repo, merge: Merge, ours: str, theirs: str) -> Conflict:
 
 
 def combine(repo: Repo, ours: Snapshot, theirs: Snapshot, tree: str, base: Snapshot, say: Say) -> Snapshot:
-    """Both sides as one, given their merged tree."""
+    """Returns both sides as one, given their merged tree."""
     same = ours.commit == theirs.commit and tree == ours.tree
     commit = ours.commit if same else repo.commit(tree, "merge", ours.commit, theirs.commit)
     artifacts = dict(ours.artifacts)

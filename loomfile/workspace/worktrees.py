@@ -44,7 +44,7 @@ class Worktrees(Workspace):
 
     @cached_property
     def copy_source(self) -> Path:
-        """Where the copied files are read from, for keys and worktrees alike."""
+        """The folder from which copied files are read, for keys and worktrees alike."""
         if not self._writer:
             return self.repo.root
         copies.freeze(self.repo.root, self.copied, self.state / "copied")
@@ -60,7 +60,7 @@ class Worktrees(Workspace):
         return snapshot_checkout(self.repo, ignored)
 
     def unseen(self, checkout: Snapshot) -> list[str]:
-        """Notices of what the user may expect stages to see, and they will not."""
+        """Returns notices of what the user may expect stages to see, and they will not."""
         repo = self.repo
         notes = [
             f"stages do not see your uncommitted changes inside the submodule {path}"
@@ -91,21 +91,31 @@ class Worktrees(Workspace):
         for path in set(change.artifacts) & after.artifacts.keys():
             generation = snapshot.artifacts[path].generation if path in snapshot.artifacts else 0
             artifacts[path] = after.artifacts[path]._replace(generation=generation + 1)
-        laid = Snapshot(
+        rebased = Snapshot(
             merge.tree,
             snapshot.commit if merge.tree == snapshot.tree else self.repo.commit(merge.tree, label, snapshot.commit),
             after.head if committed else snapshot.head,
-            after.staged if committed else self._lay_staged(before.staged, after.staged, snapshot.staged),
+            after.staged if committed else self._rebase_index(before.staged, after.staged, snapshot.staged),
             artifacts,
             extend(snapshot.history, change.digest),
             tuple(sorted({*snapshot.folders} - {*before.folders} | {*after.folders})),
         )
-        return change._replace(before=snapshot, after=laid)
+        return change._replace(before=snapshot, after=rebased)
+
+    def handed_on(self, change: Change, *, merge: bool) -> Snapshot:
+        return change.after if merge else change.before._replace(artifacts=change.after.artifacts)
+
+    def shown_digest(self, snapshot: Snapshot, *, version_1: bool = False) -> str:
+        content = self.version_1_digest(snapshot.tree) if version_1 else self.content_digest(snapshot.tree)
+        return self.with_artifacts(content, snapshot)
+
+    def committed_work(self, base: Snapshot, snapshot: Snapshot, first_head: str | None) -> list[str]:
+        return self.repo.committed_work(base, snapshot.head)
 
     def chain(self, first: Change, then: Change, label: str) -> Change:
         return self.repo.change(first.before, then.after, label)
 
-    def _lay_staged(self, old: str | None, new: str | None, onto: str | None) -> str | None:
+    def _rebase_index(self, old: str | None, new: str | None, onto: str | None) -> str | None:
         if not (old and new and onto):
             return onto
         merge = self.repo.transplant(old, new, onto)

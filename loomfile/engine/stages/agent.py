@@ -7,13 +7,13 @@ stops, the next one picks the conversation up at its last reply.
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 
-from loomfile.engine.keying import make_key, want
-from loomfile.engine.retries import error_of, retry
-from loomfile.engine.stage_run import StageRun
+from loomfile.cache.states import Move
+from loomfile.engine.context import StageRun
+from loomfile.engine.execution import error_of, find_job, retry
+from loomfile.engine.keying import declared_parts, job_spec, make_key
 from loomfile.engine.stages import checks, prompts
 from loomfile.engine.stages.calls import Caller, Request
 from loomfile.engine.stages.checks import CheckFailure
-from loomfile.engine.works import recall
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
 from loomfile.model.result import StageResult
@@ -22,145 +22,141 @@ from loomfile.model.status import Reason, Status
 Verify = Callable[[StageRun, JobRecord], Awaitable[None]]
 
 
-async def run_agent(visit: StageRun) -> StageResult:
-    return checks.with_requirement(visit, await Conversation(visit).run())
+async def run_agent(stage: StageRun) -> StageResult:
+    return checks.with_requirement(stage, await Conversation(stage).run())
 
 
 class Conversation:
-    def __init__(self, visit: StageRun, verify: Verify = checks.verify) -> None:
-        self.visit = visit
+    """An agent's replies for one instance, from the first to the one that passes or the last that it is granted."""
+
+    def __init__(self, stage: StageRun, verify: Verify = checks.verify) -> None:
+        self.stage = stage
         self.verify = verify
-        self.settings = own = visit.settings
-        self.store = visit.run.store
-        self.caller = caller = Caller(visit)
+        self.caller = caller = Caller(stage)
         self.round = 0  # replies so far, of the `rounds` granted
         self.attempt = 0
-        self.why = ""
+        self.why = ""  # the next call is made
+        settings = stage.settings
         parts = {
-            "prompt": own.prompt,
-            "cli": [own.cli, caller.cli.reads_like, caller.cli.command],
-            **caller.asked_of(caller.choices[0]),
-            "outputs": own.outputs and own.outputs.schema,
-            "feedback": [*visit.scope.feedback, *((r.message, r.of.id) for r in visit.revisions)],
-            "rehearsal": caller.scripted,
+            "prompt": settings.prompt,
+            "cli": [settings.cli, caller.cli.reads_like, caller.cli.command],
+            **declared_parts(stage),
+            "outputs": settings.outputs and settings.outputs.schema,
+            "feedback": [*stage.scope.feedback, *((one.message, one.of.id) for one in stage.revisions)],
+            "rehearsal": stage.invocation.strategy.scripted(stage.name),
         }
-        self.wanted = want(visit, "agent", parts)._replace(fallbacks=[str(one) for one in caller.choices[1:]])
+        self.spec = job_spec(stage, "agent", parts)._replace(fallbacks=[str(one) for one in caller.choices[1:]])
 
     @cached_property
     def checks_key(self) -> str:
-        own, run = self.settings, self.visit.run
-        scripts = [[script.identity for script in group] for group in (own.verify, run.provisions.setup)]
-        return make_key(self.visit, {"checks": [scripts, own.writes, own.rounds]})["checks"]
+        """A digest of all that judges a reply."""
+        settings, setup = self.stage.settings, self.stage.config.workspace.setup
+        scripts = [[script.identity for script in group] for group in (settings.verify, setup)]
+        return make_key(self.stage, {"checks": [scripts, settings.writes, settings.rounds]})["checks"]
 
     async def run(self) -> StageResult:
-        visit = self.visit
-        job, self.why = await recall(visit, self.wanted)
-        if job and self.why:
-            return await self._stale(job)
-        if job:
-            self.round, self.attempt = job.call.round, job.attempt
-            self.caller.stay_with(job)
-            if job.call.fallback:
-                visit.run.say_once(f"its recorded reply is from the fallback, {job.call.fallback}", visit.name)
+        stage = self.stage
+        reply, self.why = await find_job(stage, self.spec)
+        if reply and self.why:
+            return await self._stale(reply)
+        if reply:
+            self.round, self.attempt = reply.call.round, reply.attempt
+            self.caller.stay_with(reply)
+            if reply.call.fallback:
+                stage.say_once(f"its recorded reply is from the fallback, {reply.call.fallback}")
         else:
-            job = await self._open()
+            reply = await self._first_reply()
         while True:
             try:
-                return await self._checked(job)
+                await self._check(reply)
             except StageError as error:
-                miss = error
+                failure = error
+            else:
+                stage.cache.move(reply, Move.PASS, self.checks_key)
+                return self._success(reply)
             try:
-                following = await self._after(job, miss)
+                following = await self._next_reply(reply, failure)
             except StageError as error:  # no further call could start; its work so far stays in view
-                return visit.failure(error, job)
+                return stage.failure(error, reply)
             if following is None:
-                self.store.mark("closed", [job], self.checks_key)
-                if isinstance(miss, CheckFailure) and self.settings.rounds > 1:
-                    miss.message = f"after {self.settings.rounds} replies, {miss.message}"
-                return visit.failure(miss, job)
-            job = following
+                stage.cache.move(reply, Move.FAIL, self.checks_key)
+                if isinstance(failure, CheckFailure) and stage.settings.rounds > 1:
+                    failure.message = f"after {stage.settings.rounds} replies, {failure.message}"
+                return stage.failure(failure, reply)
+            reply = following
 
-    async def _stale(self, job: JobRecord) -> StageResult:
-        """Checks a reply to other inputs, taken by `loom run --stage`. A miss cannot go back to that conversation."""
+    async def _stale(self, reply: JobRecord) -> StageResult:
+        """Checks a reply to other inputs, taken by `loom run --stage`. A failure cannot go back to that agent."""
         try:
-            await self._check(job)
-            if "require" in self.visit.node.written:
+            await self._check(reply)
+            if "require" in self.stage.node.written:
                 raise StageError(Reason.REQUIRE, "an answer about other inputs cannot meet its `require`")
         except StageError as error:
             error.message = f"its recorded reply is stale ({self.why}), and {error.message}"
-            error.hint = f"`{self.visit.run.project.command('up')}` calls it with today's inputs."
-            return self.visit.failure(error, job)
-        return self._success(job)
+            error.hint = f"`{self.stage.config.project.command('up')}` calls it with today's inputs."
+            return self.stage.failure(error, reply)
+        return self._success(reply)
 
-    async def _check(self, job: JobRecord) -> None:
-        if job.outcome.reason:
-            raise error_of(job)
-        checks.typed_outputs(self.visit, job)
-        checks.check_writes(self.visit, job.change)
-        await self.verify(self.visit, job)
+    async def _check(self, reply: JobRecord) -> None:
+        if reply.outcome.reason:
+            raise error_of(reply)
+        checks.typed_outputs(self.stage, reply)
+        checks.check_writes(self.stage, reply.change)
+        await self.verify(self.stage, reply)
 
-    async def _checked(self, job: JobRecord) -> StageResult:
-        await self._check(job)
-        self.store.mark("closed", [job], self.checks_key)
-        self.store.mark("passed", [job])
-        return self._success(job)
-
-    def _success(self, job: JobRecord) -> StageResult:
-        visit, blobs = self.visit, self.visit.run.project.blobs
-        outputs, prose = checks.typed_outputs(visit, job)
+    def _success(self, reply: JobRecord) -> StageResult:
+        stage = self.stage
+        outputs, prose = checks.typed_outputs(stage, reply)
         if prose == "":  # a reply that only mends the JSON leaves the prose of the one before it standing
-            prose = checks.earlier_prose(visit, job)
-        return visit.result(
-            Status.SUCCEEDED,
-            job,
-            text=blobs.put(prose) if prose else job.outcome.text,
-            outputs=outputs,
-            snapshot=visit.files_after(job.change),
-            key={**job.key, "checks": self.checks_key},
-            reply=job.id,
+            prose = checks.earlier_prose(stage, reply)
+        text = stage.blobs.put(prose) if prose else reply.outcome.text
+        result = stage.result(
+            Status.SUCCEEDED, reply, text=text, outputs=outputs, snapshot=stage.handed_on(reply.change)
         )
+        return result.with_provenance(key={**reply.key, "checks": self.checks_key}, reply=reply.id)
 
-    async def _after(self, job: JobRecord, error: StageError) -> JobRecord | None:
-        """The next reply to check, or None if the failure stands."""
-        visit, rounds = self.visit, self.settings.rounds
-        if closed := self.store.marked("closed", job):
+    async def _next_reply(self, reply: JobRecord, error: StageError) -> JobRecord | None:
+        """Returns the next reply to check, or None if the failure stands."""
+        stage, cache, rounds = self.stage, self.stage.cache, self.stage.settings.rounds
+        if cache.is_reported(reply):
             # A reply that once passed, or whose rounds ran out, is granted `rounds` more.
-            reported = job.outcome.reason or (closed == self.checks_key and not self.store.marked("passed", job))
-            if reported and visit.run.cache.is_final(job, error.reason, visit.tolerated):
+            is_known = reply.outcome.reason or cache.failed_under(reply, self.checks_key)
+            if is_known and cache.failure_stands(reply, error.reason, stage.tolerated):
                 return None
             self.round = self.attempt = 0
         self.why = f"its recorded reply failed ({error.reason})"
         if isinstance(error, CheckFailure) and self.round < rounds:
-            visit.require_go_ahead(self.why, paid=True)
-            visit.say(f"{error.headline}; sending it back (reply {self.round + 1} of {rounds})")
-            return await self._ask(job, error.evidence)
-        if not job.outcome.reason and not isinstance(error, CheckFailure):
+            stage.require_go_ahead(self.why, paid=True)
+            stage.say(f"{error.headline}; sending it back (reply {self.round + 1} of {rounds})")
+            return await self._ask(reply, error.evidence)
+        if not reply.outcome.reason and not isinstance(error, CheckFailure):
             return None  # the check is at fault, not the reply
-        if job.outcome.in_doubt or not self.caller.fall_back(error):
-            if not await retry(visit, error, self.attempt):
+        if reply.outcome.in_doubt or not self.caller.fall_back(error):
+            if not await retry(stage, error, self.attempt):
                 return None
             self.attempt += 1
-        return self._reply_before(job) or await self._open()
+        return self._reply_before(reply) or await self._first_reply()
 
     def _reply_before(self, failed: JobRecord) -> JobRecord | None:
-        """A call that broke off in a later round is tried again from there, not from the start."""
-        earlier = self.store.jobs.get(failed.call.parent or "") if failed.outcome.reason else None
+        """Returns the reply that a broken-off call followed, so that it is tried again from there."""
+        stage = self.stage
+        earlier = stage.cache.store.jobs.get(failed.call.parent or "") if failed.outcome.reason else None
         if earlier is None or earlier.instance_id != failed.instance_id:
             return None
-        change = self.visit.run.workspace.rebase(earlier.change, self.wanted.snapshot, self.visit.name)
+        change = stage.workspace.rebase(earlier.change, self.spec.files.snapshot, stage.name)
         self.round = failed.call.round - 1
-        self.store.mark("closed", [earlier], None)
+        stage.cache.move(earlier, Move.REOPEN)
         return change and earlier._replace(change=change)
 
-    async def _open(self) -> JobRecord:
+    async def _first_reply(self) -> JobRecord:
         self.round = 0
-        if not self.visit.revisions:
+        if not self.stage.revisions:
             return await self._ask(None, "")
-        message, rejected = self.visit.revisions[-1]
-        earlier = self.store.jobs[rejected.reply or ""]._replace(change=rejected.change)
+        message, rejected = self.stage.revisions[-1]
+        earlier = self.stage.cache.store.jobs[rejected.provenance.reply or ""]._replace(change=rejected.change)
         self.why = f"sent back: {message.strip().splitlines()[0]}"
         return await self._ask(earlier, prompts.sent_back(message))
 
     async def _ask(self, earlier: JobRecord | None, words: str) -> JobRecord:
         self.round += 1
-        return await self.caller.ask(self.wanted, Request(self.why, earlier, words, self.round, self.attempt))
+        return await self.caller.ask(self.spec, Request(self.why, earlier, words, self.round, self.attempt))

@@ -1,0 +1,202 @@
+"""Whether the files and HEAD that a job saw are still today's, in worktrees and in place.
+
+Three marks in the results log say when a job was last current, where that is later than its own record:
+`left` holds the files, `head` the commit, and `refs` a digest of the branches and tags.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from loomfile.cache.keys import Key, files_changed
+from loomfile.model.job import JobRecord
+from loomfile.model.snapshot import Snapshot, some_of
+from loomfile.state.store import JobStore
+from loomfile.workspace.base import Workspace
+from loomfile.workspace.losses import lost_work
+from loomfile.workspace.scan import is_looms_own
+
+
+class FileInputs(NamedTuple):
+    """The files that a job is given, and which of them count."""
+
+    snapshot: Snapshot
+    reads: tuple[str, ...] | None = None
+    writes: tuple[str, ...] | None = None
+    minds_head: Callable[[], bool] = bool  # asked only once HEAD has moved, since it renders the prompt again
+
+
+class FileRules(ABC):
+    def __init__(self, store: JobStore, workspace: Workspace) -> None:
+        self.store = store
+        self.workspace = workspace
+
+    @abstractmethod
+    def with_files(self, key: Key, files: FileInputs) -> Key:
+        """Returns the key to record. Files are left out until then, being quicker to compare than to digest."""
+
+    @abstractmethod
+    def _last_current_on(self, job: JobRecord) -> Snapshot:
+        """Returns the files on which the job was current when it was recorded."""
+
+    @abstractmethod
+    def head_changed(self, job: JobRecord, files: FileInputs) -> str:
+        """Says how HEAD outdates the job, if it does."""
+
+    def key_parts(self, reads: tuple[str, ...] | None) -> dict[str, object]:
+        """Returns what `reads` adds to a key."""
+        return {}
+
+    def candidates(self, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
+        """Returns those of an instance's jobs, given newest first, that may be reused."""
+        return jobs if jobs and jobs[0].kind != "shell" else _latest(jobs)
+
+    def trusts(self, job: JobRecord) -> bool:
+        """Whether the job stands for this run although its files have changed."""
+        return False
+
+    def can_record_again(self) -> bool:
+        """Whether a job that --keep keeps can be recorded on today's files."""
+        return True
+
+    def note_used(self, job: JobRecord) -> None:  # noqa: B027
+        """Notes that a result of this run rests on the job."""
+
+    def note_stale(self, job: JobRecord) -> None:  # noqa: B027
+        """Notes that the job was used although its files have changed."""
+
+    def note_end(self, used: Collection[JobRecord], result: Snapshot | None) -> None:  # noqa: B027
+        """Notes the files with which the run has ended."""
+
+    def files_changed(self, job: JobRecord, files: FileInputs) -> str:
+        """Names the changed files that outdate the job, if there are any."""
+        workspace, then, now = self.workspace, self._then(job), files.snapshot
+        if (then.tree, then.artifacts) == (now.tree, now.artifacts):
+            return ""
+        if overwritten := self._overwritten(job, files):
+            return files_changed(overwritten)
+        # The digest also sees past a prompt file that has left the pipeline.
+        if "files" in job.key and job.key["files"] == self.with_files({}, files).get("files"):
+            return ""
+        if not workspace.pins.holds(then):
+            return "its snapshot is gone from the repository"
+        changed = workspace.changed(then.tree, now.tree, files.reads)
+        for path in sorted({*then.artifacts, *now.artifacts}):
+            differs = then.artifacts.get(path, ())[:2] != now.artifacts.get(path, ())[:2]
+            if differs and workspace.counts(path, files.reads):
+                changed.append(path)
+        return files_changed(changed) if changed else ""
+
+    def _then(self, job: JobRecord) -> Snapshot:
+        left = self.store.marked("left", job)
+        return Snapshot.from_json(left) if left else self._last_current_on(job)
+
+    def _overwritten(self, job: JobRecord, files: FileInputs) -> list[str]:
+        """Returns the files that it wrote, or names in `writes`, that are neither as it found nor as it left them."""
+        workspace, then, after, now = self.workspace, self._then(job), job.change.after, files.snapshot
+        if files.reads is None or not (job.change.paths or files.writes):
+            return []
+        if not (workspace.pins.holds(then) and workspace.pins.holds(after)):
+            return []
+        wrote, named = set(job.change.paths), workspace.globs(files.writes or ())
+        changed = [path for path in workspace.changed(then.tree, now.tree) if path in wrote or path in named]
+        return [path for path in changed if path in workspace.repo.differences(after.tree, now.tree)]
+
+    def _other_commits(self, then: str | None, now: str | None) -> str:
+        """Says that HEAD has changed, unless it differs only by dates or by commits of lock files."""
+        repo = self.workspace.repo
+        if then == now or repo.same_commits(then, now):
+            return ""
+        if then and now and repo.descends(now, then) and all(map(is_looms_own, repo.touched(then, now))):
+            commits = ("rev-list", "--count", f"{then}..{now}")
+            if repo.git(*commits) == repo.git(*commits, "--", "."):  # none of them is empty
+                return ""
+        return "HEAD changed, and its prompt speaks of git"
+
+
+class WorktreeRules(FileRules):
+    """A job is current on the files that it was given, and any of an agent's earlier replies may be reused."""
+
+    def with_files(self, key: Key, files: FileInputs) -> Key:
+        return {**key, "files": self.workspace.read_digest(files.snapshot, files.reads)}
+
+    def _last_current_on(self, job: JobRecord) -> Snapshot:
+        return job.change.before
+
+    def head_changed(self, job: JobRecord, files: FileInputs) -> str:
+        then, now = self.store.marked("head", job) or self._then(job).head, files.snapshot.head
+        if then == now:
+            return ""
+        if undone := self._undone_commits(job, now):
+            return f"it undid your work in {some_of(undone)}, which you have committed since"
+        return self._other_commits(then, now) if files.minds_head() else ""
+
+    def _undone_commits(self, job: JobRecord, head: str | None) -> list[str]:
+        """Returns the files that it put back to the old HEAD. On today's HEAD, `loom apply` could not tell that."""
+        repo, pins, change = self.workspace.repo, self.workspace.pins, job.change
+        if not (change.paths and pins.holds(change.before) and pins.holds(change.after)):
+            return []
+        committed = repo.differences(repo.tree_of(change.before.head), repo.tree_of(head))
+        return list(lost_work(repo, change.before, change.after, (path for path in change.paths if path in committed)))
+
+
+class InPlaceRules(FileRules):
+    """A job is current on the files that its run left, since later stages rewrite what earlier ones read."""
+
+    def __init__(
+        self, store: JobStore, workspace: Workspace, carried: Iterable[str] = (), edited: bool = False
+    ) -> None:
+        """`carried` are the jobs of the run so far. `edited` says that the user has changed files since."""
+        super().__init__(store, workspace)
+        self._trusted = set(carried)
+        self._stale: set[str] = set()
+        if edited:  # replies stand, as with --keep, and all else runs again
+            self._stale = {one for one in self._trusted if one in store.jobs and store.jobs[one].kind == "agent"}
+            self._trusted = set(self._stale)
+
+    def with_files(self, key: Key, files: FileInputs) -> Key:
+        return key
+
+    def _last_current_on(self, job: JobRecord) -> Snapshot:
+        return job.change.after._replace(artifacts={})
+
+    def head_changed(self, job: JobRecord, files: FileInputs) -> str:
+        then = self.store.marked("head", job)  # at its run's end, since stages move the user's own HEAD
+        return self._other_commits(then, self.workspace.repo.head()) if then and files.minds_head() else ""
+
+    def key_parts(self, reads: tuple[str, ...] | None) -> dict[str, object]:
+        return {"reads": reads is not None and [reads]}
+
+    def candidates(self, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
+        return _latest(jobs)
+
+    def trusts(self, job: JobRecord) -> bool:
+        return job.id in self._trusted
+
+    def can_record_again(self) -> bool:
+        return False
+
+    def note_used(self, job: JobRecord) -> None:
+        self._trusted.add(job.id)
+
+    def note_stale(self, job: JobRecord) -> None:
+        self._stale.add(job.id)
+
+    def note_end(self, used: Collection[JobRecord], result: Snapshot | None) -> None:
+        assert result
+        current = [job for job in used if job.id not in self._stale]
+        self.store.mark("left", current, result.to_json())
+        if replies := [job for job in current if job.kind == "agent"]:
+            self.store.mark("head", replies, self.workspace.repo.head())
+
+    def files_changed(self, job: JobRecord, files: FileInputs) -> str:
+        gone = [path for path in job.change.artifacts if not os.path.lexists(self.workspace.repo.root / path)]
+        return f"{gone[0]} is gone" if gone else super().files_changed(job, files)
+
+
+def _latest(jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
+    """Returns the latest job, and the reply that it broke off from. What it did cannot be undone."""
+    if jobs[1:] and jobs[0].outcome.reason and jobs[1].id == jobs[0].call.parent:
+        return jobs[:2]
+    return jobs[:1]

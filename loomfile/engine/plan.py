@@ -1,0 +1,145 @@
+"""`loom plan`'s strategy: the real walk of the graph, with nothing run and nothing recorded.
+
+A stage that has to run is taken to give the result that it gave last time, so that the walk can go on.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+
+from loomfile.cache.job_cache import JobSpec
+from loomfile.engine.approvals import PlanEntry
+from loomfile.engine.config import RunConfig
+from loomfile.engine.context import Deferred, JobPaths, Launch, StageRun
+from loomfile.engine.execution import Live
+from loomfile.executors.base import Command
+from loomfile.executors.local import LocalExecutor
+from loomfile.model.job import JobRecord, Outcome
+from loomfile.model.result import StageResult
+from loomfile.model.snapshot import Change
+from loomfile.model.status import Mode
+from loomfile.model.text import Text
+from loomfile.spec.settings import Settings
+from loomfile.state.masks import hide_secrets
+from loomfile.workspace.in_place import InPlace
+
+CHEAPEST_FIRST = ("reuse", "maybe", "run")
+
+
+class Plan(Live):
+    def __init__(self, open_instances: Iterable[str] = ()) -> None:
+        """`open_instances` are those with a process that an earlier invocation left."""
+        self.entries: dict[str, PlanEntry] = {}
+        self._open = set(open_instances)
+        self._assumed: set[tuple[object, str]] = set()  # jobs whose last result has stood in for a new one
+
+    def mask(self, config: RunConfig, secrets: Iterable[str]) -> None:
+        hide_secrets(secrets)
+
+    async def take_over(self, stage: StageRun, spec: JobSpec) -> str:
+        return "the process that an earlier `loom up` left is taken over" if spec.instance_id in self._open else ""
+
+    def keep(self, stage: StageRun, job: JobRecord, spec: JobSpec) -> JobRecord:
+        return job
+
+    def require_fresh_approvals(self, stage: StageRun, why: str) -> None:
+        """Lets the stage go on. `conclude` has the approvals ask again."""
+
+    async def run_job(self, stage: StageRun, spec: JobSpec, launch: Launch) -> JobRecord:
+        stage.progress.will_run = stage.progress.will_run or PlanEntry("run", launch.why)
+        asked = (stage.progress, spec.instance_id)
+        job = None if asked in self._assumed else stage.cache.last_success(spec)
+        if job is None:
+            raise Deferred(launch.why)
+        self._assumed.add(asked)
+        return job
+
+    async def wait_to_retry(self, stage: StageRun, notice: str, seconds: float) -> None:
+        """Returns at once."""
+
+    async def decide(
+        self, stage: StageRun, why: str, earlier: JobRecord | None, ask: Callable[[], Awaitable[JobRecord | None]]
+    ) -> JobRecord | None:
+        if earlier and earlier.decision.approved:
+            return earlier
+        stage.invocation.approvals.would_ask = True
+        raise Deferred(why)
+
+    def helper_ended(self, joining: StageRun, helper: StageRun) -> None:
+        if not (entry := helper.progress.will_run):
+            return
+        if helper.name == joining.name:  # a check, which is a job of the joining stage
+            joining.progress.will_run = joining.progress.will_run or entry
+        else:
+            self._note(helper.name, entry)
+            joining.progress.assumed.add(helper.name)
+
+    def conclude(self, stage: StageRun, result: StageResult) -> StageResult:
+        if stage.config.selection.mode(stage.name) in (Mode.OFF, Mode.PASSIVE):
+            return result
+        entry, parts, control = stage.progress.will_run or self._judge(stage, result), result.parts, result.control
+        self._note(stage.name, entry)
+        if stage.node.graph and parts.stages is None and parts.each is None:
+            for path in stage.config.pipeline.nodes:
+                if path.startswith(f"{stage.node.path}."):
+                    self._note(stage.name + path.removeprefix(stage.node.path), entry)
+        if entry.action == "reuse":
+            return result
+        approvals = frozenset() if stage.always else stage.inputs.cached_approvals
+        verb = "has to" if entry.action == "run" else "may have to"
+        stage.invocation.approvals.require_again(approvals, PlanEntry(entry.action, f"{stage.name} {verb} run"))
+        assumed = control.assumed if entry.action == "maybe" and control.assumed else frozenset({stage.name})
+        return result.with_control(assumed=assumed, reapprove=control.reapprove | approvals)
+
+    def forget_walk(self) -> None:
+        self.entries.clear()
+
+    def _note(self, stage: str, entry: PlanEntry) -> None:
+        """Keeps the costliest entry, since a stage is met once in each round."""
+        known = self.entries.get(stage)
+        if known is None or CHEAPEST_FIRST.index(entry.action) > CHEAPEST_FIRST.index(known.action):
+            self.entries[stage] = entry
+
+    def _judge(self, stage: StageRun, result: StageResult) -> PlanEntry:
+        """Returns the entry of a stage that found no job of its own to run."""
+        node, recorded = stage.node, stage.cache.store.nodes
+        parts = (*(result.parts.each or ()), *(result.parts.stages or {}).values())
+        inside = [self.entries[part.stage].action for part in parts if part.stage in self.entries]
+        if "run" in inside:
+            return PlanEntry("run", f"{inside.count('run')} of the {len(inside)} inside it will run")
+        if "maybe" in inside:
+            return PlanEntry("maybe", f"{inside.count('maybe')} of the {len(inside)} inside it may run")
+        known = node.path in recorded or (node.graph and any(path.startswith(f"{node.path}.") for path in recorded))
+        if not result.ended and not known and node.stage.if_ is None:
+            return PlanEntry("run", "it has not run before")
+        if stage.assumed or not result.ended:
+            return PlanEntry("maybe", f"it depends on {', '.join(sorted(stage.assumed)[:3]) or 'its needs'}")
+        return PlanEntry("reuse", "it is current" if result.ok else f"{result.status}: {result.error}")
+
+
+class DryRun(Plan):
+    """A plan that keeps the command of its one agent call, for `loom dispatch --dry-run`."""
+
+    def __init__(self, printed: Text) -> None:
+        """`printed` is taken to be the output of any script before the agent."""
+        super().__init__()
+        self._printed = printed
+        self.call: tuple[Settings, Path, Command] | None = None
+        self.error = ""
+
+    async def run_job(self, stage: StageRun, spec: JobSpec, launch: Launch) -> JobRecord:
+        if spec.kind == "shell":
+            change, outcome = Change.none(spec.files.snapshot), Outcome(text=self._printed)
+            return JobRecord(
+                "plan/1", "shell", stage.name, stage.node.path, spec.instance_id, {}, change, outcome=outcome
+            )
+        project, repo = stage.config.project, stage.workspace.repo
+        # No worktree is taken, so the checkout's paths stand for its.
+        checkout = InPlace(repo, project.folder, writer=False)
+        executor = LocalExecutor(stage.invocation.runner.backends.machine, stage.name, checkout)
+        cwd = repo.folder / (stage.cwd or "")
+        self.call = (stage.settings, cwd, launch.command(JobPaths(executor, cwd, project.folder)))
+        raise Deferred(launch.why)
+
+    def conclude(self, stage: StageRun, result: StageResult) -> StageResult:
+        self.error = result.error
+        return super().conclude(stage, result)
