@@ -28,6 +28,12 @@ class Call(NamedTuple):
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
     mailbox: Path | None = None  # a folder outside cwd that `loom ask` writes to
     root: Path | None = None  # the top of the workspace, where cwd is below it
+    artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
+    ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated
+    repeated: bool = False  # the ticket was given before, to a call that was lost or in doubt
+    homes: Mapping[str, str] = {}  # HOME, and each variable such as GEMINI_CLI_HOME, where it will run
+    abandoned: tuple[tuple[str, str | None], ...] = ()  # the ticket and session of calls in doubt that it replaces
+    own_files: tuple[str, ...] = ()  # the pipeline's YAML and prompt files, from the top of the workspace
 
     @property
     def above(self) -> tuple[Path, ...]:
@@ -40,16 +46,9 @@ class Call(NamedTuple):
         return tuple(folder for folder in self.readable if not self.cwd.is_relative_to(folder))
 
     @property
-    def further_folders(self) -> tuple[Path, ...]:
+    def extra_folders(self) -> tuple[Path, ...]:
         """Both of those, for a CLI that has one list of extra folders."""
         return (*self.above, *self.outside)
-
-    artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
-    ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated
-    repeated: bool = False  # the ticket was given before, to a call that was lost or in doubt
-    homes: Mapping[str, str] = {}  # HOME, and each variable such as GEMINI_CLI_HOME, where it will run
-    abandoned: tuple[tuple[str, str | None], ...] = ()  # the ticket and session of calls in doubt that it replaces
-    own_files: tuple[str, ...] = ()  # the pipeline's YAML and prompt files, from the top of the workspace
 
 
 class Launch(NamedTuple):

@@ -1,9 +1,25 @@
 """What the adapters of the built-in CLIs have in common."""
 
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
-from loomfile.agents.settings import flags_of, refused_flags, stray_word, unknown_effort
+from loomfile.agents.adapter import Call
+
+BREAKS_STREAM = "loom could not read the reply"
+OWN_SESSION = "loom starts and continues conversations itself"
+OWN_FOLDER = "the agent must work in the stage's own folder; see `cwd`"
+FIXED_TOOLS = "a read-only stage has a fixed set of tools"
+MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 KiB
+PREAMBLE = "Your task:\n\n"  # before a prompt that the CLI might take for a command of its own
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# All up to the next `;`, `|`, `&&` or newline that is not quoted.
+_SIMPLE_COMMAND = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!&)&(?!&)|[^;|&\n])+""", re.S)
+_REDIRECTIONS = re.compile(r"""(?: +\d?>>?&? *[^\s'">]+)+$""")
 
 
 class Builtin:
@@ -20,14 +36,105 @@ class Builtin:
     refused_if_read_only: ClassVar[Mapping[str, str]] = {}
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        found = []
+        if self.no_effort and settings.get("effort"):
+            found.append(("effort", self.no_effort))
+        if self.efforts:
+            found += _unknown_effort(self.name, settings.get("effort"), self.efforts)
+        refused = dict(self.refused)
+        if settings.get("permissions") == "read-only":
+            refused.update(self.refused_if_read_only)
         flags = flags_of(settings)
-        read_only = self.refused_if_read_only if settings.get("permissions") == "read-only" else {}
-        return [
-            *([("effort", self.no_effort)] if self.no_effort and settings.get("effort") else []),
-            *(unknown_effort(self.name, settings.get("effort"), self.efforts) if self.efforts else []),
-            *stray_word(self.name, flags),
-            *refused_flags(self.name, flags, {**self.refused, **read_only}),
-        ]
+        return found + _leading_non_flag(self.name, flags) + _refused_flags(self.name, flags, refused)
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         return None
+
+
+def use_key(key: str) -> str:
+    return f"use the stage's `{key}` key"
+
+
+def _refused_flags(cli: str, flags: Iterable[str], refusals: Mapping[str, str]) -> list[tuple[str, str]]:
+    """`refusals` maps space-separated flags to the reason. `--flag=value` and `-fvalue` count too."""
+    reasons = {name: why for names, why in refusals.items() for name in names.split()}
+    found = (_flag_name(flag) for flag in flags)
+    return [("flags", f"{cli} cannot be given {name}: {reasons[name]}") for name in found if name in reasons]
+
+
+def _flag_name(word: str) -> str:
+    if word.startswith("--"):
+        return word.partition("=")[0]
+    return word[:2] if word.startswith("-") else ""
+
+
+def flags_of(settings: Mapping[str, Any]) -> list[str]:
+    return [str(flag) for flag in settings.get("flags") or ()]
+
+
+def _leading_non_flag(cli: str, flags: Sequence[str]) -> list[tuple[str, str]]:
+    """A word before any flag would be taken for the prompt or a subcommand."""
+    if flags and not flags[0].startswith("-"):
+        return [("flags", f"{cli} would not take {flags[0]!r} for a flag; flags start with - or --")]
+    return []
+
+
+def _unknown_effort(cli: str, effort: Any, levels: Sequence[str]) -> list[tuple[str, str]]:
+    if effort is None or effort in levels:
+        return []
+    return [("effort", f"{cli} has no effort {effort!r}; it takes {', '.join(levels)}")]
+
+
+def option(flag: str, value: object) -> list[str]:
+    """One word, so that a value starting with `-` is no flag and a variadic flag takes no more."""
+    return [f"{flag}={value}"] if value else []
+
+
+def with_system(system: str | None, prompt: str) -> str:
+    """For a CLI that has no other way to take a system prompt."""
+    return f"{system}\n\n{prompt}" if system else prompt
+
+
+def instructed(call: Call) -> str:
+    """The prompt, led by the system prompt unless the conversation has had that already."""
+    return valid_unicode(with_system(None if call.session else call.system, call.prompt))
+
+
+def escape_command(prompt: str) -> str:
+    """Keeps a prompt that starts like one of a CLI's own commands from being run as one."""
+    return PREAMBLE + prompt if prompt.lstrip().startswith(("/", "!")) else prompt
+
+
+def escape_mentions(prompt: str) -> str:
+    """For a CLI that pastes in any file named like the word after an `@`. Only a backslash stops it."""
+    escaped, count = re.subn(r"@(?=\S)", r"\\@", prompt)
+    note = "(Backslashes were put before at signs in this message, for transport. Read it without them.)"
+    return f"{escaped}\n\n{note}" if count else prompt
+
+
+def toml(value: object) -> str:
+    """A string, number, boolean or list of them."""
+    # JSON is TOML here, except that TOML has no surrogate pairs and wants DEL escaped.
+    return valid_unicode(json.dumps(value, ensure_ascii=False)).replace("\x7f", r"\u007f")
+
+
+def valid_unicode(text: str) -> str:
+    """Models take only Unicode, so each byte that was not UTF-8 becomes U+FFFD."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def allowed_commands(scripts: Iterable[str]) -> list[str]:
+    """CLIs judge some scripts whole and others command by command, so both are listed."""
+    pieces = (piece.strip() for script in scripts for piece in (script, *_SIMPLE_COMMAND.findall(script)))
+    # `*` is a wildcard with no escape: a line that starts with one would allow any program.
+    return [piece for piece in dict.fromkeys(pieces) if re.match(r"[^\s*#][^\s*]*(\s|$)", piece)]
+
+
+def command_prefixes(scripts: Iterable[str]) -> list[str]:
+    """For a CLI that takes a command's redirections off before it compares."""
+    return [_REDIRECTIONS.sub("", command) for command in allowed_commands(scripts)]
+
+
+def folder_pattern(folder: Path) -> str:
+    """`//` starts an absolute pattern; `?` stands in for characters that a rule would take for syntax."""
+    return "/" + re.sub(r"[\\*\[\]()]", "?", str(folder)) + "/**"

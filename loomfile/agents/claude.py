@@ -1,23 +1,25 @@
 """Claude Code, as of 2.1.358."""
 
 import json
+import os
 import re
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.claude_permissions import EDITING_TOOLS, READING_TOOLS, permission_flags
-from loomfile.agents.schemas import for_tool
-from loomfile.agents.settings import (
+from loomfile.agents.base import (
     BREAKS_STREAM,
     FIXED_TOOLS,
     MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
+    Builtin,
+    allowed_commands,
+    folder_pattern,
     option,
-    unicode,
-    use,
+    use_key,
+    valid_unicode,
 )
+from loomfile.agents.schemas import for_tool
 from loomfile.agents.stream import EventReader, Fields, flag_in
 from loomfile.model.usage import Usage
 
@@ -26,15 +28,18 @@ _REFUSED = {
     "-r --resume -c --continue --session-id --fork-session --from-pr --teleport": OWN_SESSION,
     "--no-session-persistence": OWN_SESSION,
     "-w --worktree --tmux --cloud --environment --desktop --remote-control": OWN_FOLDER,
-    "--permission-mode --dangerously-skip-permissions": use("permissions"),
-    "--model": use("model"),
-    "--effort": use("effort"),
-    "--append-system-prompt --append-system-prompt-file": use("system"),
-    "--json-schema": use("outputs"),
+    "--permission-mode --dangerously-skip-permissions": use_key("permissions"),
+    "--model": use_key("model"),
+    "--effort": use_key("effort"),
+    "--append-system-prompt --append-system-prompt-file": use_key("system"),
+    "--json-schema": use_key("outputs"),
 }
 _ANSWER_TOOL = "StructuredOutput"
 _SYSTEM_FILE = "claude-system.md"
 _ABSENT_TOOL = re.compile(r"<tool_use_error>Error: No such tool available: ([\w-]+)")
+
+_READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch")
+_EDITING_TOOLS = ("Edit", "Write", "NotebookEdit")
 
 
 class Claude(Builtin):
@@ -61,17 +66,17 @@ class Claude(Builtin):
             *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
             *option("--json-schema", schema if len(schema) <= MAX_ARGUMENT_BYTES else None),
             *(f"--add-dir={folder}" for folder in call.above),
-            *permission_flags(call),
+            *_permission_flags(call),
             *call.flags,
         ]
         # `client_composed` delivers the text as written: no `/command` is run, no `@file` inlined.
         # Claude knows it since 2.1.248.
         message = {
             "type": "user",
-            "message": {"role": "user", "content": unicode(call.prompt)},
+            "message": {"role": "user", "content": valid_unicode(call.prompt)},
             "client_composed": True,
         }
-        files = {_SYSTEM_FILE: unicode(call.system)} if call.system else {}
+        files = {_SYSTEM_FILE: valid_unicode(call.system)} if call.system else {}
         return Launch(tuple(argv), stdin=json.dumps(message) + "\n", files=files)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
@@ -79,6 +84,37 @@ class Claude(Builtin):
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         return flag_in(stdout, "loggedIn")
+
+
+def _permission_flags(call: Call) -> list[str]:
+    # Not --add-dir, which would make these folders writable.
+    allowed = [f"Read({folder_pattern(folder)})" for folder in call.readable]
+    denied = ["EnterWorktree"]  # work done in another worktree would be lost to the stage
+    if call.permissions == "read-only":
+        # Tools that are absent stay absent, whatever the user's or the project's settings allow.
+        flags = ["--permission-mode=dontAsk", f"--tools={','.join(_READING_TOOLS)}", "--strict-mcp-config"]
+    elif call.permissions == "edit":
+        flags = ["--permission-mode=acceptEdits"]
+        allowed += [f"Bash({_escaped(command)})" for command in allowed_commands(call.commands)]
+        denied += [f"Edit({folder_pattern(folder)})" for folder in call.outside]
+    elif os.geteuid() != 0:
+        flags = ["--permission-mode=bypassPermissions"]
+    else:
+        # Claude refuses bypassPermissions to root, so the tools are allowed by name.
+        flags = ["--permission-mode=acceptEdits"]
+        allowed = ["Bash", *_READING_TOOLS, *_EDITING_TOOLS]
+    return [
+        *flags,
+        *(f"--allowedTools={rule}" for rule in allowed),
+        *(f"--disallowedTools={rule}" for rule in denied),
+    ]
+
+
+def _escaped(command: str) -> str:
+    # After a `)`, escaped or not, a space or a comma would start another rule. No wildcard matches a
+    # command that holds `$(…)`, so one that goes on after it is denied; loom still runs it as a check.
+    head, bracket, tail = re.sub(r"[\\()]", r"\\\g<0>", command).partition(")")
+    return head + bracket + re.sub(r"[ ,]+", "*", tail)
 
 
 class _Reader(EventReader):
@@ -92,7 +128,7 @@ class _Reader(EventReader):
         self._result = Fields()
         self._prose: list[str] = []  # the latest texts with no work between them
         self._worked_since = False
-        self._model_spoke = self._answered_itself = False
+        self._model_replied = self._synthetic_reply = False
         self._withheld: list[str] = []  # tools that the model called though it was not given them
 
     def read(self, event: Fields) -> list[str]:
@@ -107,7 +143,7 @@ class _Reader(EventReader):
             case "assistant", _ if event["message"].text("model") != "<synthetic>":
                 return self._message(event)
             case "assistant", _:
-                self._answered_itself = True
+                self._synthetic_reply = True
             case "user", _:
                 return self._tool_results(event["message"].each("content"))
             case "result", _:
@@ -116,7 +152,7 @@ class _Reader(EventReader):
 
     def _message(self, event: Fields) -> list[str]:
         self.answered()
-        self._model_spoke, self.succeeded = True, False  # a background task can start another turn
+        self._model_replied, self.succeeded = True, False  # a background task can start another turn
         from_subagent = bool(event.text("parent_tool_use_id"))
         seen = []
         for block in event["message"].each("content"):
@@ -132,7 +168,7 @@ class _Reader(EventReader):
     def _tool_results(self, blocks: list[Fields]) -> list[str]:
         errors = (block.text("content") for block in blocks if block.raw.get("is_error"))
         absent = (found[1] for error in errors if (found := _ABSENT_TOOL.match(error)))
-        tools = [tool for tool in absent if tool not in READING_TOOLS]
+        tools = [tool for tool in absent if tool not in _READING_TOOLS]
         self._withheld += tools
         return [f"denied: {tool}" for tool in tools]
 
@@ -141,8 +177,8 @@ class _Reader(EventReader):
         # An API failure has subtype "success" too.
         good = result.text("subtype") == "success" and not result.raw.get("is_error")
         # A slash command, or a hook that blocks the prompt, also ends in "success".
-        idle = self._answered_itself or 0 in (result.count("num_turns"), result["usage"].count("output_tokens"))
-        self.succeeded = good and (self._model_spoke or not idle)
+        idle = self._synthetic_reply or 0 in (result.count("num_turns"), result["usage"].count("output_tokens"))
+        self.succeeded = good and (self._model_replied or not idle)
         self.status = result.count("api_error_status")
         errors = [error for error in result.values("errors") if isinstance(error, str)]
         if not good:
@@ -168,7 +204,7 @@ class _Reader(EventReader):
                 model=self._init.text("model") or None,
                 version=self._init.text("claude_code_version") or None,
                 denied=tuple(self.describe(tool, arguments) for tool, arguments in denials),
-                edits_denied=any(tool in EDITING_TOOLS for tool, _ in denials),
+                edits_denied=any(tool in _EDITING_TOOLS for tool, _ in denials),
             )
         )
 

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.schemas import strict, without_filler
-from loomfile.agents.settings import (
+from loomfile.agents.base import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
+    Builtin,
     flags_of,
     instructed,
     option,
     toml,
-    unicode,
-    use,
+    use_key,
+    valid_unicode,
 )
+from loomfile.agents.schemas import strict, without_null_optionals
 from loomfile.agents.stream import EventReader, Fields, one_line, parse
 from loomfile.model.usage import Usage
 
@@ -28,10 +28,10 @@ _REFUSED = {
     "-- --json --experimental-json -h --help -V --version": BREAKS_STREAM,
     "--ephemeral --last": OWN_SESSION,
     "-C --cd --worktree --cloud --remote": OWN_FOLDER,
-    "-s --sandbox --full-auto --approve-for-me": use("permissions"),
-    "--yolo --dangerously-bypass-approvals-and-sandbox": use("permissions"),
-    "-m --model": use("model"),
-    "--output-schema": use("outputs"),
+    "-s --sandbox --full-auto --approve-for-me": use_key("permissions"),
+    "--yolo --dangerously-bypass-approvals-and-sandbox": use_key("permissions"),
+    "-m --model": use_key("model"),
+    "--output-schema": use_key("outputs"),
     "--skip-git-repo-check": "loom passes it already",
 }
 _KEY_FOR_CONFIG = {
@@ -79,7 +79,7 @@ class Codex(Builtin):
             "-",
         ]
         files = {_SCHEMA_FILE: json.dumps(schema)} if schema else {}
-        return Launch(tuple(argv), stdin=unicode(prompt), files=files)
+        return Launch(tuple(argv), stdin=valid_unicode(prompt), files=files)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier, schema if schema and strict(schema) else None)
@@ -92,7 +92,7 @@ class Codex(Builtin):
 def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
     names = re.findall(r"(?:^|\0)(?:-c|--config)[\0=]?\s*(\w+)\s*=", "\0".join(flags))
     return [
-        ("flags", f"codex cannot be given -c {name}: {use(_KEY_FOR_CONFIG[name])}")
+        ("flags", f"codex cannot be given -c {name}: {use_key(_KEY_FOR_CONFIG[name])}")
         for name in names
         if name in _KEY_FOR_CONFIG
     ]
@@ -108,10 +108,9 @@ def _permissions(call: Call) -> list[str]:
     flags = [f"--sandbox={_SANDBOXES[call.permissions]}", *_config("approval_policy", "never")]
     if call.permissions == "edit":
         flags += option("--add-dir", call.mailbox)
+        flags += [f"--add-dir={folder}" for folder in call.above]
     if call.permissions == "read-only" and "--ignore-rules" not in call.flags:
         flags.append("--ignore-rules")  # a command that a rule allows runs outside the sandbox
-    if call.permissions == "edit":
-        flags += [f"--add-dir={folder}" for folder in call.above]
     return flags
 
 
@@ -167,7 +166,7 @@ class _Reader(EventReader):
         rejected = [one_line(words) for words in _REJECTED_PATCH.findall(stderr)]
         text, structured = self._message, None
         if self._schema and (answer := parse(text)) is not None:
-            text, structured = self._prose or text, without_filler(answer, self._schema)
+            text, structured = self._prose or text, without_null_optionals(answer, self._schema)
         return (
             super()
             .reply(stderr)

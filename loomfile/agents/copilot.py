@@ -4,9 +4,17 @@ import re
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.rules import allowed_commands
-from loomfile.agents.settings import BREAKS_STREAM, OWN_FOLDER, OWN_SESSION, as_text, instructed, option, use
+from loomfile.agents.base import (
+    BREAKS_STREAM,
+    OWN_FOLDER,
+    OWN_SESSION,
+    Builtin,
+    allowed_commands,
+    escape_command,
+    instructed,
+    option,
+    use_key,
+)
 from loomfile.agents.stream import EventReader, Fields, parse
 from loomfile.model.usage import Usage
 
@@ -25,9 +33,9 @@ class Copilot(Builtin):
         "--acp -h --help -v --version": BREAKS_STREAM,
         "-r --resume --continue --session-id --connect": OWN_SESSION,
         "-C -w --worktree": OWN_FOLDER,
-        "--allow-all --allow-all-tools --yolo --plan --mode": use("permissions"),
-        "--model": use("model"),
-        "--reasoning-effort --effort": use("effort"),
+        "--allow-all --allow-all-tools --yolo --plan --mode": use_key("permissions"),
+        "--model": use_key("model"),
+        "--reasoning-effort --effort": use_key("effort"),
     }
 
     def launch(self, call: Call) -> Launch:
@@ -43,7 +51,7 @@ class Copilot(Builtin):
             *_permissions(call),
         ]
         env = {} if call.permissions == "full" else {"COPILOT_ALLOW_ALL": "false"}
-        return Launch(tuple(argv), as_text(instructed(call)), env)
+        return Launch(tuple(argv), escape_command(instructed(call)), env)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
@@ -52,7 +60,7 @@ class Copilot(Builtin):
 def _permissions(call: Call) -> list[str]:
     if call.permissions == "full":
         return ["--allow-all"]
-    folders = [f"--add-dir={folder}" for folder in call.further_folders]
+    folders = [f"--add-dir={folder}" for folder in call.extra_folders]
     if call.permissions == "read-only":
         return [*folders, "--deny-tool=write", "--deny-tool=shell"]  # a denial beats any permission
     return [

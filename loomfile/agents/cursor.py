@@ -3,16 +3,16 @@
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.settings import (
+from loomfile.agents.base import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
     PREAMBLE,
+    Builtin,
     instructed,
     option,
-    use,
+    use_key,
 )
 from loomfile.agents.stream import EventReader, Fields, flag_in, parse, with_cache
 from loomfile.model.usage import Usage
@@ -34,8 +34,8 @@ class Cursor(Builtin):
         "-- -p --print --output-format --stream-partial-output --list-models -h --help -v --version": BREAKS_STREAM,
         "--resume --continue": OWN_SESSION,
         "--workspace -w --worktree -c --cloud": OWN_FOLDER,
-        "-f --force --yolo --mode --plan": use("permissions"),
-        "--model": use("model"),
+        "-f --force --yolo --mode --plan": use_key("permissions"),
+        "--model": use_key("model"),
         "--api-key": "set CURSOR_API_KEY, which keeps the key out of the list of processes",
     }
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loomfile.agents import failures
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.settings import with_system
-from loomfile.agents.stream import one_line
+from loomfile.agents.base import with_system
+from loomfile.agents.stream import classify, failure_hint, last_words, one_line
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 
@@ -87,12 +86,12 @@ class TextReader:
         text = self._stdout.decode(errors="surrogateescape").rstrip("\n")
         if exit_code == 0:
             return Reply(text=text)
-        words = failures.last_words(stderr)
+        words = last_words(stderr)
         # Only stderr's last line is sorted: the rest may be the model's words or a tool's.
-        reason = failures.classify(words.rpartition("\n")[2])
+        reason = classify(words.rpartition("\n")[2])
         return Reply(
             text=text,
             failure=reason,
-            error=f"{self._name} exited with code {exit_code}\n{words or failures.last_words(text)}".strip(),
-            hint=failures.hint(reason, f"Log in to {self._name}"),
+            error=f"{self._name} exited with code {exit_code}\n{words or last_words(text)}".strip(),
+            hint=failure_hint(reason, f"Log in to {self._name}"),
         )

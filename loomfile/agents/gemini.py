@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.rules import command_prefixes
-from loomfile.agents.settings import (
+from loomfile.agents.base import (
     BREAKS_STREAM,
     OWN_FOLDER,
     OWN_SESSION,
-    as_text,
+    Builtin,
+    command_prefixes,
+    escape_command,
+    escape_mentions,
     instructed,
     option,
     toml,
-    use,
-    without_mentions,
+    use_key,
 )
 from loomfile.agents.stream import EventReader, Fields
 from loomfile.model.usage import Usage
@@ -41,8 +41,8 @@ class Gemini(Builtin):
         "-l --list-extensions --list-models --list-sessions -h --help -v --version": BREAKS_STREAM,
         "-r --resume --session-id --session-file --delete-session": OWN_SESSION,
         "-w --worktree": OWN_FOLDER,
-        "-y --yolo --approval-mode": use("permissions"),
-        "-m --model": use("model"),
+        "-y --yolo --approval-mode": use_key("permissions"),
+        "-m --model": use_key("model"),
     }
 
     def launch(self, call: Call) -> Launch:
@@ -57,11 +57,13 @@ class Gemini(Builtin):
             f"--approval-mode={_MODES[call.permissions]}",
             f"--policy={call.scratch / _POLICY_FILE}",
             f"--policy={own_policies}",  # which the flag would otherwise replace
-            *(f"--include-directories={folder}" for folder in call.further_folders),
+            *(f"--include-directories={folder}" for folder in call.extra_folders),
             *option("--model", call.model),
             *option("--resume", call.session),
         ]
-        return Launch(tuple(argv), without_mentions(as_text(instructed(call))), files={_POLICY_FILE: _policy(call)})
+        return Launch(
+            tuple(argv), escape_mentions(escape_command(instructed(call))), files={_POLICY_FILE: _policy(call)}
+        )
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
@@ -128,7 +130,7 @@ class _Reader(EventReader):
 
     def overhear(self, line: bytes) -> list[str]:
         found = _RETRY.match(line)
-        return self.shown(self.retrying(found[0].decode(errors="replace"))) if found else []
+        return self.one_line_each(self.retrying(found[0].decode(errors="replace"))) if found else []
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         # It exits with the HTTP status modulo 256, and the message may name none.

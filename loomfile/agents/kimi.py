@@ -4,14 +4,13 @@ import re
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.settings import BREAKS_STREAM, OWN_SESSION, as_text, instructed, option, use
+from loomfile.agents.base import BREAKS_STREAM, OWN_SESSION, Builtin, escape_command, instructed, option, use_key
 from loomfile.agents.stream import EventReader, Fields, parse
 from loomfile.model.usage import Usage
 
 _EDITING_TOOLS = ("Write", "Edit")
 _AGENT_FILE = "kimi-agent.md"
-_READER = """---
+_READ_ONLY_AGENT = """---
 name: loom-reader
 description: Reads, and changes nothing
 tools: [Read, ReadMediaFile, Grep, Glob, WebSearch, FetchURL]
@@ -29,21 +28,21 @@ class Kimi(Builtin):
     refused: ClassVar = {
         "-- -p --prompt --stdin --file --output-format -h --help -V --version": BREAKS_STREAM,
         "-S --session -r --resume -c --continue": OWN_SESSION,
-        "-y --yolo --auto --plan": use("permissions"),
-        "-m --model": use("model"),
-        "--agent --agent-file": f"it could not continue the conversation; {use('system')}",
+        "-y --yolo --auto --plan": use_key("permissions"),
+        "-m --model": use_key("model"),
+        "--agent --agent-file": f"it could not continue the conversation; {use_key('system')}",
     }
 
     def launch(self, call: Call) -> Launch:
         # Run headless, Kimi asks nothing: a tool is either allowed or absent. A conversation keeps its agent.
-        reader = call.permissions == "read-only" and not call.session
+        restrict = call.permissions == "read-only" and not call.session
         argv = [
             self.executable,
             *call.flags,
             "--prompt",
             "--stdin",
             "--output-format=stream-json",
-            *option("--agent-file", reader and call.scratch / _AGENT_FILE),
+            *option("--agent-file", restrict and call.scratch / _AGENT_FILE),
             *(f"--add-dir={folder}" for folder in call.above),
             *option("--model", call.model),
             *option("--session", call.session),
@@ -51,7 +50,9 @@ class Kimi(Builtin):
         env = {"KIMI_MODEL_THINKING_EFFORT": call.effort} if call.effort else {}
         if call.permissions == "edit":
             env["KIMI_CODE_TOOLS_DISABLED"] = "Bash"
-        return Launch(tuple(argv), as_text(instructed(call)), env, {_AGENT_FILE: _READER} if reader else {})
+        return Launch(
+            tuple(argv), escape_command(instructed(call)), env, {_AGENT_FILE: _READ_ONLY_AGENT} if restrict else {}
+        )
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
@@ -82,7 +83,8 @@ class _Reader(EventReader):
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         # The stream has no event for a failure, and the output of commands is copied to stderr too.
-        self.error = "".join(_FAILURE.findall(stderr)[-1:])
+        errors = _FAILURE.findall(stderr)
+        self.error = errors[-1] if errors else ""
         return super().finish(exit_code, stderr)
 
 

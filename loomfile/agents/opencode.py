@@ -5,9 +5,16 @@ import re
 from typing import Any, ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.rules import allowed_commands
-from loomfile.agents.settings import BREAKS_STREAM, OWN_FOLDER, OWN_SESSION, option, unicode, use
+from loomfile.agents.base import (
+    BREAKS_STREAM,
+    OWN_FOLDER,
+    OWN_SESSION,
+    Builtin,
+    allowed_commands,
+    option,
+    use_key,
+    valid_unicode,
+)
 from loomfile.agents.stream import EventReader, Fields, with_cache
 from loomfile.model.usage import Usage
 
@@ -26,9 +33,9 @@ class OpenCode(Builtin):
         "-- --format --command -i --interactive --print-logs --log-level -h --help -v --version": BREAKS_STREAM,
         "-c --continue -s --session --fork --title": OWN_SESSION,
         "--dir --attach": OWN_FOLDER,
-        "--auto --agent --dangerously-skip-permissions": use("permissions"),
-        "-m --model": use("model"),
-        "--variant": use("effort"),
+        "--auto --agent --dangerously-skip-permissions": use_key("permissions"),
+        "-m --model": use_key("model"),
+        "--variant": use_key("effort"),
     }
 
     def launch(self, call: Call) -> Launch:
@@ -53,8 +60,8 @@ class OpenCode(Builtin):
             "experimental": {"continue_loop_on_deny": True},  # or a refusal ends the run with no reply
             "instructions": [str(call.scratch / _SYSTEM_FILE)] if call.system else [],
         }
-        files = {_SYSTEM_FILE: unicode(call.system)} if call.system else {}
-        return Launch(tuple(argv), unicode(call.prompt), {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, files)
+        files = {_SYSTEM_FILE: valid_unicode(call.system)} if call.system else {}
+        return Launch(tuple(argv), valid_unicode(call.prompt), {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, files)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
@@ -88,7 +95,7 @@ class _Reader(EventReader):
             case "tool_use":
                 return self._tool(part.text("tool"), part["state"])
             case "step_finish":
-                self.usage = self.usage.plus(_spent(part))
+                self.usage = self.usage.plus(_step_usage(part))
                 self.succeeded = part.text("reason") == "stop"  # there is no closing event
             case "error":
                 details = event["error"]["data"]
@@ -105,10 +112,10 @@ class _Reader(EventReader):
 
     def overhear(self, line: bytes) -> list[str]:
         found = _FAILED_REQUEST.search(line)
-        return self.shown(self.retrying(found[1].decode(errors="replace"))) if found else []
+        return self.one_line_each(self.retrying(found[1].decode(errors="replace"))) if found else []
 
 
-def _spent(step: Fields) -> Usage:
+def _step_usage(step: Fields) -> Usage:
     tokens, cache = step["tokens"], step["tokens"]["cache"]
     spent = with_cache(tokens.count("input"), tokens.count("output"), cache.count("read"), cache.count("write"))
     # A model with no known price costs 0.

@@ -3,8 +3,15 @@
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.settings import BREAKS_STREAM, FIXED_TOOLS, OWN_SESSION, as_text, unicode, use
+from loomfile.agents.base import (
+    BREAKS_STREAM,
+    FIXED_TOOLS,
+    OWN_SESSION,
+    Builtin,
+    escape_command,
+    use_key,
+    valid_unicode,
+)
 from loomfile.agents.stream import EventReader, Fields, with_cache
 from loomfile.model.usage import Usage
 
@@ -26,8 +33,8 @@ class Pi(Builtin):
     refused: ClassVar = {
         "-- -p --print --mode --export --list-models -h --help -v --version": BREAKS_STREAM,
         "-c --continue -r --resume --session --session-id --fork --no-session": OWN_SESSION,
-        "--model": use("model"),
-        "--thinking": use("effort"),
+        "--model": use_key("model"),
+        "--thinking": use_key("effort"),
     }
     refused_if_read_only: ClassVar = {"-t --tools": FIXED_TOOLS}
 
@@ -48,8 +55,8 @@ class Pi(Builtin):
             *(word for flag, value in options.items() if value for word in (flag, value)),
             *call.flags,
         ]
-        files = {_SYSTEM_FILE: unicode(call.system)} if call.system else {}
-        return Launch(tuple(argv), as_text(unicode(call.prompt)), files=files)
+        files = {_SYSTEM_FILE: valid_unicode(call.system)} if call.system else {}
+        return Launch(tuple(argv), escape_command(valid_unicode(call.prompt)), files=files)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()

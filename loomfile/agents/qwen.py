@@ -5,19 +5,20 @@ import re
 from typing import ClassVar
 
 from loomfile.agents.adapter import Call, Launch, Reader, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.rules import below, command_prefixes
-from loomfile.agents.settings import (
+from loomfile.agents.base import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
-    as_text,
+    Builtin,
+    command_prefixes,
+    escape_command,
+    escape_mentions,
+    folder_pattern,
     instructed,
     option,
-    unicode,
-    use,
-    without_mentions,
+    use_key,
+    valid_unicode,
 )
 from loomfile.agents.stream import EventReader, Fields
 from loomfile.model.usage import Usage
@@ -37,14 +38,14 @@ class Qwen(Builtin):
         "--acp -l --list-extensions -h --help -v --version": BREAKS_STREAM,
         "-r --resume -c --continue --session-id --fork-session --chat-recording": OWN_SESSION,
         "--worktree": OWN_FOLDER,
-        "-y --yolo --approval-mode": use("permissions"),
-        "-m --model": use("model"),
-        "--append-system-prompt": use("system"),
-        "--json-schema": use("outputs"),
+        "-y --yolo --approval-mode": use_key("permissions"),
+        "-m --model": use_key("model"),
+        "--append-system-prompt": use_key("system"),
+        "--json-schema": use_key("outputs"),
     }
 
     def launch(self, call: Call) -> Launch:
-        prompt, system = unicode(call.prompt), unicode(call.system or "")
+        prompt, system = valid_unicode(call.prompt), valid_unicode(call.system or "")
         if len(system.encode()) > MAX_ARGUMENT_BYTES:
             prompt, system = instructed(call), ""
         # Its --json-schema is not used: a reply without the value would be an error, and not sent back.
@@ -67,23 +68,23 @@ class Qwen(Builtin):
         }
         # Defaults lie under the user's and the administrator's settings, and lists of rules are joined.
         env = {"QWEN_CODE_SYSTEM_DEFAULTS_PATH": str(call.scratch / _SETTINGS_FILE)}
-        return Launch(tuple(argv), without_mentions(as_text(prompt)), env, {_SETTINGS_FILE: json.dumps(settings)})
+        return Launch(tuple(argv), escape_mentions(escape_command(prompt)), env, {_SETTINGS_FILE: json.dumps(settings)})
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
 
 
 def _permissions(call: Call) -> dict[str, list[str]]:
-    allowed = [f"Read({below(folder)})" for folder in call.readable]
+    allowed = [f"Read({folder_pattern(folder)})" for folder in call.readable]
     denied = ["enter_worktree"]  # work done in another worktree would be lost to the stage
     if call.permissions == "read-only":
         denied += [*_EDITING_TOOLS, "run_shell_command", "monitor", "agent"]  # whatever the user's settings allow
     elif call.permissions == "edit":
         # Not the auto-edit mode, which lets any file on the machine be written.
         # Run headless, Qwen withholds a tool unless some rule allows it by its own name, not by an alias.
-        allowed += [f"{tool}({below(call.root or call.cwd)})" for tool in _EDITING_TOOLS]
+        allowed += [f"{tool}({folder_pattern(call.root or call.cwd)})" for tool in _EDITING_TOOLS]
         allowed += [f"run_shell_command({command})" for command in command_prefixes(call.commands)]
-        denied += [f"Edit({below(folder)})" for folder in call.outside]
+        denied += [f"Edit({folder_pattern(folder)})" for folder in call.outside]
     return {"allow": allowed, "deny": denied}
 
 
@@ -100,7 +101,7 @@ class _Reader(EventReader):
                 return [seen for block in event["message"].each("content") for seen in self._block(block)]
             case "system", "retry" if event["data"].count("delayMs"):
                 # It comes after a minute of silent retries, where the user's settings allow further rounds.
-                return self.retrying("too many requests", last_straw=True)
+                return self.retrying("too many requests", give_up=True)
             case "result", outcome:
                 self.succeeded = outcome == "success" and event.raw.get("is_error") is False
                 self.error = "" if self.succeeded else event["error"].text("message") or "qwen reported a failure"

@@ -56,28 +56,28 @@ def strict(schema: Schema) -> dict[str, Any] | None:
         return None
 
 
-def without_filler(value: Any, schema: Schema) -> Any:
+def without_null_optionals(value: Any, schema: Schema) -> Any:
     """Undo `strict` in an answer: drop the nulls that stand for absent optional fields."""
     if isinstance(value, list):
-        return [without_filler(item, schema.get("items", {})) for item in value]
+        return [without_null_optionals(item, schema.get("items", {})) for item in value]
     if not isinstance(value, dict):
         return value
     properties, required = schema.get("properties", {}), schema.get("required", ())
     return {
-        name: without_filler(field, properties.get(name, {}))
+        name: without_null_optionals(field, properties.get(name, {}))
         for name, field in value.items()
         if field is not None or name in required
     }
 
 
-def _understood(node: Any) -> Schema:
+def _supported(node: Any) -> Schema:
     if not isinstance(node, Mapping) or node.keys() - _KEPT - _DROPPED - _CONVERTED:
         raise _Inexpressible
     return node
 
 
 def _basic(node: Any) -> dict[str, Any]:
-    result = {key: value for key, value in _understood(node).items() if key not in _DROPPED}
+    result = {key: value for key, value in _supported(node).items() if key not in _DROPPED}
     if "properties" in result:
         result["properties"] = {name: _basic(field) for name, field in result["properties"].items()}
     for key in ("items", "additionalProperties"):
@@ -89,7 +89,7 @@ def _basic(node: Any) -> dict[str, Any]:
 def _strict(node: Any, depth: int) -> dict[str, Any]:
     if depth > _MAX_DEPTH:
         raise _Inexpressible
-    result = {key: value for key, value in _understood(node).items() if key in _KEPT}
+    result = {key: value for key, value in _supported(node).items() if key in _KEPT}
     choices = [node["const"]] if "const" in node else list(node.get("enum", ()))
     if len(choices) > _MAX_ENUM or any(type(choice) not in _SCALARS for choice in choices):
         raise _Inexpressible

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from loomfile.agents import failures
 from loomfile.agents.adapter import Reply
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
@@ -20,11 +19,32 @@ from loomfile.model.usage import Usage
 _LINE_WIDTH = 160
 # How many failed requests in a row loom sits through. One refused login may be a token due for renewal.
 # loom's own retry starts the stage over, so a rate limit gets longer once there is work to lose.
-_PATIENCE = {Reason.AUTH: 2, Reason.QUOTA: 3}
-_PATIENCE_AT_WORK = {Reason.AUTH: 2, Reason.QUOTA: 6}
+_MAX_FAILURES = {Reason.AUTH: 2, Reason.QUOTA: 3}
+_MAX_FAILURES_ONCE_STARTED = {Reason.AUTH: 2, Reason.QUOTA: 6}
 _STOPPED = (-15, -9, 143, 137)  # by SIGTERM or SIGKILL
 # The arguments that say most about a tool call, by every CLI's name for them.
 _SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "path", "url", "query", "description")
+
+# A bare number proves nothing: it may be a port, a line or a count of tokens.
+_STATUS = re.compile(r"(?:\b(?:status(?: code)?|API Error|HTTP)\"?:? ?|^(?=\d+[: ]))([45]\d\d)\b", re.I)
+_QUOTA = re.compile(
+    r"\bquota\b|insufficient_quota|usage.limit|rate.?limit|too many requests|hit your [\w ]*limit"
+    r"|credit balance|out of credits|billing.error",
+    re.I,
+)
+_AUTH = re.compile(
+    r"unauthori[sz]ed|auth(?:entication)?.(?:failed|error|required)|failed to authenticate|not (?:logged|signed) in"
+    r"|/login\b|no auth(?:entication)? (?:type|information)|set an auth method|no api key|no model configured"
+    r"|(?:log|sign) in again|(?:invalid|incorrect|missing).api.key"
+    r"|missing environment variable\W+\w*(?:KEY|TOKEN)",
+    re.I,
+)
+_SERVER = re.compile(
+    r"overloaded|high demand|at capacity|server.error|service unavailable|bad gateway|request timed out"
+    r"|stream disconnected|error sending request|unable to connect|connection (?:error|failed|refused|reset)",
+    re.I,
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Fields:
@@ -119,8 +139,8 @@ class EventReader(ABC):
         self.edits_denied = False
         self._earlier = earlier or Usage()
         self._calls: dict[str, tuple[str, str]] = {}  # id: the tool, and the call described
-        self._setbacks: list[tuple[Reason, str]] = []  # failed requests in a row, of one kind
-        self._at_work = False
+        self._failed_requests: list[tuple[Reason, str]] = []  # failed requests in a row, of one kind
+        self._has_started = False
 
     @abstractmethod
     def read(self, event: Fields) -> list[str]:
@@ -164,48 +184,81 @@ class EventReader(ABC):
         self.edits_denied |= edit
         return [f"denied: {call}"]
 
-    def retrying(self, message: str, status: int | None = None, *, last_straw: bool = False) -> list[str]:
+    def retrying(self, message: str, status: int | None = None, *, give_up: bool = False) -> list[str]:
         """Note a request that the CLI will repeat, and give up on it if that has stopped being worth the wait."""
-        reason = failures.classify(message, status)
-        self._setbacks = [*(earlier for earlier in self._setbacks if earlier[0] is reason), (reason, message)]
-        patience = _PATIENCE_AT_WORK if self._at_work else _PATIENCE
-        self.hopeless = last_straw or (reason in patience and len(self._setbacks) >= patience[reason])
+        reason = classify(message, status)
+        if self._failed_requests and self._failed_requests[-1][0] is not reason:
+            self._failed_requests = []
+        self._failed_requests.append((reason, message))
+        limits = _MAX_FAILURES_ONCE_STARTED if self._has_started else _MAX_FAILURES
+        self.hopeless = give_up or (reason in limits and len(self._failed_requests) >= limits[reason])
         return [f"retrying: {message}"]
 
     def answered(self) -> None:
         """Note that a request got through."""
-        self.hopeless, self._setbacks, self._at_work = False, [], True
+        self.hopeless = False
+        self._failed_requests = []
+        self._has_started = True
 
     def feed(self, line: bytes) -> list[str]:
         event = parse(line)
-        return [] if event is None else self.shown(self.read(Fields(event)))
+        return [] if event is None else self.one_line_each(self.read(Fields(event)))
 
     def overhear(self, line: bytes) -> list[str]:
         return []
 
-    def shown(self, activity: list[str]) -> list[str]:
-        return list(filter(None, map(one_line, activity)))
+    def one_line_each(self, activity: list[str]) -> list[str]:
+        return [line for line in map(one_line, activity) if line]
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
         if self.succeeded and (exit_code == 0 or (self.over and exit_code in _STOPPED)):
             return reply
         if self.hopeless:
-            reason, words = self._setbacks[-1]
+            reason, words = self._failed_requests[-1]
             error = f"{self.name} {'could not log in' if reason is Reason.AUTH else 'is rate-limited'}: {words}"
         elif self.error:
-            reason, error = failures.classify(self.error, self.status), self.error
+            reason, error = classify(self.error, self.status), self.error
         else:
-            words = failures.last_words(stderr)
+            words = last_words(stderr)
             when = "after" if self.succeeded else "before it finished"
             error = f"{self.name} exited with code {exit_code} {when} its reply\n{words}".strip()
             # Once a conversation is under way, most CLIs' stderr holds warnings and noise, not the cause.
-            reason = Reason.EXIT if reply.session and not self.explains_on_stderr else failures.classify(words)
+            reason = Reason.EXIT if reply.session and not self.explains_on_stderr else classify(words)
         lost = bool(self.unknown_session and re.search(self.unknown_session, error))
         return reply._replace(
             session=None if lost else reply.session,
             session_lost=lost,
             failure=reason,
             error=error,
-            hint=failures.hint(reason, self.login),
+            hint=failure_hint(reason, self.login),
         )
+
+
+def classify(message: str, status: int | None = None) -> Reason:
+    """`message` must be the CLI's own words, not the model's; `status` is the HTTP status, if it gave one."""
+    if status is None and (found := _STATUS.search(message)):
+        status = int(found[1])
+    # Words first: vendors report an empty account as 400 or 403.
+    if status in (402, 429) or _QUOTA.search(message):
+        return Reason.QUOTA
+    if status in (401, 403) or _AUTH.search(message):
+        return Reason.AUTH
+    if status is not None:
+        return Reason.SERVER if status >= 500 or status == 408 else Reason.EXIT
+    return Reason.SERVER if _SERVER.search(message) else Reason.EXIT
+
+
+def failure_hint(reason: Reason, login: str) -> str:
+    """What to do next. `login` says how to log in to this CLI."""
+    return {
+        Reason.AUTH: f"{login}, then run `loom up` again.",
+        Reason.QUOTA: "Wait for the limit to reset or add credit, then run `loom up` again.",
+        Reason.SERVER: "Check the network and the vendor's status page, then run `loom up` again.",
+    }.get(reason, "Check the stage's model and flags; `loom logs` has the CLI's whole output.")
+
+
+def last_words(stderr: str) -> str:
+    """The end of stderr, where a CLI that died says why."""
+    lines = _COLOUR.sub("", MASK(stderr)[-2000:]).splitlines()
+    return "\n".join(line for line in lines if line.strip()).strip()

@@ -16,4 +16,4 @@ TEMPLATE_STEPS = 2_000_000  # turns of {% for %}
 TEMPLATE_VALUE_SIZE = 64  # what each value in a list or a map counts for, at least
 TEMPLATE_SECONDS = 3  # of processor time
 TEMPLATE_MEMORY = 512 * MIB
-MISTAKES = 100
+DIAGNOSTICS = 100

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from loomfile.documents import limits
-from loomfile.model.errors import Diagnostic, FileError
+from loomfile.model.errors import Diagnostic, FileError, UsageError
 
 SMART_QUOTES = "“”‘’"
 SMART_QUOTES_HINT = "Typographic quotes (“ ” ‘ ’) do not quote anything. Use straight ones: \" or '."
@@ -76,7 +76,7 @@ class SourceLocation(NamedTuple):
         return None
 
 
-class Text(str):
+class Scalar(str):
     """A scalar as typed. The key that holds it decides whether it means text, a number or a boolean."""
 
     __slots__ = ("bare", "location")
@@ -90,7 +90,7 @@ class Seq(list[Any]):
 
 
 class Map(dict[Any, Any]):
-    """Its keys are Text."""
+    """Its keys are Scalar."""
 
     __slots__ = ("location",)
     location: SourceLocation
@@ -102,8 +102,8 @@ class Map(dict[Any, Any]):
         return getattr(self.get(key), "location", None) or self.key_location(key)
 
 
-def text_at(location: SourceLocation, value: str, bare: bool = False) -> Text:
-    text = Text(value)
+def scalar_at(location: SourceLocation, value: str, bare: bool = False) -> Scalar:
+    text = Scalar(value)
     text.location, text.bare = location, bare
     return text
 
@@ -161,28 +161,34 @@ class Report:
     """Collects mistakes, so that the user sees them all at once."""
 
     def __init__(self) -> None:
-        self._mistakes: dict[Diagnostic, None] = {}  # a default or an anchor is wrong once, however often used
+        self._diagnostics: dict[Diagnostic, None] = {}  # a default or an anchor is wrong once, however often used
 
     @property
     def is_empty(self) -> bool:
-        return not self._mistakes
+        return not self._diagnostics
 
     def add(self, location: SourceLocation, message: str, hint: str = "") -> None:
-        self._mistakes[location.diagnostic(message, hint)] = None
-        if len(self._mistakes) >= limits.MISTAKES:
-            self.stop(location, f"stopped after {limits.MISTAKES} mistakes")
+        self._diagnostics[location.diagnostic(message, hint)] = None
+        if len(self._diagnostics) >= limits.DIAGNOSTICS:
+            self.stop(location, f"stopped after {limits.DIAGNOSTICS} mistakes")
 
-    def add_problem(self, problem: SpecError, location: SourceLocation) -> None:
-        self.add(problem.at or location, problem.message, problem.hint)
+    def add_error(self, error: SpecError, location: SourceLocation) -> None:
+        self.add(error.at or location, error.message, error.hint)
 
     def stop(self, location: SourceLocation, message: str, hint: str = "") -> NoReturn:
         """Give up at a mistake that makes reading on pointless."""
         raise FileError([*self._in_order(), location.diagnostic(message, hint)])
 
+    def stop_at_error(self, error: SpecError) -> NoReturn:
+        """Raises for a file that could not be read: UsageError if `error` has no location, else FileError."""
+        if error.at is None:
+            raise UsageError(error.sentence, error.hint) from error
+        self.stop(error.at, error.message, error.hint)
+
     def raise_any(self) -> None:
-        if self._mistakes:
+        if self._diagnostics:
             raise FileError(self._in_order())
 
     def _in_order(self) -> list[Diagnostic]:
-        files = list(dict.fromkeys(diagnostic.file for diagnostic in self._mistakes))
-        return sorted(self._mistakes, key=lambda m: (files.index(m.file), m.line, m.column))
+        files = list(dict.fromkeys(diagnostic.file for diagnostic in self._diagnostics))
+        return sorted(self._diagnostics, key=lambda m: (files.index(m.file), m.line, m.column))

@@ -1,4 +1,4 @@
-"""YAML to Map, Seq and Text.
+"""YAML to Map, Seq and Scalar.
 
 This reads libyaml's events. Its composer recurses in C, so deep nesting would crash the process, and it
 cannot count what aliases expand to.
@@ -17,15 +17,15 @@ from loomfile.documents.locations import (
     File,
     Map,
     Report,
+    Scalar,
     Seq,
     SourceLocation,
     SpecError,
-    Text,
     did_you_mean,
     location_of,
     map_at,
     read_file,
-    text_at,
+    scalar_at,
 )
 from loomfile.documents.values import plain
 from loomfile.model.errors import FileError
@@ -56,14 +56,14 @@ def read_document(path: Path, report: Report) -> Any:
 
 
 def parse_document(file: File, report: Report) -> Any:
-    """Raises Problem if the text is not YAML; lesser mistakes go to the report."""
+    """Raises SpecError if the text is not YAML; lesser mistakes go to the report."""
     builder = _Builder(file, report)
     try:
         return builder.document()
     except yaml.MarkedYAMLError as error:
         if builder.unquoted and error.problem_mark and error.problem_mark.line == builder.unquoted.line:
             raise SpecError(_UNQUOTED, _QUOTE_TEMPLATE, builder.unquoted) from error  # the same mistake
-        raise _syntax_problem(file, error) from error
+        raise _syntax_error(file, error) from error
     except (yaml.YAMLError, UnicodeError) as error:
         whole = SourceLocation(file, last_line=len(file.lines))
         at = whole.find(yaml.reader.Reader.NON_PRINTABLE.pattern) or whole
@@ -76,8 +76,8 @@ def parse_data(text: str) -> Any:
     try:
         value = parse_document(File(Path("value"), text), report)
         report.raise_any()
-    except SpecError as problem:
-        raise SpecError(f"{problem.message} (line {problem.at.line + 1 if problem.at else 1})") from problem
+    except SpecError as error:
+        raise SpecError(f"{error.message} (line {error.at.line + 1 if error.at else 1})") from error
     except FileError as error:
         raise SpecError(f"{error.diagnostics[0].message} (line {error.diagnostics[0].line})") from error
     return plain(value)
@@ -93,28 +93,31 @@ def merged(base: Any, over: Any) -> Any:
     return result
 
 
-def _syntax_problem(file: File, error: yaml.MarkedYAMLError) -> SpecError:
+def _syntax_error(file: File, error: yaml.MarkedYAMLError) -> SpecError:
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
-    places = [SourceLocation(file, mark.line, mark.column) for mark in marks] or [SourceLocation(file)]
+    locations = [SourceLocation(file, mark.line, mark.column) for mark in marks] or [SourceLocation(file)]
     message = f"this is not valid YAML: {error.problem}"
     if "nesting depth" in message:  # libyaml reads ahead, so it may meet its own limit first
-        return SpecError(_TOO_DEEP, at=places[0])
+        return SpecError(_TOO_DEEP, at=locations[0])
     if "quoted scalar" in (error.context or "") and "escape" not in (error.problem or ""):
-        return SpecError("this quote is never closed", "Add the closing quote.", places[-1])
-    if any(re.search(r"(^|[:-]) *\xa0", line) for line in file.lines[max(places[-1].line - 1, 0) : places[0].line + 1]):
+        return SpecError("this quote is never closed", "Add the closing quote.", locations[-1])
+    if any(
+        re.search(r"(^|[:-]) *\xa0", line)
+        for line in file.lines[max(locations[-1].line - 1, 0) : locations[0].line + 1]
+    ):
         return SpecError(
-            message, "Replace the no-break space on this line or the one before with a plain one.", places[0]
+            message, "Replace the no-break space on this line or the one before with a plain one.", locations[0]
         )
     if "simple key" in (error.context or ""):
-        return SpecError(message, "Write `key: value`, or indent the line to continue a value.", places[-1])
+        return SpecError(message, "Write `key: value`, or indent the line to continue a value.", locations[-1])
     in_brackets = "flow" in (error.context or "")
-    for location in places if in_brackets else places[:1]:
+    for location in locations if in_brackets else locations[:1]:
         for pattern, hint in _SYNTAX_HINTS:
             if re.search(pattern, location.source[:500]):
                 return SpecError(message, hint, location)
     if in_brackets:
-        return SpecError(message, "Close the bracket, and quote values that hold any of `,[]{}`.", places[-1])
-    return SpecError(message, "Check the indentation here and on the line before.", places[0])
+        return SpecError(message, "Close the bracket, and quote values that hold any of `,[]{}`.", locations[-1])
+    return SpecError(message, "Check the indentation here and on the line before.", locations[0])
 
 
 class _Builder:
@@ -146,9 +149,9 @@ class _Builder:
         if type(event) is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.anchor is None:
-            return self.written(event, depth)
+            return self.node(event, depth)
         size, deepest, self.deepest = self.size, self.deepest, depth
-        value = self.written(event, depth)
+        value = self.node(event, depth)
         self.anchors[event.anchor] = (value, self.size - size, self.deepest - depth)
         self.deepest = max(deepest, self.deepest)
         return value
@@ -172,17 +175,17 @@ class _Builder:
             if depth > limits.YAML_DEPTH:
                 raise SpecError(_TOO_DEEP, at=location)
 
-    def written(self, event: Any, depth: int) -> Any:
+    def node(self, event: Any, depth: int) -> Any:
         location = self.location(event)
         if event.tag and event.tag != "tag:yaml.org,2002:str":
             hint = "If the value starts with `!`, put it in quotes. In an expression, write `not`."
             self.report.add(location, "YAML reads this as a tag, and loom has no tags", hint)
             if type(event) is yaml.ScalarEvent:
-                return text_at(location, event.value or "true")  # a stand-in that any key takes
+                return scalar_at(location, event.value or "true")  # a stand-in that any key takes
         if type(event) is yaml.ScalarEvent:
             self.count(max(len(event.value), limits.VALUE_SIZE), depth, location)
             bare = event.implicit[0]
-            return None if bare and event.value in _NULLS else text_at(location, event.value, bare)
+            return None if bare and event.value in _NULLS else scalar_at(location, event.value, bare)
         self.count(limits.VALUE_SIZE, depth, location)
         if type(event) is yaml.MappingStartEvent:
             return self.mapping(location, depth + 1)
@@ -192,16 +195,16 @@ class _Builder:
             elements.append(self.value(event, depth + 1))
         return elements
 
-    def mapping(self, location: SourceLocation, depth: int) -> Map | Text:
+    def mapping(self, location: SourceLocation, depth: int) -> Map | Scalar:
         mapping = map_at(location)
         inherited: list[Any] = []
         is_template = False
         while type(event := self.next_event()) is not yaml.MappingEndEvent:
             key = self.value(event, depth)
             if key is None:
-                key = text_at(self.location(event), getattr(event, "value", ""))
+                key = scalar_at(self.location(event), getattr(event, "value", ""))
             value = self.value(self.next_event(), depth)
-            if not isinstance(key, Text):
+            if not isinstance(key, Scalar):
                 is_template = location.source.startswith("{{", location.column)
                 if not is_template:
                     self.report.add(key.location, "a key must be a name, not a list or a map")
@@ -215,7 +218,7 @@ class _Builder:
         if is_template:
             self.unquoted = location
             self.report.add(location, _UNQUOTED, _QUOTE_TEMPLATE)
-            return text_at(location, "{{ none }}")  # a stand-in that any key takes
+            return scalar_at(location, "{{ none }}")  # a stand-in that any key takes
         for other in inherited:
             if not isinstance(other, Map):
                 self.report.add(location_of(other, location), "`<<` takes a map, or a list of maps")

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from loomfile.documents import limits
-from loomfile.documents.locations import SpecError, Text
+from loomfile.documents.locations import Scalar, SpecError
 from loomfile.model.secrets import MASK
 
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
@@ -24,7 +23,7 @@ def number_or_text(text: str) -> int | float | str:
 
 def plain(value: Any) -> Any:
     """JSON's types only, without positions."""
-    if isinstance(value, Text):
+    if isinstance(value, Scalar):
         if not value.bare:
             return str(value)
         return _BOOLEANS[value] if value in _BOOLEANS else number_or_text(value)
@@ -59,15 +58,10 @@ def describe(value: Any) -> str:
         return "a list" if value else "an empty list"
     text = MASK(as_text(value))
     shown = text if len(text) <= 60 else text[:57] + "…"
-    if isinstance(value, Text) and value.bare and "\n" not in shown:
+    if isinstance(value, Scalar) and value.bare and "\n" not in shown:
         return f"`{shown}`"
     return f"the text {json.dumps(shown, ensure_ascii=False)}" if isinstance(value, str) else shown
 
 
 def either(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
-
-
-def within_limit(size: int) -> None:
-    if size > limits.TEMPLATE_OUTPUT:
-        raise SpecError(f"the template gives more than the limit of {limits.TEMPLATE_OUTPUT // limits.MIB} MiB")

@@ -12,7 +12,7 @@ from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.target import Target, user_config_file
-from loomfile.spec.user_config import read_user_config
+from loomfile.spec.sources import read_user_config
 from loomfile.state.envelope import dump_yaml
 from loomfile.state.journal import find_run, last_run
 from loomfile.state.project import DISPATCHED, Project

@@ -10,25 +10,25 @@ from loomfile.documents.locations import Map, map_at
 from loomfile.documents.reader import merged
 from loomfile.documents.values import plain
 from loomfile.model.secrets import secrets_in
-from loomfile.spec.draft import Draft
+from loomfile.spec.stages import ParsedStage
 
 _PERSONAL = ("cli", "model", "fallback", "runs_on")
 _PERSONAL_SECTIONS = ("clis", "limits", "budget", "notify")
-_HOLDERS = ("defaults", "stages", "workspace", "resolve")
+_NESTING_KEYS = ("defaults", "stages", "workspace", "resolve")
 
 
-def config(written: Map, drafts: Mapping[str, Draft]) -> dict[str, Any]:
+def config(written: Map, stages: Mapping[str, ParsedStage]) -> dict[str, Any]:
     """A file that means the same, with overrides, anchors and defaults worked in."""
     top = {k: v for k, v in _without_extensions(written).items() if k not in ("defaults", "stages")}
-    return {**plain(top), "stages": _stages(drafts)}
+    return {**plain(top), "stages": _stages(stages)}
 
 
-def _stages(drafts: Mapping[str, Draft]) -> dict[str, Any]:
+def _stages(stages: Mapping[str, ParsedStage]) -> dict[str, Any]:
     return {
         name: {
-            str(key): _stages(draft.inner) if key == "stages" else plain(value) for key, value in draft.written.items()
+            str(key): _stages(stage.inner) if key == "stages" else plain(value) for key, value in stage.written.items()
         }
-        for name, draft in drafts.items()
+        for name, stage in stages.items()
     }
 
 
@@ -36,7 +36,7 @@ def digest(documents: Sequence[Map], used: Iterable[Map], texts: Iterable[str], 
     """Comments, layout and the machine's paths do not count; nor does an override's CLI, model, `runs_on`
     or secrets.
     """
-    overrides = (_impersonal(override, _PERSONAL_SECTIONS, secrets) for override in documents[1:])
+    overrides = (_without_personal(override, _PERSONAL_SECTIONS, secrets) for override in documents[1:])
     shared = reduce(merged, overrides, documents[0])
     files = [plain(_without_extensions(each)) for each in (shared, *used)]
     return hashlib.sha256(json.dumps([files, list(texts)]).encode()).hexdigest()
@@ -46,20 +46,19 @@ def _without_extensions(written: Map) -> dict[str, Any]:
     return {key: value for key, value in written.items() if value is not None and not key.startswith("x-")}
 
 
-def _impersonal(written: Map, dropped: Sequence[str], secrets: Collection[str]) -> Map:
+def _without_personal(written: Map, dropped: Sequence[str], secrets: Collection[str]) -> Map:
     """The map less the dropped keys, and less whatever held only personal choices."""
     result = map_at(written.location)
     for key, value in written.items():
         if key in dropped:
             continue
-        if (
-            key in ("env", "vars") and dropped and isinstance(value, Map)
-        ):  # the digest is committed, and an override is not
+        if key in ("env", "vars") and dropped and isinstance(value, Map):
+            # Secrets are left out because the digest is committed, and an override is not.
             value = map_at(value.location, {n: v for n, v in value.items() if not secrets_in({n: str(v)}, secrets)})
             if not value:
                 continue
-        elif isinstance(value, Map) and value and (not dropped or key in _HOLDERS):
-            value = _impersonal(value, () if dropped and key == "stages" else _PERSONAL, secrets)
+        elif isinstance(value, Map) and value and (not dropped or key in _NESTING_KEYS):
+            value = _without_personal(value, () if dropped and key == "stages" else _PERSONAL, secrets)
             if not value:
                 continue
         result[key] = value

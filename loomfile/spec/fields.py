@@ -1,6 +1,6 @@
 """The types of the file's values. The same rules judge a literal value and a rendered one.
 
-A Problem that starts with "must" is given its key's name by `validation`.
+A SpecError that starts with "must" is given its key's name by `validation`.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from loomfile.documents.locations import SMART_QUOTES, SMART_QUOTES_HINT, Map, Seq, SpecError, Text, did_you_mean
+from loomfile.documents.locations import SMART_QUOTES, SMART_QUOTES_HINT, Map, Scalar, Seq, SpecError, did_you_mean
 from loomfile.documents.values import as_text, describe, either, plain
 from loomfile.model.durations import DURATION, DURATION_HINT, to_seconds
 from loomfile.spec.outputs import Outputs, from_schema, from_short_form
@@ -51,7 +51,7 @@ def text(value: Any) -> str:
 
 def _template(value: Any) -> Any:
     """Text that keeps its position, for errors when it is rendered."""
-    return value if isinstance(value, Text) else text(value)
+    return value if isinstance(value, Scalar) else text(value)
 
 
 def _name(value: Any) -> str:
@@ -160,7 +160,7 @@ def _command(value: Any) -> list[str]:
 def _script(value: Any) -> Any:
     if isinstance(value, tuple):  # a Script, already rendered
         return value
-    if isinstance(value, str | int | float) and not isinstance(value, Text):
+    if isinstance(value, str | int | float) and not isinstance(value, Scalar):
         raise SpecError("must be written in the file, since a value is never code", "Or add `| shell`.")
     if not text(value).strip() or value[0] in SMART_QUOTES:
         raise must_be("a shell command", value)
@@ -174,7 +174,10 @@ def _flags(value: Any) -> tuple[str, ...]:
         raise must_be("a list or a map", value, "For example: `[--max-turns, 10]` or `{max_turns: 10}`.")
     words: list[str] = []
     for key, given in value.items():
-        flag = str(key) if key.startswith("-") else ("-" if len(key) == 1 else "--") + key.replace("_", "-")
+        flag = str(key)
+        if not flag.startswith("-"):
+            dashes = "-" if len(flag) == 1 else "--"
+            flag = dashes + flag.replace("_", "-")
         for each in flattened(given):
             data = plain(each)
             if data is True:

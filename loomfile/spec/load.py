@@ -11,21 +11,28 @@ from pathlib import Path
 from typing import Any
 
 from loomfile.documents import limits
-from loomfile.documents.locations import Map, Report, SourceLocation, SpecError, Text, choose_from, map_at
+from loomfile.documents.locations import Map, Report, Scalar, SourceLocation, SpecError, choose_from, map_at
 from loomfile.documents.reader import merged, read_document
 from loomfile.model.errors import UsageError
 from loomfile.spec.approvals import check_approvals
 from loomfile.spec.digest import config, digest
-from loomfile.spec.draft import Draft, read_stage, written_names
 from loomfile.spec.fields import flattened
 from loomfile.spec.find import yaml_named
-from loomfile.spec.graph import all_nodes, build_graph, check_cycles, check_revise, link_needs
 from loomfile.spec.models import CliDef
 from loomfile.spec.notify import check_via
 from loomfile.spec.pipeline import Pipeline, Source
 from loomfile.spec.references import check_stage
-from loomfile.spec.sources import EXAMPLE, as_map, read_source, report_unknown_cli
-from loomfile.spec.user_config import read_user_config
+from loomfile.spec.sources import EXAMPLE, as_map, read_source, read_user_config, report_unknown_cli
+from loomfile.spec.stages import (
+    ParsedStage,
+    all_nodes,
+    build_graph,
+    check_cycles,
+    check_revise,
+    link_needs,
+    read_stage,
+    written_names,
+)
 from loomfile.spec.variables import is_required, typed
 from loomfile.templates.syntax import is_literal
 
@@ -46,18 +53,18 @@ def load(
     documents = _read_documents(paths, report)
     written = reduce(merged, documents)
     if user_config:
-        written = read_user_config(user_config, builtin).beneath(written)
+        written = read_user_config(user_config, builtin).merged_into(written)
     root = read_source(paths[0], written, builtin, report)
     loader = _Loader(root, objections, builtin, report)
     chain = (root.path.resolve(),)
     loader.count_ahead(root.file.stages, chain)
-    drafts = loader.read_graph(root.file.stages, root, None, chain)
+    stages = loader.read_graph(root.file.stages, root, None, chain)
     loader.check_workspace()
     loader.check_limits()
-    loader.check_graph(drafts)
+    loader.check_graph(stages)
     report.raise_any()
 
-    graph = build_graph(drafts, root)
+    graph = build_graph(stages, root)
     used = [source for source in loader.used.values() if source]
     texts = {path: text for source in (root, *used) for path, text in source.templates.files.items()}
     nodes = all_nodes(graph)
@@ -74,7 +81,7 @@ def load(
         prompt_files=prompt_files,
         included_files=frozenset(texts) - prompt_files,
         digest=digest(documents, [source.written for source in used], texts.values(), root.file.secrets),
-        config=config(root.written, drafts),
+        config=config(root.written, stages),
     )
 
 
@@ -83,10 +90,10 @@ def _read_documents(paths: Sequence[Path], report: Report) -> list[Map]:
     for path in paths:
         try:
             documents.append(as_map(read_document(path, report), path))
-        except SpecError as problem:
-            if problem.at is None:
-                raise UsageError(problem.sentence, problem.hint) from problem
-            report.add_problem(problem, problem.at)
+        except SpecError as error:
+            if error.at is None:
+                raise UsageError(error.sentence, error.hint) from error
+            report.add_error(error, error.at)
     if len(documents) < len(paths):
         report.raise_any()
     return documents
@@ -102,64 +109,63 @@ class _Loader:
         self.counted: dict[int, int] = {}  # by the id of a map of stages
         self.count = 0
 
-    def count_ahead(self, stages: Any, chain: tuple[Path, ...]) -> int:
-        """How many stages these come to. Each map is looked at once, however often `uses` or an alias repeats it."""
-        if not isinstance(stages, Map) or len(chain) > limits.GROUP_DEPTH + 1:
+    def count_ahead(self, written_stages: Any, chain: tuple[Path, ...]) -> int:
+        if not isinstance(written_stages, Map) or len(chain) > limits.GROUP_DEPTH + 1:
             return 0
-        if id(stages) not in self.counted:
-            count = 0
-            for name, written in stages.items():
-                if isinstance(written, Map) and not name.startswith("x-"):
-                    count += 1 + self.count_ahead(written.get("stages"), (*chain, chain[-1]))
-                    uses = written.get("uses")
-                    if (
-                        isinstance(uses, Text)
-                        and uses.strip()
-                        and is_literal(uses)
-                        and (source := self.read_used(uses, chain))
-                    ):
-                        count += self.count_ahead(source.file.stages, (*chain, source.path.resolve()))
-                    self.check_count(count, name)
-            self.counted[id(stages)] = count
-        return self.counted[id(stages)]
+        if id(written_stages) in self.counted:
+            return self.counted[id(written_stages)]
+        count = 0
+        for name, written in written_stages.items():
+            if not isinstance(written, Map) or name.startswith("x-"):
+                continue
+            count += 1 + self.count_ahead(written.get("stages"), (*chain, chain[-1]))
+            uses = written.get("uses")
+            names_a_file = isinstance(uses, Scalar) and uses.strip() and is_literal(uses)
+            if names_a_file and (source := self.read_used(written["uses"], chain)):
+                count += self.count_ahead(source.file.stages, (*chain, source.path.resolve()))
+            self.check_count(count, name)
+        self.counted[id(written_stages)] = count
+        return count
 
-    def check_count(self, count: int, name: Text) -> None:
+    def check_count(self, count: int, name: Scalar) -> None:
         if count > limits.STAGES:
             hint = "A file's stages count each time that it is used."
             self.report.stop(name.location, f"the pipeline has more than {limits.STAGES:,} stages", hint)
 
     def read_graph(
-        self, stages: Map | None, source: Source, group: Draft | None, chain: tuple[Path, ...]
-    ) -> dict[str, Draft]:
+        self, written_stages: Map | None, source: Source, group: ParsedStage | None, chain: tuple[Path, ...]
+    ) -> dict[str, ParsedStage]:
         """`chain` holds the file of each enclosing graph, and of this one."""
-        drafts: dict[str, Draft] = {}
-        if stages is None:
-            return drafts
-        for name, written in stages.items():
+        stages: dict[str, ParsedStage] = {}
+        if written_stages is None:
+            return stages
+        for name, written in written_stages.items():
             if name.startswith("x-"):
                 continue
             self.count += 1
             self.check_count(self.count, name)  # counting ahead falls short where files use each other
-            draft = drafts[str(name)] = read_stage(name, written, source, drafts, group, self.report)
-            if draft.kind == "group":
-                self.read_group(draft, chain)
-        if not drafts:
-            self.report.add(stages.location, "`stages` holds no stage", EXAMPLE)
-        return drafts
+            stage = stages[str(name)] = read_stage(name, written, source, stages, group, self.report)
+            if stage.kind == "group":
+                self.read_group(stage, chain)
+        if not stages:
+            self.report.add(written_stages.location, "`stages` holds no stage", EXAMPLE)
+        return stages
 
-    def read_group(self, group: Draft, chain: tuple[Path, ...]) -> None:
+    def read_group(self, group: ParsedStage, chain: tuple[Path, ...]) -> None:
         if len(chain) > limits.GROUP_DEPTH:
             self.report.stop(group.name.location, f"groups are nested more than {limits.GROUP_DEPTH} deep")
         if "stages" in group.written:
             group.inner_source = group.source
-            group.inner = self.read_graph(group.stage.stages, group.source, group, (*chain, chain[-1]))
-        for name in written_names(group, "uses", self.report) if group.stage.uses else ():
+            group.inner = self.read_graph(group.model.stages, group.source, group, (*chain, chain[-1]))
+        if not group.model.uses:
+            return
+        for name in written_names(group, "uses", self.report):
             if source := self.read_used(name, chain):
                 group.inner_source = source
                 group.inner = self.read_graph(source.file.stages, source, None, (*chain, source.path.resolve()))
                 self.check_with(group, source)
 
-    def read_used(self, name: Text, chain: tuple[Path, ...]) -> Source | None:
+    def read_used(self, name: Scalar, chain: tuple[Path, ...]) -> Source | None:
         path = Path(os.path.abspath(name.location.file.path.parent / name))
         if (real := Path(os.path.realpath(path))) in chain:
             circle = " → ".join(each.name for each in (*dict.fromkeys(chain[chain.index(real) :]), real))
@@ -170,11 +176,11 @@ class _Loader:
             try:
                 written = as_map(read_document(path, self.report), path)
                 self.used[path] = read_source(path, written, self.builtin, self.report)
-            except SpecError as problem:
-                self.report.add_problem(problem, name.location)
+            except SpecError as error:
+                self.report.add_error(error, name.location)
         return self.used[path]
 
-    def check_with(self, group: Draft, used: Source) -> None:
+    def check_with(self, group: ParsedStage, used: Source) -> None:
         given = group.written.get("with", map_at(group.written.value_location("uses")))
         if not isinstance(given, Map):
             return
@@ -185,40 +191,40 @@ class _Loader:
             elif is_literal(value):
                 try:
                     typed(definitions[name], value)
-                except SpecError as problem:
-                    self.report.add(given.value_location(name), f"`{name}` {problem.message}", problem.hint)
+                except SpecError as error:
+                    self.report.add(given.value_location(name), f"`{name}` {error.message}", error.hint)
         for name in definitions:
             if name not in given and is_required(used, name):
                 message = f"{used.path.name} needs a value for its var `{name}`"
                 self.report.add(given.location, message, f"Add `with: {{{name}: …}}`.")
 
-    def check_graph(self, drafts: Mapping[str, Draft]) -> None:
-        self.check_stages(drafts)
+    def check_graph(self, stages: Mapping[str, ParsedStage]) -> None:
+        self.check_stages(stages)
         if self.report.is_empty:  # what may be skipped cannot be told while a name or a condition is wrong
-            check_approvals(drafts, self.report)
+            check_approvals(stages, self.report)
 
-    def check_stages(self, drafts: Mapping[str, Draft]) -> None:
-        for draft in drafts.values():
-            link_needs(draft, self.report)
-            check_stage(draft, self.report)
-            if draft.kind == "agent":
-                self.check_cli(draft.written, draft.stage, draft.source)
-                self.check_fallbacks(draft)
-            if draft.inner:
-                self.check_stages(draft.inner)
-        check_cycles(drafts, self.report)
-        for draft in drafts.values():
-            if draft.kind == "approval":
-                check_revise(draft, self.report)
-                check_via(draft, self.root, self.report)
+    def check_stages(self, stages: Mapping[str, ParsedStage]) -> None:
+        for stage in stages.values():
+            link_needs(stage, self.report)
+            check_stage(stage, self.report)
+            if stage.kind == "agent":
+                self.check_cli(stage.written, stage.model, stage.source)
+                self.check_fallbacks(stage)
+            if stage.inner:
+                self.check_stages(stage.inner)
+        check_cycles(stages, self.report)
+        for stage in stages.values():
+            if stage.kind == "approval":
+                check_revise(stage, self.report)
+                check_via(stage, self.root, self.report)
 
-    def check_fallbacks(self, draft: Draft) -> None:
-        entries = [entry for entry in flattened(draft.written.get("fallback")) if entry is not None]
+    def check_fallbacks(self, stage: ParsedStage) -> None:
+        entries = [entry for entry in flattened(stage.written.get("fallback")) if entry is not None]
         # A fallback has to honour the stage's system prompt and permissions too.
-        shared = {key: draft.written[key] for key in ("system", "permissions") if key in draft.stage.model_fields_set}
-        for written, fallback in zip(entries, draft.stage.fallback, strict=False):
-            model = draft.stage.model_copy(update={key: getattr(fallback, key) for key in fallback.model_fields_set})
-            self.check_cli(map_at(written.location, {**shared, **_named_cli(written)}), model, draft.source)
+        shared = {key: stage.written[key] for key in ("system", "permissions") if key in stage.model.model_fields_set}
+        for written, fallback in zip(entries, stage.model.fallback, strict=False):
+            model = stage.model.model_copy(update={key: getattr(fallback, key) for key in fallback.model_fields_set})
+            self.check_cli(map_at(written.location, {**shared, **_named_cli(written)}), model, stage.source)
 
     def check_workspace(self) -> None:
         workspace = self.root.file.workspace
@@ -242,7 +248,7 @@ class _Loader:
         if definition is None and model.cli not in self.builtin:
             self.report_unknown_cli(model.cli, written.value_location("cli"), [*self.root.file.clis, *source.file.clis])
             return
-        if definition and not _is_sound(definition, self.builtin):
+        if definition and not _is_valid(definition, self.builtin):
             return
         literal = {
             key: list(model.flags) if key == "flags" else getattr(model, key)
@@ -259,7 +265,7 @@ def _named_cli(written: Any) -> Map:
     return written if isinstance(written, Map) else map_at(written.location, {"cli": written})
 
 
-def _is_sound(definition: CliDef, builtin: Collection[str]) -> bool:
+def _is_valid(definition: CliDef, builtin: Collection[str]) -> bool:
     """A definition that was reported as wrong cannot be asked what it supports."""
     try:
         definition.uses  # noqa: B018

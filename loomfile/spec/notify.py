@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from loomfile.documents.locations import Map, Report, SpecError, Text, choose_from, location_of, map_at
+from loomfile.documents.locations import Map, Report, Scalar, SpecError, choose_from, location_of, map_at
 from loomfile.model.errors import TemplateError
-from loomfile.spec.draft import Draft
 from loomfile.spec.fields import flattened, must_be
 from loomfile.spec.models import EVENTS, ChannelDef, keys_of, meant
 from loomfile.spec.pipeline import Source
 from loomfile.spec.settings import rendered
+from loomfile.spec.stages import ParsedStage
 from loomfile.spec.validation import checked
 from loomfile.templates.render import Context
 from loomfile.templates.syntax import is_template, parse
 
 
-class Type(NamedTuple):
+class ChannelType(NamedTuple):
     """Each credential's key, and the variable that holds it unless the file names another."""
 
     hook: Mapping[str, str]
@@ -23,16 +23,16 @@ class Type(NamedTuple):
     base_url: str | None = None
 
 
-def _lark(prefix: str, base_url: str) -> Type:
+def _lark(prefix: str, base_url: str) -> ChannelType:
     hook = {"url": f"{prefix}_WEBHOOK_URL", "secret": f"{prefix}_WEBHOOK_SECRET"}
-    return Type(hook, {"app_id": f"{prefix}_APP_ID", "app_secret": f"{prefix}_APP_SECRET"}, base_url)
+    return ChannelType(hook, {"app_id": f"{prefix}_APP_ID", "app_secret": f"{prefix}_APP_SECRET"}, base_url)
 
 
 TYPES = {
     "lark": _lark("LARK", "https://open.larksuite.com"),
     "feishu": _lark("FEISHU", "https://open.feishu.cn"),
-    "slack": Type({"url": "SLACK_WEBHOOK_URL"}, {"token": "SLACK_BOT_TOKEN"}, "https://slack.com"),
-    "webhook": Type({"url": "LOOM_WEBHOOK_URL", "secret": "LOOM_WEBHOOK_SECRET"}),
+    "slack": ChannelType({"url": "SLACK_WEBHOOK_URL"}, {"token": "SLACK_BOT_TOKEN"}, "https://slack.com"),
+    "webhook": ChannelType({"url": "LOOM_WEBHOOK_URL", "secret": "LOOM_WEBHOOK_SECRET"}),
 }
 CREDENTIALS = ("url", "secret", "app_secret", "token")
 _APP_KEYS = ("chat", "approvers", "base_url", "poll")
@@ -43,7 +43,7 @@ def read_channels(written: Mapping[Any, Any], report: Report) -> dict[str, Chann
     return {str(name): _channel(name, each, report) for name, each in entries}
 
 
-def _channel(name: Text, written: Any, report: Report) -> ChannelDef:
+def _channel(name: Scalar, written: Any, report: Report) -> ChannelDef:
     example = "For example: `{type: slack}`."
     if not isinstance(written, Map):
         report.add(location_of(written, name.location), f"`{name}` {must_be('a map', written).message}", example)
@@ -88,13 +88,13 @@ def _comes_from_env(value: Any) -> bool:
         return True  # reported with the other templates
 
 
-def _literals(value: Any) -> Iterator[Text]:
-    return (each for each in flattened(value) if isinstance(each, Text) and not is_template(each))
+def _literals(value: Any) -> Iterator[Scalar]:
+    return (each for each in flattened(value) if isinstance(each, Scalar) and not is_template(each))
 
 
-def check_via(draft: Draft, root: Source, report: Report) -> None:
+def check_via(stage: ParsedStage, root: Source, report: Report) -> None:
     channels = root.file.notify
-    for name in _literals(draft.written.get("via")):
+    for name in _literals(stage.written.get("via")):
         if name not in channels:
             hint = choose_from(name, channels) or "Define it under `notify`."
             report.add(name.location, f"there is no channel `{name}`", hint)

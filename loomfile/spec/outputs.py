@@ -9,7 +9,8 @@ from typing import Any
 from loomfile.documents.locations import SpecError, did_you_mean
 from loomfile.documents.values import describe, plain
 from loomfile.model.secrets import MASK
-from loomfile.templates.syntax import dotted, is_literal, is_template
+from loomfile.templates.parsed import dotted
+from loomfile.templates.syntax import is_literal, is_template
 
 Schema = dict[str, Any]
 
@@ -26,7 +27,7 @@ _TYPE_WORDS = {
 }
 _OTHER_SPELLINGS = {"str": "string", "text": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _FORMS = "Use string, integer, number, boolean, list[T], a list of allowed values, or a map of fields."
-_MOST_PROBLEMS = 20
+_MAX_ERRORS = 20
 
 
 class Outputs:
@@ -45,7 +46,7 @@ class Outputs:
 
         try:
             errors = self._validator.iter_errors(self._optional(value, self.schema, fill=False))
-            found = [text for error in islice(errors, _MOST_PROBLEMS) for text in _explain(error)]
+            found = [text for error in islice(errors, _MAX_ERRORS) for text in _explain(error)]
         except RecursionError:
             return ["the value is nested too deeply, or the schema refers to itself without end"]
         except Unresolvable as error:
@@ -123,17 +124,17 @@ def from_short_form(fields: Any) -> Outputs:
     if not isinstance(fields, dict) or not fields:
         hint = "For example: `outputs: {verdict: [pass, revise], notes: string}`."
         raise SpecError(f"`outputs` must be a map of field names to types, not {describe(fields)}", hint)
-    problems: list[SpecError] = []
-    schema = _compile(fields, fields, problems)
-    if problems:
-        problems[0].others = problems[1:]
-        raise problems[0]
+    errors: list[SpecError] = []
+    schema = _compile(fields, fields, errors)
+    if errors:
+        errors[0].others = errors[1:]
+        raise errors[0]
     return Outputs(schema)
 
 
-def _compile(form: Any, near: Any, problems: list[SpecError]) -> Schema:
+def _compile(form: Any, near: Any, errors: list[SpecError]) -> Schema:
     def refuse(message: str, hint: str = _FORMS) -> Schema:
-        problems.append(SpecError(message, hint, getattr(form, "location", None) or getattr(near, "location", None)))
+        errors.append(SpecError(message, hint, getattr(form, "location", None) or getattr(near, "location", None)))
         return {}
 
     if is_template(form):
@@ -141,14 +142,14 @@ def _compile(form: Any, near: Any, problems: list[SpecError]) -> Schema:
     if isinstance(form, dict) and form:
         fields: Schema = {}
         for name, each in form.items():
-            schema = _compile(each, name, problems)
+            schema = _compile(each, name, errors)
             if name.removesuffix("?") in fields:
                 refuse(f"the field `{name.removesuffix('?')}` is given twice", "Keep one of them.")
             fields[name.removesuffix("?")] = _or_null(schema) if name.endswith("?") else schema
         required = [str(name) for name in form if not name.endswith("?")]
         return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
     if isinstance(form, list) and len(form) == 1 and isinstance(form[0], dict | list):
-        return {"type": "array", "items": _compile(form[0], form, problems)}
+        return {"type": "array", "items": _compile(form[0], form, errors)}
     if isinstance(form, list) and len(form) == 1 and form[0] in _TYPES:
         return refuse(f"this allows only the word `{form[0]}`", f'For a list, write "list[{form[0]}]".')
     if isinstance(form, list) and form and all(isinstance(each, str | int | float) for each in form):
@@ -182,7 +183,7 @@ def from_schema(written: Any) -> Outputs:
     if not is_literal(written):
         return Outputs({})
     schema = plain(written)
-    if wrong := _schema_mistake(json.dumps(schema)):
+    if wrong := _schema_error(json.dumps(schema)):
         path, message = wrong
         for step in path:
             written = written[step] or written
@@ -197,7 +198,7 @@ def from_schema(written: Any) -> Outputs:
 
 
 @lru_cache(maxsize=256)
-def _schema_mistake(text: str) -> tuple[tuple[Any, ...], str] | None:
+def _schema_error(text: str) -> tuple[tuple[Any, ...], str] | None:
     from jsonschema import SchemaError
 
     schema = json.loads(text)
@@ -244,7 +245,7 @@ def _explain(error: Any) -> list[str]:
         return [f"`{dotted((*path, name))}` is missing" for name in wanted if name not in value]
     if rule == "additionalProperties" and "patternProperties" not in error.schema:
         known = error.schema.get("properties", {})
-        extra = [dotted((*path, name)) for name in value if name not in known][:_MOST_PROBLEMS]
+        extra = [dotted((*path, name)) for name in value if name not in known][:_MAX_ERRORS]
         return [f"`{name}` is not one of the fields ({', '.join(known)})" for name in extra]
     if rule == "type":
         kinds = [wanted] if isinstance(wanted, str) else wanted

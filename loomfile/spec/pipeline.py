@@ -44,7 +44,7 @@ class Node:
     written: Map  # its keys as typed, defaults included, with their positions
     revise: str | None = None
     graph: Graph | None = None  # a group's stages
-    asks_after_skipped_needs: bool = False  # an approval whose `if` alone decides; see `spec.gates`
+    asks_after_skipped_needs: bool = False  # an approval whose `if` alone decides; see `spec.approvals`
 
     @cached_property
     def list_makers(self) -> set[object]:

@@ -6,25 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loomfile.documents import limits
-from loomfile.documents.locations import Report, SourceLocation, SpecError, Text, choose_from, did_you_mean
-from loomfile.spec.draft import Draft
+from loomfile.documents.locations import Report, Scalar, SourceLocation, SpecError, choose_from, did_you_mean
 from loomfile.spec.models import FLOW_KEYS, Stage
+from loomfile.spec.stages import ParsedStage
+from loomfile.templates.parsed import Reference, Step, TemplateParseError, dotted, name_hint
 from loomfile.templates.render import Templates
-from loomfile.templates.syntax import (
-    Reference,
-    Step,
-    SyntaxProblem,
-    braced,
-    dotted,
-    has_markup,
-    name_hint,
-    parse,
-    templates_in,
-)
+from loomfile.templates.syntax import braced, has_markup, parse, templates_in
 
 _CONTENT = ("text", "outputs", "stderr", "files", "diff", "artifacts")
 _OWN_FIELDS = (*_CONTENT, "status", "ok", "reason", "exit_code")
-FIELDS = (*_OWN_FIELDS, "handoff")
+_FIELDS = (*_OWN_FIELDS, "handoff")
 _EXPRESSIONS = ("if", "until", "require", "for_each")
 _IN_A_LOOP = "It exists only inside a group that has `until`."
 _WHERE = {
@@ -39,12 +30,12 @@ class VisibleNames(NamedTuple):
 
     names: Collection[str]
     vars: Collection[str]
-    stage: Draft | None = None
-    inner: Mapping[str, Draft] = {}  # a group's own stages, in its `until`, `require` and `handoff`
-    previous: Mapping[str, Draft] = {}
+    stage: ParsedStage | None = None
+    inner: Mapping[str, ParsedStage] = {}  # a group's own stages, in its `until`, `require` and `handoff`
+    previous: Mapping[str, ParsedStage] = {}
 
 
-class _Wrong(SpecError):
+class _BadReference(SpecError):
     """The reference is wrong at this step of its path."""
 
     def __init__(self, depth: int, message: str, hint: str = "") -> None:
@@ -52,42 +43,42 @@ class _Wrong(SpecError):
         self.depth = depth
 
 
-def check_stage(draft: Draft, report: Report) -> None:
-    templates = draft.source.templates
-    for key, raw in draft.written.items():
-        if key in Stage.fixed or key in draft.refused:
+def check_stage(stage: ParsedStage, report: Report) -> None:
+    templates = stage.source.templates
+    for key, raw in stage.written.items():
+        if key in Stage.fixed or key in stage.refused:
             continue
-        is_expression = key in _EXPRESSIONS and isinstance(raw, Text)
+        is_expression = key in _EXPRESSIONS and isinstance(raw, Scalar)
         texts = [raw] if is_expression else list(templates_in(raw))
-        if key == "prompt_file" and isinstance(raw, Text) and not texts:
-            texts = _read(str(draft.stage.prompt_file), raw, raw.location, templates, report)
+        if key == "prompt_file" and isinstance(raw, Scalar) and not texts:
+            texts = _read(str(stage.model.prompt_file), raw, raw.location, templates, report)
         if not texts:
             continue
-        scope = _scope(draft, key)
+        scope = _scope(stage, key)
         for text in texts:
             for reference in check_template(text, scope, templates, report, is_expression):
                 path = reference.path
                 if key.startswith("prompt") and path[0] == "stages" and path[2:3] in (("text",), ("handoff",)):
-                    draft.quotes.update(str(name) for name in path[1:2] if name is not None)
+                    stage.quotes.update(str(name) for name in path[1:2] if name is not None)
 
 
-def _scope(draft: Draft, key: str) -> VisibleNames:
+def _scope(stage: ParsedStage, key: str) -> VisibleNames:
     names = ["vars", "env", "stages", "diff"]
-    around = list(draft.enclosing())
-    per_item = around if key == "for_each" or key in FLOW_KEYS else [draft, *around]
+    around = list(stage.enclosing())
+    per_item = around if key == "for_each" or key in FLOW_KEYS else [stage, *around]
     if any("for_each" in each.written for each in per_item):
         names.append("item")
-    loop = next((each for each in ([draft] if key == "until" else around) if "until" in each.written), None)
+    loop = next((each for each in ([stage] if key == "until" else around) if "until" in each.written), None)
     if loop:
         names += ["round", "previous"]
     if key in ("require", "handoff"):
         names += _OWN_FIELDS
-    inner = draft.inner if key in ("until", "require", "handoff") else {}
-    return VisibleNames(names, draft.source.file.vars, draft, inner, loop.inner if loop else {})
+    inner = stage.inner if key in ("until", "require", "handoff") else {}
+    return VisibleNames(names, stage.source.file.vars, stage, inner, loop.inner if loop else {})
 
 
 def check_template(
-    text: Text, scope: VisibleNames, templates: Templates, report: Report, is_expression: bool = False
+    text: Scalar, scope: VisibleNames, templates: Templates, report: Report, is_expression: bool = False
 ) -> list[Reference]:
     """Report what is wrong in a template and the files it includes; return the names they use."""
     references = []
@@ -96,26 +87,26 @@ def check_template(
             references.append(reference)
             try:
                 _check(reference, part, scope)
-            except _Wrong as wrong:
-                report.add(location_in(part, reference, wrong.depth), wrong.message, wrong.hint)
+            except _BadReference as error:
+                report.add(_location_of_step(part, reference, error.depth), error.message, error.hint)
     return references
 
 
 def _with_includes(
-    text: Text,
+    text: Scalar,
     is_expression: bool,
     templates: Templates,
     report: Report,
     chain: tuple[Path, ...],
     seen: dict[Path, int],
-) -> Generator[tuple[Text, tuple[Reference, ...]], None, int]:
+) -> Generator[tuple[Scalar, tuple[Reference, ...]], None, int]:
     """Yields each file once. Returns how many includes the text comes to, which `seen` keeps for each file."""
     if not (is_expression or has_markup(text)):
         return 0
     try:
         parsed = parse(braced(text) if is_expression else text)
-    except SyntaxProblem as problem:
-        report.add(problem.location_in(text.location), problem.message, problem.hint)
+    except TemplateParseError as error:
+        report.add(error.location_in(text.location), error.message, error.hint)
         return 0
     yield text, parsed.references
     chain = (*chain, text.location.file.path)
@@ -138,16 +129,16 @@ def _with_includes(
     return count
 
 
-def _read(name: str, named_in: Text, location: SourceLocation, templates: Templates, report: Report) -> list[Text]:
+def _read(name: str, named_in: Scalar, location: SourceLocation, templates: Templates, report: Report) -> list[Scalar]:
     try:
         return [templates.read(templates.locate(name, templates.origin(named_in)))]
-    except SpecError as problem:
-        hint = problem.hint or f"The path is relative to {named_in.location.file.name}."
-        report.add(problem.at or location, problem.message, hint)
+    except SpecError as error:
+        hint = error.hint or f"The path is relative to {named_in.location.file.name}."
+        report.add(error.at or location, error.message, hint)
         return []
 
 
-def location_in(text: Text, reference: Reference, depth: int) -> SourceLocation:
+def _location_of_step(text: Scalar, reference: Reference, depth: int) -> SourceLocation:
     """Where one step of a reference is written."""
     steps = [re.escape(str(step)) if step is not None else r"[^\]]*" for step in reference.path[: depth + 1]]
     pattern = r"(?<![\w.])" + "".join(rf"{step}[.\[\]'\"]+" for step in steps[:-1]) + rf"({steps[-1]})(?!\w)"
@@ -155,14 +146,15 @@ def location_in(text: Text, reference: Reference, depth: int) -> SourceLocation:
     return in_braces or text.location.find(pattern, reference.line) or text.location
 
 
-def _check(reference: Reference, text: Text, scope: VisibleNames) -> None:
+def _check(reference: Reference, text: Scalar, scope: VisibleNames) -> None:
     path = reference.path
-    root, name = str(path[0]), None if len(path) < 2 or path[1] is None else str(path[1])
+    root = str(path[0])
+    name = str(path[1]) if len(path) > 1 and path[1] is not None else None
     if root not in scope.names:
-        raise _Wrong(0, f"`{root}` is not known here", _root_hint(root, text, scope))
+        raise _BadReference(0, f"`{root}` is not known here", _root_hint(root, text, scope))
     if root == "vars" and name is not None and name not in scope.vars:
         hint = name_hint(name, scope.vars) or "Declare it under `vars`, above its first use."
-        raise _Wrong(1, f"there is no var `{name}`", hint)
+        raise _BadReference(1, f"there is no var `{name}`", hint)
     if scope.stage is None or name is None:
         return
     if root == "previous":
@@ -171,15 +163,15 @@ def _check(reference: Reference, text: Text, scope: VisibleNames) -> None:
         _check_fields(scope.inner[name], path, 2)
     elif root == "stages" and not (scope.inner is scope.stage.inner and scope.stage.unreadable):
         try:
-            target = scope.stage.wait_for(name, lambda: location_in(text, reference, 1), scope.inner)
-        except SpecError as problem:
-            raise _Wrong(1, problem.message, problem.hint) from None
+            target = scope.stage.wait_for(name, lambda: _location_of_step(text, reference, 1), scope.inner)
+        except SpecError as error:
+            raise _BadReference(1, error.message, error.hint) from None
         _check_fields(target, path, 2)
     elif root == "outputs":
         _check_outputs(scope.stage, path, 1)
 
 
-def _root_hint(name: str, text: Text, scope: VisibleNames) -> str:
+def _root_hint(name: str, text: Scalar, scope: VisibleNames) -> str:
     if name in _WHERE and scope.stage:
         if name == "item" and "for_each" in scope.stage.written:
             return "This key is worked out before the items are."
@@ -198,48 +190,59 @@ def _root_hint(name: str, text: Text, scope: VisibleNames) -> str:
     return did_you_mean(name, scope.names) or f"The names here are {', '.join(dict.fromkeys(scope.names))}. {raw}"
 
 
-def _check_inner(stages: Mapping[str, Draft], path: tuple[Step, ...], depth: int) -> None:
+def _check_inner(stages: Mapping[str, ParsedStage], path: tuple[Step, ...], depth: int) -> None:
     if depth >= len(path) or path[depth] is None or not stages:
         return
     name = str(path[depth])
     if name not in stages:
-        raise _Wrong(depth, f"the group has no stage `{name}`", choose_from(name, stages))
+        raise _BadReference(depth, f"the group has no stage `{name}`", choose_from(name, stages))
     _check_fields(stages[name], path, depth + 1)
 
 
-def _check_fields(draft: Draft, path: tuple[Step, ...], depth: int, in_each: bool = False) -> None:
-    if depth >= len(path) or path[depth] is None or draft.kind is None:
+def _check_fields(stage: ParsedStage, path: tuple[Step, ...], depth: int, in_each: bool = False) -> None:
+    if depth >= len(path) or path[depth] is None or stage.kind is None:
         return
     name, owner = str(path[depth]), dotted(path[:depth])
-    fans_out = "for_each" in draft.written and not in_each
-    known = [*FIELDS, *["stages"] * (draft.kind == "group"), *["each"] * fans_out, *["item"] * in_each]
+    fans_out = "for_each" in stage.written and not in_each
+    known = list(_FIELDS)
+    if stage.kind == "group":
+        known.append("stages")
+    if fans_out:
+        known.append("each")
+    if in_each:
+        known.append("item")
     if name not in known:
-        schema = draft.output_schema() or {}
-        hint = f"Did you mean `outputs.{name}`?" if name in schema.get("properties", ()) else ""
-        hint = f"Did you mean `stages.{name}`?" if name in draft.inner else hint
-        hint = "Only a stage with `for_each` has it." if name == "each" else hint
-        raise _Wrong(depth, f"`{owner}` has no field `{name}`", hint or choose_from(name, known))
+        schema = stage.output_schema() or {}
+        if name == "each":
+            hint = "Only a stage with `for_each` has it."
+        elif name in stage.inner:
+            hint = f"Did you mean `stages.{name}`?"
+        elif name in schema.get("properties", ()):
+            hint = f"Did you mean `outputs.{name}`?"
+        else:
+            hint = choose_from(name, known)
+        raise _BadReference(depth, f"`{owner}` has no field `{name}`", hint)
     rest = path[depth + 1 :]
     if fans_out and rest and name in ("outputs", "stages"):
         hint = f"Take one, as in `{owner}.each[0].{name}`, or loop over `{owner}.each`."
-        raise _Wrong(depth, f"`{draft.name}` has `for_each`, so each item has its own `{name}`", hint)
+        raise _BadReference(depth, f"`{stage.name}` has `for_each`, so each item has its own `{name}`", hint)
     if name == "each" and rest and isinstance(rest[0], str):
         hint = f"Loop over it, or write `{owner}.each | map(attribute='{rest[0]}')`."
-        raise _Wrong(depth + 1, f"`{owner}.each` is a list, which has no field `{rest[0]}`", hint)
+        raise _BadReference(depth + 1, f"`{owner}.each` is a list, which has no field `{rest[0]}`", hint)
     if name == "each":
-        _check_fields(draft, path, depth + 2, in_each=True)
+        _check_fields(stage, path, depth + 2, in_each=True)
     elif name == "stages":
-        _check_inner(draft.inner, path, depth + 1)
+        _check_inner(stage.inner, path, depth + 1)
     elif name == "outputs":
-        _check_outputs(draft, path, depth + 1)
+        _check_outputs(stage, path, depth + 1)
 
 
-def _check_outputs(draft: Draft, path: tuple[Step, ...], start: int) -> None:
-    schema: Any = draft.output_schema()
+def _check_outputs(stage: ParsedStage, path: tuple[Step, ...], start: int) -> None:
+    schema: Any = stage.output_schema()
     if schema is None and start < len(path) and path[start] is not None:
         inner = "A group's results are those of its stages: `stages.GROUP.stages.NAME.outputs`."
-        hint = inner if draft.kind == "group" else "Declare them in that stage, with `outputs`."
-        raise _Wrong(start, f"`{draft.name}` has no outputs", hint)
+        hint = inner if stage.kind == "group" else "Declare them in that stage, with `outputs`."
+        raise _BadReference(start, f"`{stage.name}` has no outputs", hint)
     for depth, step in enumerate(path[start:], start):
         if not isinstance(schema, dict):
             return
@@ -249,6 +252,6 @@ def _check_outputs(draft: Draft, path: tuple[Step, ...], start: int) -> None:
         elif step is None or str(step) in fields:
             schema = fields.get(str(step))
         elif schema.get("additionalProperties") is False and "patternProperties" not in schema:
-            raise _Wrong(depth, f"`{dotted(path[:depth])}` has no field `{step}`", name_hint(str(step), fields))
+            raise _BadReference(depth, f"`{dotted(path[:depth])}` has no field `{step}`", name_hint(str(step), fields))
         else:
             return

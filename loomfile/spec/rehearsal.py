@@ -10,16 +10,15 @@ from loomfile.documents.locations import (
     File,
     Map,
     Report,
+    Scalar,
     SourceLocation,
     SpecError,
-    Text,
     choose_from,
     location_of,
     map_at,
 )
 from loomfile.documents.reader import read_document
 from loomfile.documents.values import as_text, describe, plain
-from loomfile.model.errors import UsageError
 from loomfile.spec import fields as f
 from loomfile.spec.models import Model, key
 from loomfile.spec.pipeline import Node, Pipeline
@@ -33,7 +32,7 @@ RESOLVER = "workspace.resolve"  # the entry of the agent that settles conflicts,
 class Scripted:
     """One reply. Nothing in it is a template."""
 
-    text: str = ""  # a gate's is the person's message
+    text: str = ""  # for an approval, the person's message
     outputs: dict[str, Any] | None = None
     files: dict[str, str | None] = field(default_factory=dict)  # None deletes
     fail: bool | str = False
@@ -93,7 +92,9 @@ def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
     entries = real_groups | entries
     missing = [name for name, node in pipeline.nodes.items() if node.kind != "group" and name not in entries]
     if missing:
-        names = ", ".join(f"`{name}`" for name in missing[:30]) + ", …" * (len(missing) > 30)
+        names = ", ".join(f"`{name}`" for name in missing[:30])
+        if len(missing) > 30:
+            names += ", …"
         hint = f"Give each a reply, or write `{missing[0]}: real` to run it for real."
         report.add(written.location, f"the rehearsal does not say what to do for {names}", hint)
     report.raise_any()
@@ -104,17 +105,15 @@ def _read(path: Path, report: Report) -> Map:
     start = SourceLocation(File(path, ""))
     try:
         document = read_document(path, report)
-    except SpecError as problem:
-        if problem.at is None:
-            raise UsageError(problem.sentence, problem.hint) from problem
-        report.stop(problem.at, problem.message, problem.hint)
+    except SpecError as error:
+        report.stop_at_error(error)
     if document is not None and not isinstance(document, Map):
         message = f"a rehearsal must be a map of stage names to replies, not {describe(document)}"
         report.stop(location_of(document, start), message)
     return document or map_at(start)
 
 
-def _node(name: Text, pipeline: Pipeline, report: Report) -> Node | None:
+def _node(name: Scalar, pipeline: Pipeline, report: Report) -> Node | None:
     path, node = "", None
     for step in name.split("."):
         stage, bracket, index = step.partition("[")
@@ -138,7 +137,7 @@ def _inside(group: Node) -> list[str]:
     return [f".{node.name}{rest}" for node in nodes for rest in _inside(node) or [""]]
 
 
-def _replies(name: Text, value: Any, node: Node | None, report: Report) -> Replies:
+def _replies(name: Scalar, value: Any, node: Node | None, report: Report) -> Replies:
     if value == "real":
         return "real"
     if value is None or value == []:
@@ -157,7 +156,7 @@ def _resembles_real(value: Any) -> bool:
 
 def _reply(value: Any, location: SourceLocation, node: Node | None, report: Report) -> Scripted:
     if value is None or value == "real" or isinstance(value, list):
-        hint = "`real` stands for all of a stage's calls, so it cannot be in a list." * (value == "real")
+        hint = "`real` stands for all of a stage's calls, so it cannot be in a list." if value == "real" else ""
         report.add(location, f"a reply must be text or a map, not {describe(value)}", hint)
         return Scripted()
     if _resembles_real(value):
@@ -167,27 +166,28 @@ def _reply(value: Any, location: SourceLocation, node: Node | None, report: Repo
     written = value if isinstance(value, Map) else map_at(location, {"text": value})
     reply = checked(_Reply, written, report)
     path = node.path if node else RESOLVER
-    is_gate = node is not None and node.kind == "approval"
-    for name in ("outputs", "files", "fail") if is_gate else ("approve",):
+    is_approval = node is not None and node.kind == "approval"
+    for name in ("outputs", "files", "fail") if is_approval else ("approve",):
         if name in written:
-            message = f"`{path}` is {'' if is_gate else 'not '}an approval, so it cannot have `{name}`"
-            report.add(written.key_location(name), message, "To reject, write `approve: false`." * is_gate)
-    approve = _answer(reply.approve, written, node, report) if node and is_gate else None
+            message = f"`{path}` is {'' if is_approval else 'not '}an approval, so it cannot have `{name}`"
+            hint = "To reject, write `approve: false`." if is_approval else ""
+            report.add(written.key_location(name), message, hint)
+    approve = _answer(reply.approve, written, node, report) if node and is_approval else None
     return Scripted(reply.text or "", plain(reply.outputs), dict(reply.files), reply.fail, approve)
 
 
-def _answer(answer: bool | str | None, written: Map, gate: Node, report: Report) -> bool | str | None:
-    choices: tuple[str, ...] = getattr(gate.stage, "choices", ())
+def _answer(answer: bool | str | None, written: Map, approval: Node, report: Report) -> bool | str | None:
+    choices: tuple[str, ...] = getattr(approval.stage, "choices", ())
     if answer is None:
         hint = "Add `approve: true`, `approve: false` or a choice; or write `real` to be asked."
-        report.add(written.location, f"the reply for `{gate.path}` gives no answer", hint)
+        report.add(written.location, f"the reply for `{approval.path}` gives no answer", hint)
         return None
     if as_text(answer) in choices:
         return as_text(answer)
     if answer in ("yes", "no"):
         answer = answer == "yes"
     allowed: list[bool | str] = [*(choices or [True]), False]
-    if answer not in allowed and is_literal(gate.written.get("choices")):
+    if answer not in allowed and is_literal(approval.written.get("choices")):
         message = f"`approve` must be {' or '.join(map(as_text, allowed))}, not `{as_text(answer)}`"
         report.add(written.value_location("approve"), message)
     return answer

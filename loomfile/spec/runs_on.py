@@ -25,7 +25,7 @@ class Demands(NamedTuple):
     def __str__(self) -> str:
         memory = [f"{ByteSize(self.memory).human_readable(separator=' ')} of memory"] if self.memory else []
         own = [f"{amount:g} {name}" for name, amount in self.resources.items()]
-        return ", ".join([f"{self.cpus:g} CPU{'s' * (self.cpus > 1)}", *memory, *own])
+        return ", ".join([f"{self.cpus:g} {'CPUs' if self.cpus > 1 else 'CPU'}", *memory, *own])
 
 
 RunsOn = Demands | Literal["local"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from loomfile.documents.locations import Map, SpecError, Text
+from loomfile.documents.locations import Map, Scalar, SpecError
 from loomfile.documents.values import as_text, plain
 from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
@@ -272,7 +272,7 @@ def _run(raw: Any, templates: Templates, context: Context) -> Any:
     return value if isinstance(value, list) else _lone_script(raw, value) if as_text(value) else None
 
 
-def _lone_script(raw: Text, value: Any) -> Script:
+def _lone_script(raw: Scalar, value: Any) -> Script:
     """A command that is one value and nothing else, which is seldom meant as one word."""
     text = as_text(value)
     if not isinstance(text, Code) and len(text.split()) > 1 and not text.startswith(("/", "./")):

@@ -1,10 +1,22 @@
 """Checking everything in a pipeline file but its stages."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from loomfile.documents.locations import File, Map, Report, SourceLocation, SpecError, choose_from, location_of, map_at
+from loomfile.documents.locations import (
+    File,
+    Map,
+    Report,
+    Scalar,
+    SourceLocation,
+    SpecError,
+    choose_from,
+    location_of,
+    map_at,
+)
+from loomfile.documents.reader import read_document
 from loomfile.documents.values import describe, plain
 from loomfile.spec.fields import flattened, must_be
 from loomfile.spec.models import (
@@ -13,6 +25,7 @@ from loomfile.spec.models import (
     STAGE_KEYS,
     AgentStage,
     CliDef,
+    ConfigFile,
     PipelineFile,
     VarDef,
     Workspace,
@@ -27,6 +40,8 @@ from loomfile.templates.syntax import is_literal, is_template, templates_in
 
 VERSION = 1
 EXAMPLE = "The least that a pipeline needs is `stages: {hello: {run: echo hello}}`."
+
+_SHARED = ("clis", "limits", "notify")
 
 
 def as_map(document: Any, path: Path) -> Map:
@@ -47,7 +62,7 @@ def read_source(path: Path, written: Map, builtin: Collection[str], report: Repo
     raw_workspace: Any = file.workspace
     parts = {
         "vars": {str(name): _var(name, each, report) for name, each in file.vars.items()},
-        "clis": read_clis(file.clis, builtin, report),
+        "clis": _read_clis(file.clis, builtin, report),
         "notify": read_channels(file.notify, report),
         "workspace": checked(Workspace, raw_workspace, report) if raw_workspace else None,
         "defaults": _defaults(file.defaults, report) if file.defaults else None,
@@ -75,12 +90,12 @@ def _var(name: Any, written: Any, report: Report) -> VarDef:
     if is_literal(definition.default):
         try:
             typed(definition, definition.default)
-        except SpecError as problem:
-            report.add(written.value_location("default"), f"the default {problem.message}", problem.hint)
+        except SpecError as error:
+            report.add(written.value_location("default"), f"the default {error.message}", error.hint)
     return definition
 
 
-def read_clis(written: Mapping[str, Any], builtin: Collection[str] | None, report: Report) -> dict[str, CliDef]:
+def _read_clis(written: Mapping[str, Any], builtin: Collection[str] | None, report: Report) -> dict[str, CliDef]:
     return {str(name): _cli(name, each, builtin, report) for name, each in written.items()}
 
 
@@ -124,10 +139,10 @@ def _check_templates(source: Source, report: Report) -> None:
         _check(definition.default, (), earlier, templates, report)
         earlier.add(name)
     _check([*map(written.get, ("env", "workspace", "budget"))], (), file.vars, templates, report)
-    check_shared_templates(written, file.clis, file.vars, templates, report)
+    _check_shared_templates(written, file.clis, file.vars, templates, report)
 
 
-def check_shared_templates(
+def _check_shared_templates(
     written: Map, clis: Mapping[str, CliDef], variables: Collection[str], templates: Templates, report: Report
 ) -> None:
     """In the keys that the user's config file has too."""
@@ -139,3 +154,48 @@ def check_shared_templates(
 def _check(raw: Any, names: Collection[str], variables: Collection[str], templates: Templates, report: Report) -> None:
     for text in templates_in(raw):
         check_template(text, VisibleNames(("vars", "env", *names), variables), templates, report)
+
+
+class UserConfig(NamedTuple):
+    cli: str | None
+    models: dict[str, str]  # by CLI
+    written: Mapping[str, Any]
+
+    def merged_into(self, pipeline: Map) -> Map:
+        """An entry of the pipeline's replaces the user's whole: half of each would be neither's CLI or channel."""
+        result = map_at(pipeline.location, pipeline)
+        for key in _SHARED:
+            users, own = self.written.get(key), pipeline.get(key)
+            if isinstance(users, Map) and (own is None or isinstance(own, Map)):
+                kept = {name: each for name, each in users.items() if name not in (own or ())}
+                result[key] = map_at(users.location, {**kept, **(own or {})})
+        return result
+
+
+def read_user_config(path: Path, builtin: Collection[str] | None = None) -> UserConfig:
+    """Empty if there is no such file. Given the built-in CLIs, it checks the names of CLIs too."""
+    if not os.path.exists(path):
+        return UserConfig(None, {}, {})
+    report = Report()
+    try:
+        written = as_map(read_document(path, report), path)
+    except SpecError as error:
+        report.stop_at_error(error)
+    file = checked(ConfigFile, written, report)
+    clis = _read_clis(file.clis, builtin, report)
+    read_channels(file.notify, report)
+    _check_shared_templates(written, clis, (), Templates(path), report)
+    if builtin is not None:
+        for name in _named_clis(written):
+            if name not in clis and name not in builtin:
+                report_unknown_cli(name, name.location, [*builtin, *clis], report)
+    report.raise_any()
+    return UserConfig(file.cli, {str(cli): model for cli, model in file.models.items() if model}, written)
+
+
+def _named_clis(written: Map) -> Iterable[Scalar]:
+    if isinstance(written.get("cli"), Scalar):
+        yield written["cli"]
+    for key in ("models", "limits"):
+        if isinstance(written.get(key), Map):
+            yield from written[key]

@@ -21,7 +21,8 @@ from loomfile.spec.models import (
     VarDef,
     keys_of,
 )
-from loomfile.templates.syntax import dotted, is_template
+from loomfile.templates.parsed import dotted
+from loomfile.templates.syntax import is_template
 
 M = TypeVar("M", bound=Model)
 
@@ -76,8 +77,8 @@ def checked(model: type[M], written: Map, report: Report) -> M:
     for error in errors:
         pending = is_template(error["input"]) and error["loc"][0] not in model.fixed
         if not pending or error["type"] == "extra_forbidden":
-            for problem in explain(model, error, written):
-                report.add_problem(problem, written.location)
+            for spec_error in explain(model, error, written):
+                report.add_error(spec_error, written.location)
     unusable = {error["loc"][0] for error in errors}
     return model.model_validate({key: value for key, value in written.items() if key not in unusable})
 
@@ -96,9 +97,9 @@ def explain(model: type[Model], error: ErrorDetails, written: Map) -> Iterator[S
     cause = error.get("ctx", {}).get("error")
     first = cause if isinstance(cause, SpecError) else must_be("a map", error["input"])
     subject = dotted(path if isinstance(parent, Map) or len(path) == 1 else path[:-1])
-    for problem in (first, *first.others):
-        message = f"`{subject}` {problem.message}" if problem.message.startswith("must") else problem.message
-        yield SpecError(message, problem.hint, problem.at or location)
+    for each in (first, *first.others):
+        message = f"`{subject}` {each.message}" if each.message.startswith("must") else each.message
+        yield SpecError(message, each.hint, each.at or location)
 
 
 def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, SourceLocation]:
@@ -118,14 +119,14 @@ def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, SourceLocation]:
 
 def unknown_key(key: str, model: type[Model]) -> tuple[str, str]:
     known = keys_of(model)
-    takers = [_KIND_NAMES[kind] for kind, stage in STAGES.items() if key in keys_of(stage)]
+    kinds_with_key = [_KIND_NAMES[kind] for kind, stage in STAGES.items() if key in keys_of(stage)]
     kind = next((_KIND_NAMES[kind] for kind, stage in STAGES.items() if stage is model), None)
-    if kind and takers:
-        return f"{kind} does not take `{key}`", f"Only {either(takers)} does."
-    meant = next((ours for ours, theirs in _SYNONYMS.items() if key in theirs.split() and ours in known), None)
-    if meant:
-        hint = f"Did you mean `{meant}`?"
-    elif model is PipelineFile and takers:
+    if kind and kinds_with_key:
+        return f"{kind} does not take `{key}`", f"Only {either(kinds_with_key)} does."
+    synonym = next((ours for ours, theirs in _SYNONYMS.items() if key in theirs.split() and ours in known), None)
+    if synonym:
+        hint = f"Did you mean `{synonym}`?"
+    elif model is PipelineFile and kinds_with_key:
         hint = "It is a key of a stage. Put it in one, or under `defaults`."
     elif kind and key in keys_of(PipelineFile):
         hint = "It belongs at the top of the file."

@@ -13,8 +13,8 @@ from typing import Any
 from loomfile.documents.locations import (
     SMART_QUOTES,
     SMART_QUOTES_HINT,
+    Scalar,
     SpecError,
-    Text,
     choose_from,
     did_you_mean,
     read_file,
@@ -40,9 +40,9 @@ def parse_vars(pairs: Sequence[str]) -> dict[str, str]:
         elif value.startswith("@"):
             try:
                 value = read_file(Path(os.path.expanduser(value[1:]))).text.rstrip("\n")
-            except SpecError as problem:
-                hint = problem.hint or f"For a value that starts with @, write {name}=@{value}."
-                raise UsageError(f"--var {name}: {problem.message}.", hint) from problem
+            except SpecError as error:
+                hint = error.hint or f"For a value that starts with @, write {name}=@{value}."
+                raise UsageError(f"--var {name}: {error.message}.", hint) from error
         given[name] = value
     return given
 
@@ -55,7 +55,7 @@ def is_required(source: Source, name: str) -> bool:
 def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """Every var's value. `env` is what defaults see."""
     definitions = source.file.vars
-    wrong = [
+    errors = [
         f"{source.path.name} has no var `{name}`. {choose_from(name, definitions)}".strip()
         for name in given
         if name not in definitions
@@ -63,7 +63,7 @@ def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] =
     missing = [name for name in definitions if name not in given and is_required(source, name)]
     for name in missing:
         about = definitions[name].description
-        wrong.append(f"The var `{name}` needs a value{f': {about}' if about else '.'}")
+        errors.append(f"The var `{name}` needs a value{f': {about}' if about else '.'}")
     values: dict[str, Any] = {}
     context = {"vars": values, "env": env}
     for name, definition in definitions.items():
@@ -72,21 +72,21 @@ def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] =
         try:
             if value is None and is_literal(definition.default):
                 value = definition.default
-            elif value is None and not wrong:  # else it might fail only for want of an earlier var
+            elif value is None and not errors:  # else it might fail only for want of an earlier var
                 value = source.templates.value(definition.default, context)
             values[name] = typed(definition, value)
-        except SpecError as problem:
-            wrong.append(f"The var `{name}` {problem.message}. {problem.hint}".strip())
+        except SpecError as error:
+            errors.append(f"The var `{name}` {error.message}. {error.hint}".strip())
         except TemplateError as error:
-            wrong.append(f"The default of the var `{name}`, at {error}")
-    if wrong:
+            errors.append(f"The default of the var `{name}`, at {error}")
+    if errors:
         flags = " ".join(f"--var {name}=…" for name in missing)
-        raise UsageError("\n".join(wrong), f"Add {flags}" if missing else "")
+        raise UsageError("\n".join(errors), f"Add {flags}" if missing else "")
     return values
 
 
 def typed(definition: VarDef, value: Any) -> Any:
-    """A value as its var's type. Raises Problem."""
+    """A value as its var's type. Raises SpecError."""
     if value is None:
         return None
     result = _READERS[definition.type or _implied_type(definition, value)](value)
@@ -101,7 +101,7 @@ def typed(definition: VarDef, value: Any) -> Any:
 
 def _implied_type(definition: VarDef, value: Any) -> str:
     """Text from the command line is read as the default is; any other value is what it is."""
-    if isinstance(value, Text) or not isinstance(value, str):
+    if isinstance(value, Scalar) or not isinstance(value, str):
         return "any"
     kinds = {bool: "boolean", int: "numeral", float: "numeral", list: "list", dict: "json"}
     return kinds.get(type(plain(definition.default)), "string")
@@ -138,8 +138,8 @@ def _json(value: Any) -> Any:
         return json.loads(value, parse_constant=int)  # int() refuses NaN and Infinity
     try:
         return parse_data(value)
-    except SpecError as problem:
-        raise must_be("JSON or YAML", value, problem.sentence) from problem
+    except SpecError as error:
+        raise must_be("JSON or YAML", value, error.sentence) from error
 
 
 _READERS: dict[str, Any] = {
@@ -154,7 +154,7 @@ _READERS: dict[str, Any] = {
 }
 
 
-def _env_mistake(binding: Any) -> str:
+def _env_line_hint(binding: Any) -> str:
     """python-dotenv takes any run of characters for a name, such as all of `NAME:value`."""
     text = binding.original.string
     if binding.error or "\0" in text:
@@ -178,12 +178,12 @@ def load_env_files(pipeline: Pipeline) -> dict[str, str]:
     for name in flattened(source.written["env_file"]):
         try:
             file = read_file(name.location.file.path.parent / os.path.expanduser(name))
-        except SpecError as problem:
-            hint = problem.hint or "Create it, or take it out of `env_file`."
-            raise UsageError(f"{name.location}: {problem.message}", hint) from problem
+        except SpecError as error:
+            hint = error.hint or "Create it, or take it out of `env_file`."
+            raise UsageError(f"{name.location}: {error.message}", hint) from error
         for binding in parse_stream(StringIO(file.text)):
             text, line = binding.original
-            if hint := _env_mistake(binding):  # the line is not shown, since it may hold a secret
+            if hint := _env_line_hint(binding):  # the line is not shown, since it may hold a secret
                 line += text[: len(text) - len(text.lstrip())].count("\n")
                 raise UsageError(f"{file.name}:{line}: this line is not NAME=value", hint)
         texts.append(file.text)

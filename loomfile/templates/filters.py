@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Undefined, pass_context, pass_environment
 from jinja2.defaults import DEFAULT_NAMESPACE
@@ -15,11 +15,9 @@ from jinja2.tests import TESTS as DEFAULT_TESTS
 
 from loomfile.documents import limits
 from loomfile.documents.locations import SpecError
-from loomfile.documents.values import as_text, describe, plain, within_limit
-from loomfile.templates.growth import FILTER_SIZES, bounded, weighed
-
-if TYPE_CHECKING:
-    from loomfile.templates.shell import ScriptBuilder
+from loomfile.documents.values import as_text, describe, plain
+from loomfile.templates.resource_limits import FILTER_SIZES, check_output_size, size_checked, with_size_checks
+from loomfile.templates.shell import Code, ScriptBuilder
 
 RENDERING = "<rendering>"  # not a name that a template can spell
 
@@ -29,7 +27,7 @@ class Rendering:
     """One rendering's state; Jinja's context holds it under RENDERING."""
 
     context: Mapping[str, Any]
-    weaver: "ScriptBuilder | None" = None  # in a script
+    builder: ScriptBuilder | None = None  # in a script
     steps: int = 0
     size: int = 0  # of the values written, or added to lists, so far
 
@@ -40,7 +38,7 @@ class Rendering:
 
     def grow(self, size: int) -> None:
         self.size += size
-        within_limit(self.size)
+        check_output_size(self.size)
 
 
 class CodeList(list[str]):
@@ -86,12 +84,12 @@ def unknown(explain: Callable[[], SpecError]) -> Unknown:
 def _counted(context: Context, values: Iterable[Any] | None) -> list[Any]:
     elements = [] if values is None else list(islice(values, limits.TEMPLATE_STEPS + 1))
     context[RENDERING].count(len(elements))
-    return weighed(elements) if isinstance(values, Iterator) else elements
+    return size_checked(elements) if isinstance(values, Iterator) else elements
 
 
 def _text(value: Any) -> str:
     """A filter such as `map` makes its list only now."""
-    return value if isinstance(value, str) else as_text(weighed(plain(value)))
+    return value if isinstance(value, str) else as_text(size_checked(plain(value)))
 
 
 @pass_context  # which also keeps Jinja from writing constant expressions without asking
@@ -101,7 +99,7 @@ def written(context: Context, value: Any) -> str:
         raise SpecError("`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first.")
     text = _text(value)
     rendering.grow(len(text))
-    return rendering.weaver.mark(text) if rendering.weaver else text
+    return rendering.builder.mark(text) if rendering.builder else text
 
 
 def _range(*bounds: int) -> range:
@@ -134,7 +132,7 @@ def _join(environment: Environment, values: Any, d: str = "", attribute: str | i
     if attribute is not None:
         values = map(make_attrgetter(environment, attribute), values)
     texts = [] if values is None else [_text(value) for value in values]
-    within_limit(sum(map(len, texts)) + len(d) * len(texts))
+    check_output_size(sum(map(len, texts)) + len(d) * len(texts))
     return d.join(texts)
 
 
@@ -146,7 +144,7 @@ def _sum(environment: Environment, values: Any, *args: Any, **kwargs: Any) -> An
 
 def _concatenated(*values: Any) -> str:
     texts = [_text(value) for value in values]
-    within_limit(sum(map(len, texts)))
+    check_output_size(sum(map(len, texts)))
     return "".join(texts)
 
 
@@ -174,8 +172,8 @@ def _from_yaml(value: Any) -> Any:
     text = _text(value)
     try:
         data = parse_data(text)
-    except SpecError as problem:
-        raise SpecError(f"`from_yaml` cannot read {describe(text)}: {problem.message}") from problem
+    except SpecError as error:
+        raise SpecError(f"`from_yaml` cannot read {describe(text)}: {error.message}") from error
     return NULL if data is None else data
 
 
@@ -185,16 +183,15 @@ def _lines(value: Any) -> list[str]:
 
 @pass_context
 def _shell(context: Context, value: Any, *, _given: bool = False) -> Any:
-    from loomfile.templates.shell import Code
-
-    data, weaver = weighed(plain(value)), context[RENDERING].weaver
+    data = size_checked(plain(value))
+    builder = context[RENDERING].builder
     if isinstance(data, list):
         return CodeList(Code(as_text(each)) for each in data)
-    return weaver.code(as_text(data), _given) if weaver else Code(as_text(data))
+    return builder.code(as_text(data), _given) if builder else Code(as_text(data))
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(weighed(plain(value)), ensure_ascii=False, indent=indent)
+    return json.dumps(size_checked(plain(value)), ensure_ascii=False, indent=indent)
 
 
 def _is_none(value: Any) -> bool:
@@ -232,7 +229,7 @@ FILTERS: dict[str, Any] = {name: each for name, each in DEFAULT_FILTERS.items() 
     "to_yaml": _to_yaml,
     "tojson": _to_json,
 }
-FILTERS = {name: bounded(FILTER_SIZES.get(name), each) for name, each in FILTERS.items()}
+FILTERS = {name: with_size_checks(FILTER_SIZES.get(name), each) for name, each in FILTERS.items()}
 FILTERS |= {"_concatenated": _concatenated, "_counted": _counted, "_written": written}
 TESTS: dict[str, Any] = {**DEFAULT_TESTS, "none": _is_none, "null": _is_none}
 GLOBALS: dict[str, Any] = {

@@ -9,9 +9,9 @@ from jinja2 import Environment, TemplateSyntaxError, nodes
 from jinja2.lexer import Lexer
 
 from loomfile.documents.locations import SMART_QUOTES, SMART_QUOTES_HINT, SpecError, did_you_mean
-from loomfile.templates.budget import within_budget
 from loomfile.templates.filters import FILTERS, GLOBALS, TESTS
-from loomfile.templates.syntax import Include, Parsed, Reference, Step, SyntaxProblem
+from loomfile.templates.parsed import Include, Parsed, Reference, Step, TemplateParseError
+from loomfile.templates.resource_limits import run_within_limits
 
 Token = tuple[int, str, str]
 
@@ -73,11 +73,11 @@ def _lexer() -> Lexer:
 
 def parse_with_jinja(template: str) -> Parsed:
     try:
-        return within_budget(lambda: _read(template))
-    except SyntaxProblem:
+        return run_within_limits(lambda: _read(template))
+    except TemplateParseError:
         raise
-    except SpecError as problem:
-        raise SyntaxProblem(f"{problem.message}, just to be read", "Give it fewer tags.") from problem
+    except SpecError as error:
+        raise TemplateParseError(f"{error.message}, just to be read", "Give it fewer tags.") from error
 
 
 def _read(template: str) -> Parsed:
@@ -86,9 +86,9 @@ def _read(template: str) -> Parsed:
         tree = _parse(template)
         reader.read(tree)
     except TemplateSyntaxError as error:
-        raise _syntax_problem(template, error) from error
+        raise _syntax_error(template, error) from error
     except RecursionError as error:
-        raise SyntaxProblem("this template is nested too deeply") from error
+        raise TemplateParseError("this template is nested too deeply") from error
     references = tuple(found for found in reader.references if found.path[0] not in reader.locals)
     return Parsed(references, tuple(reader.includes), lone_expression(tree) is not None, (), tree)
 
@@ -97,7 +97,7 @@ def _parse(template: str) -> nodes.Template:
     try:
         return _parser().parse(template)
     except ValueError as error:  # from int()
-        raise SyntaxProblem("this template holds too long a number") from error
+        raise TemplateParseError("this template holds too long a number") from error
 
 
 def lone_expression(tree: nodes.Template) -> nodes.Expr | None:
@@ -107,7 +107,7 @@ def lone_expression(tree: nodes.Template) -> nodes.Expr | None:
     return shown[0] if len(shown) == 1 and not isinstance(shown[0], nodes.TemplateData) else None
 
 
-def _syntax_problem(template: str, error: TemplateSyntaxError) -> SyntaxProblem:
+def _syntax_error(template: str, error: TemplateSyntaxError) -> TemplateParseError:
     line = error.lineno - 1
     text = "".join(template.split("\n")[line : line + 1])
     markup = " ".join(re.findall(r"\{[{%].*?(?:[%}]\}|$)", text[:1000]))
@@ -116,8 +116,8 @@ def _syntax_problem(template: str, error: TemplateSyntaxError) -> SyntaxProblem:
     message = f"this template cannot be read: {cause}"
     for pattern, hint in _SYNTAX_HINTS:
         if re.search(pattern, markup):
-            return SyntaxProblem(message, hint, line, pattern)
-    return SyntaxProblem(message, _RAW, line)
+            return TemplateParseError(message, hint, line, pattern)
+    return TemplateParseError(message, _RAW, line)
 
 
 class _Reader:
@@ -178,18 +178,18 @@ class _Reader:
             kind, known = ("filter", FILTERS) if isinstance(node, nodes.Filter) else ("test", TESTS)
             if node.name not in known:
                 hint = did_you_mean(node.name, known)
-                raise SyntaxProblem(f"there is no {kind} `{node.name}`", hint, line, rf"\b{node.name}\b")
+                raise TemplateParseError(f"there is no {kind} `{node.name}`", hint, line, rf"\b{node.name}\b")
         elif isinstance(node, nodes.Macro):
             self.locals.add(node.name)
         elif isinstance(node, nodes.Include):
             name = getattr(node.template, "value", None)
             if not isinstance(name, str) or node.ignore_missing or not node.with_context:
                 hint = 'Write {% include "file.md" %}; choose between files with {% if %}.'
-                raise SyntaxProblem("`include` takes a file's name in quotes, and nothing else", hint, line)
+                raise TemplateParseError("`include` takes a file's name in quotes, and nothing else", hint, line)
             self.includes.append(Include(name, line))
         elif isinstance(node, nodes.Extends | nodes.Import | nodes.FromImport | nodes.EvalContextModifier):
             hint = 'To share text, use {% include "file.md" %}.'
-            raise SyntaxProblem("`extends`, `import` and `autoescape` are not available", hint, line)
+            raise TemplateParseError("`extends`, `import` and `autoescape` are not available", hint, line)
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:

@@ -10,21 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loomfile.documents import limits
-from loomfile.documents.locations import SourceLocation, SpecError, Text, read_file, text_at
-from loomfile.documents.values import as_text, describe, plain, within_limit
+from loomfile.documents.locations import Scalar, SourceLocation, SpecError, read_file, scalar_at
+from loomfile.documents.values import as_text, describe, plain
 from loomfile.model.errors import LoomError, TemplateError
-from loomfile.templates.budget import within_budget
-from loomfile.templates.growth import weighed
-from loomfile.templates.syntax import (
-    Reference,
-    braced,
-    dotted,
-    field,
-    has_markup,
-    missing_field,
-    parse,
-    unknown_name,
-)
+from loomfile.templates.parsed import Reference, dotted, field, missing_field, unknown_name
+from loomfile.templates.resource_limits import check_output_size, run_within_limits, size_checked
+from loomfile.templates.syntax import braced, has_markup, parse
 
 if TYPE_CHECKING:
     from loomfile.templates.sandbox import Sandbox
@@ -38,7 +29,7 @@ class Templates:
 
     def __init__(self, pipeline: Path = Path("loom.yaml")) -> None:
         self._pipeline = pipeline
-        self.files: dict[Path, Text] = {}  # read once, so that an edit cannot change a run under way
+        self.files: dict[Path, Scalar] = {}  # read once, so that an edit cannot change a run under way
 
     def text(self, template: str, context: Context) -> str:
         if not has_markup(template):
@@ -92,15 +83,15 @@ class Templates:
         paths = [Path(os.path.abspath(file.parent / name)) for file in (origin, self._pipeline)]
         return next((path for path in paths if path in self.files or os.path.exists(path)), paths[0])
 
-    def read(self, path: Path) -> Text:
-        """A prompt file or an included one. Raises Problem."""
+    def read(self, path: Path) -> Scalar:
+        """A prompt file or an included one. Raises SpecError."""
         if path not in self.files:
             file = read_file(path)
-            self.files[path] = text_at(SourceLocation(file, last_line=len(file.lines)), file.text)
+            self.files[path] = scalar_at(SourceLocation(file, last_line=len(file.lines)), file.text)
         return self.files[path]
 
     def origin(self, raw: Any) -> Path:
-        return raw.location.file.path if isinstance(raw, Text) else self._pipeline
+        return raw.location.file.path if isinstance(raw, Scalar) else self._pipeline
 
     @cached_property
     def _sandbox(self) -> Sandbox:
@@ -111,20 +102,20 @@ class Templates:
     def _render(self, template: str, context: Context, builder: ScriptBuilder | None = None) -> str:
         parsed = parse(template)
         if parsed.tree is not None:
-            return within_budget(partial(self._sandbox.text, template, self.origin(template), context, builder))
+            return run_within_limits(partial(self._sandbox.text, template, self.origin(template), context, builder))
         pieces, size = [], 0
         for part in parsed.parts:
             text = part if isinstance(part, str) else as_text(_follow(part, context))
             size += len(text)
-            within_limit(size)
+            check_output_size(size)
             pieces.append(text if isinstance(part, str) or not builder else builder.mark(text))
         return "".join(pieces)
 
     def _evaluate(self, template: str, raw: str, context: Context) -> Any:
         parsed = parse(template)
         if parsed.tree is not None:
-            return within_budget(partial(self._sandbox.value, template, self.origin(raw), context))
-        return plain(weighed(_follow(parsed.references[0], context)))  # one var may hold another many times
+            return run_within_limits(partial(self._sandbox.value, template, self.origin(raw), context))
+        return plain(size_checked(_follow(parsed.references[0], context)))  # one var may hold another many times
 
 
 def _follow(reference: Reference, context: Context) -> Any:

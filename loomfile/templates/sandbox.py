@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import missing
 
 from loomfile.documents.locations import SpecError
-from loomfile.documents.values import plain, within_limit
+from loomfile.documents.values import plain
 from loomfile.templates.filters import (
     FILTERS,
     GLOBALS,
@@ -27,14 +27,22 @@ from loomfile.templates.filters import (
     unknown,
     written,
 )
-from loomfile.templates.growth import FILTER_SIZES, METHOD_SIZES, check, weighed, weight
 from loomfile.templates.jinja_syntax import lone_expression, parse_with_jinja
+from loomfile.templates.parsed import field, missing_field, unknown_name
+from loomfile.templates.resource_limits import (
+    FILTER_SIZES,
+    METHOD_SIZES,
+    check_estimate,
+    check_output_size,
+    expanded_size,
+    size_checked,
+)
 from loomfile.templates.shell import ScriptBuilder
-from loomfile.templates.syntax import field, missing_field, parse, unknown_name
+from loomfile.templates.syntax import parse
 
 _MAP_METHODS = frozenset({"get", "items", "keys", "values"})
 _LARGEST_NUMBER = 100_000  # bits
-_WEAVER: ContextVar[ScriptBuilder | None] = ContextVar("weaver", default=None)  # Jinja gives `concat` no context
+_BUILDER: ContextVar[ScriptBuilder | None] = ContextVar("builder", default=None)  # Jinja gives `concat` no context
 
 
 class _LazyContext(Context):
@@ -73,14 +81,14 @@ def _joined(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
         size += len(piece)
-        within_limit(size)
+        check_output_size(size)
         kept.append(ScriptBuilder.marked(piece))
     return "".join(kept)
 
 
 def _captured(pieces: Iterable[str]) -> str:
     """The text of a macro or a block."""
-    builder = _WEAVER.get()
+    builder = _BUILDER.get()
     return builder.block(_joined(pieces)) if builder else _joined(pieces)
 
 
@@ -92,14 +100,14 @@ class _Includes(BaseLoader):
         return _compile(environment, parse_with_jinja(str(self.read(Path(name)))).tree, Path(name))
 
 
-class _Weighing(CodeGenerator):
+class _SizeCheckingGenerator(CodeGenerator):
     """Weighs the lists and maps that no filter or call makes: those written out, and a macro's spare arguments."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> None:
         spare = isinstance(node, nodes.Name) and node.name in ("varargs", "kwargs")
         is_made = spare or isinstance(node, nodes.List | nodes.Tuple | nodes.Dict)
         if is_made and getattr(node, "ctx", "load") == "load":
-            self.write("environment.weighed(")
+            self.write("environment.size_checked(")
             super().visit(node, *args, **kwargs)
             self.write(")")
         else:
@@ -113,8 +121,8 @@ def _compile(environment: Environment, tree: nodes.Template, origin: Path) -> Te
 
 class Sandbox(ImmutableSandboxedEnvironment):
     context_class = _LazyContext
-    code_generator_class = _Weighing
-    weighed = staticmethod(weighed)
+    code_generator_class = _SizeCheckingGenerator
+    size_checked = staticmethod(size_checked)
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_captured)
 
@@ -125,15 +133,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._compiled: dict[tuple[str, Path, bool], Template] = {}
 
     def text(self, template: str, origin: Path, context: Mapping[str, Any], builder: ScriptBuilder | None) -> str:
-        token = _WEAVER.set(builder)
+        token = _BUILDER.set(builder)
         try:
             return _joined(self._template(template, origin, False).generate({RENDERING: Rendering(context, builder)}))
         finally:
-            _WEAVER.reset(token)
+            _BUILDER.reset(token)
 
     def value(self, template: str, origin: Path, context: Mapping[str, Any]) -> Any:
         expression = TemplateExpression(self._template(template, origin, True), undefined_to_none=False)
-        return weighed(plain(expression({RENDERING: Rendering(context)})))
+        return size_checked(plain(expression({RENDERING: Rendering(context)})))
 
     def _template(self, template: str, origin: Path, as_value: bool) -> Template:
         key = (template, origin, as_value)
@@ -171,20 +179,20 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(method, BuiltinMethodType) and method.__name__ in METHOD_SIZES:
             args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)  # to be measured
             own = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
-            check(METHOD_SIZES[method.__name__], method.__self__, *args, **own)
-        return NULL if function is NULL else weighed(super().call(context, function, *args, **kwargs))
+            check_estimate(METHOD_SIZES[method.__name__], method.__self__, *args, **own)
+        return NULL if function is NULL else size_checked(super().call(context, function, *args, **kwargs))
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         return unknown(lambda: SpecError(f"a template may not use `{attribute}`"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+" and isinstance(left, str | bytes) and isinstance(right, str | bytes):
-            within_limit(len(left) + len(right))
+            check_output_size(len(left) + len(right))
         elif operator == "+" and isinstance(left, list | tuple) and isinstance(right, list | tuple):
             # Only the part that is added: weighing a whole list at each turn of a loop would be slow.
-            context[RENDERING].grow(weight(min(right, left, key=len)))
+            context[RENDERING].grow(expanded_size(min(right, left, key=len)))
         elif operator == "%" and isinstance(left, str | bytes):
-            check(FILTER_SIZES["format"], left, *(right if isinstance(right, tuple) else [right]))
+            check_estimate(FILTER_SIZES["format"], left, *(right if isinstance(right, tuple) else [right]))
         elif operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _LARGEST_NUMBER:
@@ -192,5 +200,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         elif operator == "*":
             for repeated, times in ((left, right), (right, left)):
                 if isinstance(repeated, str | bytes | list | tuple) and isinstance(times, int):
-                    within_limit((len(repeated) if isinstance(repeated, str | bytes) else weight(repeated)) * times)
+                    check_output_size(
+                        (len(repeated) if isinstance(repeated, str | bytes) else expanded_size(repeated)) * times
+                    )
         return super().call_binop(context, operator, left, right)

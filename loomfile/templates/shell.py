@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.errors import TemplateError
-from loomfile.templates.bash_commands import CommandReader
-from loomfile.templates.bash_words import HOLE, Hole, Patch, Quoting, escape_for_backticks
+from loomfile.templates.bash import HOLE, BashReader, Hole, Patch, Quoting, escape_for_backticks
 
 _LARGEST_INLINE_VALUE = 4096
 _INTEGER = re.compile(r"[-+]?[0-9]+")
@@ -133,7 +132,7 @@ class ScriptBuilder:
             _check_characters(text)
         if not values:
             return Script(rendered, (), rendered)
-        return _weave(HOLE.join(pieces), values)
+        return _build_script(HOLE.join(pieces), values)
 
     def _split(self, text: str) -> tuple[list[str], list[str]]:
         """The pieces of `text` around its placeholders, and the values between them."""
@@ -149,20 +148,20 @@ class ScriptBuilder:
 
 
 @lru_cache(maxsize=32)  # the items of a fan-out share their script
-def _read(text: str) -> CommandReader:
-    reader = CommandReader(text)
+def _read(text: str) -> BashReader:
+    reader = BashReader(text)
     try:
-        reader.commands()
+        reader.read_commands()
     except RecursionError:
         raise TemplateError("the script nests quotes or brackets too deeply") from None
     return reader
 
 
-def _weave(text: str, values: list[str]) -> Script:
+def _build_script(text: str, values: list[str]) -> Script:
     reader = _read(text)
     indexes: dict[str, int] = {}
     references, written = [], []
-    for hole, value in zip(sorted(reader.slots, key=lambda hole: hole.at), values, strict=True):
+    for hole, value in zip(sorted(reader.holes, key=lambda hole: hole.at), values, strict=True):
         _check_use(hole, value)
         if hole.quoting is Quoting.SEQUENCE and _INTEGER.fullmatch(value):
             reference = value  # bash expands {1..5} before it expands variables
@@ -186,13 +185,13 @@ def _check_characters(text: str) -> None:
 
 def _check_use(hole: Hole, value: str) -> None:
     if hole.arithmetic and not _INTEGER.fullmatch(value):
-        problem = f"a value in {hole.arithmetic} must be an integer"
+        message = f"a value in {hole.arithmetic} must be an integer"
     elif hole.names_variable and "[" in value.partition("=")[0]:
-        problem = "a value that names a shell variable cannot have a subscript"
+        message = "a value that names a shell variable cannot have a subscript"
     else:
         return
     excerpt = repr(value) if len(value) <= 200 else f"a text of {len(value)} characters"
-    raise TemplateError(f"{problem}, but got {excerpt}", f"Bash would evaluate it. {_CODE_HINT}")
+    raise TemplateError(f"{message}, but got {excerpt}", f"Bash would evaluate it. {_CODE_HINT}")
 
 
 def _written(hole: Hole, value: str) -> str:

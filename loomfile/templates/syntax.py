@@ -5,49 +5,17 @@ more than running a short stage.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from loomfile.documents.locations import SourceLocation, SpecError, Text, choose_from, did_you_mean
-from loomfile.documents.values import describe
+from loomfile.documents.locations import Scalar
+from loomfile.templates.parsed import Parsed, Reference, TemplateParseError
 
 # `{#` opens a comment only before a space or `-`, which leaves bash's `${#list[@]}` alone.
 _MARKUP = re.compile(r"\{[{%]|(?<!\$)\{#[-\s]")
 _PATH = re.compile(r"\{\{\s*([^\W\d]\w*(?:\.\w+(?:-\w+)*)*)\s*\}\}")
 _KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", "not", "loop", "self"})
-
-Step = str | int | None  # None stands for a subscript that is worked out when rendering
-
-
-class Reference(NamedTuple):
-    """A name from the context and the fields taken from it, such as `stages.plan.text`."""
-
-    path: tuple[Step, ...]
-    line: int = 0
-
-
-class Include(NamedTuple):
-    name: str
-    line: int
-
-
-class Parsed(NamedTuple):
-    references: tuple[Reference, ...] = ()
-    includes: tuple[Include, ...] = ()
-    lone: bool = False  # one expression and nothing else but white space
-    parts: tuple[str | Reference, ...] = ()  # the whole template, if it does not need Jinja
-    tree: Any = None  # Jinja's, if it does
-
-
-class SyntaxProblem(SpecError):
-    def __init__(self, message: str, hint: str = "", line: int = 0, near: str = r"\{[{%#]") -> None:
-        super().__init__(message, hint)
-        self.line = line
-        self.near = near
-
-    def location_in(self, location: SourceLocation) -> SourceLocation:
-        return location.find(self.near, self.line) or location
 
 
 def has_markup(text: str) -> bool:
@@ -56,10 +24,10 @@ def has_markup(text: str) -> bool:
 
 def is_template(value: object) -> bool:
     """Only what a file holds is a template; braces in a rendered value are text."""
-    return isinstance(value, Text) and has_markup(value)
+    return isinstance(value, Scalar) and has_markup(value)
 
 
-def templates_in(value: Any) -> Iterator[Text]:
+def templates_in(value: Any) -> Iterator[Scalar]:
     if isinstance(value, dict | list):
         for element in value.values() if isinstance(value, dict) else value:
             yield from templates_in(element)
@@ -86,12 +54,12 @@ def braced(expression: str) -> str:
     hint = "Write one expression, with no braces inside it: `vars.mode == 'fast'`."
     try:
         lone = parse(template).lone
-    except SyntaxProblem as problem:
+    except TemplateParseError as error:
         if template is not expression and has_markup(expression):
-            problem.hint = hint
+            error.hint = hint
         raise
     if not lone:
-        raise SyntaxProblem("this must be a single expression", hint)
+        raise TemplateParseError("this must be a single expression", hint)
     return template
 
 
@@ -100,8 +68,8 @@ def _parse_simple(template: str) -> Parsed | None:
     references = []
     line = 0
     for index, piece in enumerate(_PATH.split(template)):
-        if index % 2:
-            path = tuple(int(s) if s.isascii() and s.isdigit() and s == str(int(s)) else s for s in piece.split("."))
+        if index % 2:  # `split` puts each path between two pieces of text
+            path = tuple(_index_or_name(step) for step in piece.split("."))
             if path[0] in _KEYWORDS:
                 return None
             references.append(Reference(path, line))
@@ -115,45 +83,6 @@ def _parse_simple(template: str) -> Parsed | None:
     return Parsed(tuple(references), (), lone, tuple(parts))
 
 
-def dotted(path: tuple[Step, ...]) -> str:
-    steps = (f".{step}" if isinstance(step, str) else f"[{'…' if step is None else step}]" for step in path)
-    return "".join(steps).removeprefix(".")
-
-
-def field(value: Any, step: Any) -> Any:
-    """One step of a path. Raises LookupError if there is no such field."""
-    if value is None:
-        return None
-    if isinstance(value, Mapping):
-        try:
-            return value[step]
-        except KeyError:
-            if isinstance(step, int):  # a stage or a field may be named `1`
-                return value[str(step)]
-            raise
-    if isinstance(value, list | tuple | str) and isinstance(step, int):
-        return value[step]
-    raise KeyError(step)
-
-
-def missing_field(owner: str, value: Any, step: Any) -> SpecError:
-    """Why `field` failed. `owner` is the path to the value, where that is known."""
-    if owner == "env":
-        hint = did_you_mean(str(step), value) or f"Set it, or write `env.{step} | default('…')`."
-        return SpecError(f"the environment has no variable `{step}`", hint)
-    if isinstance(value, Mapping):
-        subject = f"`{owner}`" if owner else "the map"
-        return SpecError(f"{subject} has no `{step}`", name_hint(str(step), value))
-    subject = f"`{owner}` is {describe(value)}, which" if owner else describe(value)
-    return SpecError(f"{subject} has no {'element' if isinstance(step, int) else 'field'} `{step}`")
-
-
-def unknown_name(name: str, known: Any) -> SpecError:
-    return SpecError(f"`{name}` is not known here", choose_from(name, (n for n in known if n[:1] != "_")))
-
-
-def name_hint(name: str, known: Any) -> str:
-    left, minus, right = name.partition("-")
-    if minus and left in known:
-        return f"To subtract, put spaces around the minus: `{left} - {right}`."
-    return choose_from(name, known)
+def _index_or_name(step: str) -> int | str:
+    is_index = step.isascii() and step.isdigit() and step == str(int(step))
+    return int(step) if is_index else step

@@ -1,7 +1,7 @@
 import jsonschema
 import pytest
 
-from loomfile.agents.schemas import for_tool, strict, without_filler
+from loomfile.agents.schemas import for_tool, strict, without_null_optionals
 
 
 def record(required=(), **properties):
@@ -36,7 +36,7 @@ def test_strict_closes_every_object_and_types_every_node():
 def test_a_strict_answer_fits_the_original_once_its_filler_is_gone():
     answer = {"verdict": "pass", "findings": [{"file": "a", "line": None}], "owner": None, "risk": None}
     jsonschema.validate(answer, strict(REVIEW))
-    assert without_filler(answer, REVIEW) == {"verdict": "pass", "findings": [{"file": "a"}], "owner": None}
+    assert without_null_optionals(answer, REVIEW) == {"verdict": "pass", "findings": [{"file": "a"}], "owner": None}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 
 from loomfile.model.errors import FileError
 from loomfile.spec.load import load
-from loomfile.spec.user_config import read_user_config
+from loomfile.spec.sources import read_user_config
 from tests.spec.support import BUILTIN, mistakes, write
 
 

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import Builtin
-from loomfile.agents.failures import last_words
-from loomfile.agents.settings import flags_of, instructed
-from loomfile.agents.stream import Fields, one_line, parse
+from loomfile.agents.base import Builtin, flags_of, instructed
+from loomfile.agents.stream import Fields, last_words, one_line, parse
 from loomfile.integrations.cursor_cloud import options
 from loomfile.integrations.cursor_cloud.request import CloudRequest
 from loomfile.model.secrets import MASK

@@ -1,7 +1,6 @@
 """The API's errors, each with what the user can do about it."""
 
-from loomfile.agents import failures
-from loomfile.agents.stream import Fields, one_line, parse
+from loomfile.agents.stream import Fields, classify, failure_hint, one_line, parse
 from loomfile.integrations.cursor_cloud.request import KEY_VARIABLE
 from loomfile.model.errors import StageError
 from loomfile.model.secrets import MASK
@@ -46,8 +45,8 @@ class ApiError(StageError):
 
 
 def sort(code: str, message: str, status: int | None = None) -> tuple[Reason, str]:
-    reason, hint = _CODES.get(code) or (failures.classify(f"{code} {message}", status), "")
-    return reason, hint or failures.hint(reason, _LOGIN)
+    reason, hint = _CODES.get(code) or (classify(f"{code} {message}", status), "")
+    return reason, hint or failure_hint(reason, _LOGIN)
 
 
 def from_response(status: int, body: bytes, wait: float | None) -> ApiError:

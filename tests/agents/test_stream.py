@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from loomfile.agents.failures import classify
 from loomfile.agents.registry import builtin
-from loomfile.agents.stream import one_line, since
+from loomfile.agents.stream import classify, one_line, since
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 from tests.agents.recordings import activity, line, lines, read, replay

@@ -1,75 +1,145 @@
-"""Bounds on what one step of a template makes, since the budget cannot interrupt a step.
+"""The time and memory that one rendering may take, whatever it spends them on.
 
-Lists and maps are weighed once made. A filter or a method that a number or a second text can blow up is measured
-before it runs.
+A timer interrupts the rendering to look at both. Python runs the handler only between its own steps, so what a
+single step can allocate or walk is bounded beforehand, in growth.py.
 """
 
 import re
+import signal
+import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import wraps
+from dataclasses import dataclass
+from functools import cache, wraps
 from types import GeneratorType
 from typing import Any, TypeVar
 
-from loomfile.documents.limits import MIB, TEMPLATE_OUTPUT, TEMPLATE_VALUE_SIZE, VALUE_SIZE, YAML_DEPTH
+from loomfile.documents import limits
 from loomfile.documents.locations import SpecError
-from loomfile.documents.values import within_limit
 
 T = TypeVar("T")
-Size = Callable[..., int]  # takes the same arguments as what it measures
+
+_TICK = 0.01  # seconds of processor time; an ordinary rendering ends before the first
+_HINT = "Do the heavy work in a `run` stage, and use its result."
+
+SizeEstimate = Callable[..., int]  # takes the same arguments as what it measures
 
 _CONTAINERS: tuple[type[Any], ...] = (list, tuple, dict, type({}.items()), type({}.keys()), type({}.values()))
 _PRINTF = re.compile(r"%(?:\([^()]*\))?[-+ #0]*(\*|\d*)(?:\.(\*|\d*))?.")
 
 
-def weighed(value: T) -> T:
+class _LimitExceeded(BaseException):
+    """Not an Exception, which filters catch."""
+
+
+@dataclass
+class _Baseline:
+    """Both as of the first tick, so that an ordinary rendering measures nothing."""
+
+    started: float = 0
+    memory: int = 0
+
+
+_baseline: _Baseline | None = None
+
+
+def run_within_limits(render: Callable[[], T]) -> T:
+    global _baseline
+    if _baseline or threading.current_thread() is not threading.main_thread():  # no other thread hears a signal
+        return render()
+    _install_handler()
+    try:
+        try:
+            _baseline = _Baseline()
+            signal.setitimer(signal.ITIMER_PROF, _TICK)
+            return render()
+        finally:
+            _baseline = None
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    except _LimitExceeded as exceeded:
+        message = str(exceeded)
+    except MemoryError:
+        message = "the template needs more memory than there is"
+    raise SpecError(message, _HINT)  # out here, so that no traceback keeps what the template made
+
+
+@cache
+def _install_handler() -> None:
+    signal.signal(signal.SIGPROF, _check_usage)
+
+
+def _check_usage(*_: object) -> None:
+    if _baseline is None:
+        return
+    import psutil
+
+    memory = psutil.Process().memory_info().rss
+    if not _baseline.memory:
+        _baseline.started, _baseline.memory = time.thread_time(), memory
+    signal.setitimer(signal.ITIMER_PROF, _TICK)
+    if memory - _baseline.memory > limits.TEMPLATE_MEMORY:
+        raise _LimitExceeded(
+            f"the template needs more than the limit of {limits.TEMPLATE_MEMORY // limits.MIB} MiB of memory"
+        )
+    if time.thread_time() - _baseline.started > limits.TEMPLATE_SECONDS:
+        raise _LimitExceeded(f"the template takes more than the limit of {limits.TEMPLATE_SECONDS} s")
+
+
+def check_output_size(size: int) -> None:
+    if size > limits.TEMPLATE_OUTPUT:
+        raise SpecError(f"the template gives more than the limit of {limits.TEMPLATE_OUTPUT // limits.MIB} MiB")
+
+
+def size_checked(value: T) -> T:
     """A list that holds another twice costs little to make, and double to write, compare or hash."""
     if isinstance(value, _CONTAINERS):
-        weight(value)
+        expanded_size(value)
     return value
 
 
-def weight(value: Any) -> int:
-    """The size of a list or a map with every repeat written out. Raises Problem past the limit."""
-    return _weight(value, {}, 1)
+def expanded_size(value: Any) -> int:
+    """The size of a list or a map with every repeat written out. Raises SpecError past the limit."""
+    return _expanded_size(value, {}, 1)
 
 
-def _weight(value: Any, known: dict[int, tuple[int, Any]], depth: int) -> int:
-    if depth > YAML_DEPTH:
-        raise SpecError(f"the template nests a list or a map more than {YAML_DEPTH} deep")
-    total = len(value) * TEMPLATE_VALUE_SIZE
-    if total <= TEMPLATE_OUTPUT:
+def _expanded_size(value: Any, known: dict[int, tuple[int, Any]], depth: int) -> int:
+    if depth > limits.YAML_DEPTH:
+        raise SpecError(f"the template nests a list or a map more than {limits.YAML_DEPTH} deep")
+    total = len(value) * limits.TEMPLATE_VALUE_SIZE
+    if total <= limits.TEMPLATE_OUTPUT:
         for each in (*value, *value.values()) if isinstance(value, dict) else value:
             if isinstance(each, (str, bytes)):
                 total += len(each)
             elif isinstance(each, _CONTAINERS):
                 if id(each) not in known:
-                    known[id(each)] = _weight(each, known, depth + 1), each  # kept, so that its id is not reused
+                    known[id(each)] = _expanded_size(each, known, depth + 1), each  # kept, so that its id is not reused
                 total += known[id(each)][0]
             elif isinstance(each, range):
-                total += len(each) * TEMPLATE_VALUE_SIZE
-    if total > TEMPLATE_OUTPUT:
-        message = f"the template makes more than the limit of {TEMPLATE_OUTPUT // MIB} MiB, or about a million values"
+                total += len(each) * limits.TEMPLATE_VALUE_SIZE
+    if total > limits.TEMPLATE_OUTPUT:
+        limit = limits.TEMPLATE_OUTPUT // limits.MIB
+        message = f"the template makes more than the limit of {limit} MiB, or about a million values"
         raise SpecError(message, "What a list or a map holds twice counts twice.")
     return total
 
 
-def check(size: Size, /, *args: Any, **kwargs: Any) -> None:
+def check_estimate(size: SizeEstimate, /, *args: Any, **kwargs: Any) -> None:
     with suppress(TypeError):  # the call itself will say what is wrong with its arguments
-        within_limit(size(*args, **kwargs))
+        check_output_size(size(*args, **kwargs))
 
 
-def bounded(size: Size | None, function: Any) -> Any:
-    skipped = int(hasattr(function, "jinja_pass_arg"))
+def with_size_checks(size: SizeEstimate | None, function: Any) -> Any:
+    skipped = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes its context or environment first
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if size:
-            check(size, *args[skipped:], **kwargs)
+            check_estimate(size, *args[skipped:], **kwargs)
         result = function(*args, **kwargs)
         if isinstance(result, GeneratorType):  # thousands of them, one inside the other, would overflow the C stack
             result = list(result)
-        return result if type(result) is str or result is args[skipped] else weighed(result)
+        return result if type(result) is str or result is args[skipped] else size_checked(result)
 
     return checked
 
@@ -83,13 +153,13 @@ def _replaced(text: Any, old: Any, new: Any, count: int | None = None) -> int:
     return (times if count is None or count < 0 else min(times, count)) * len(str(new))
 
 
-def _spelled(value: Any, *args: Any, **kwargs: Any) -> int:
-    return len(value) * VALUE_SIZE if isinstance(value, str) else 0
+def _as_characters(value: Any, *args: Any, **kwargs: Any) -> int:
+    return len(value) * limits.VALUE_SIZE if isinstance(value, str) else 0
 
 
 def _split(text: Any, sep: str | None = None, maxsplit: int = -1) -> int:
     cuts = sum(map(text.count, [sep] if sep else " \t\n")) if isinstance(text, str) else 0
-    return (cuts if maxsplit < 0 else min(cuts, maxsplit)) * VALUE_SIZE
+    return (cuts if maxsplit < 0 else min(cuts, maxsplit)) * limits.VALUE_SIZE
 
 
 def _wrapped(
@@ -133,23 +203,23 @@ def _formatted(text: str, /, *args: Any, **kwargs: Any) -> int:
     return repeats + sum(map(int, re.findall(r"\d+", specs))) + max(map(int, given), default=0)
 
 
-FILTER_SIZES: dict[str, Size] = {
-    "batch": lambda value, linecount, fill_with=None: 0 if fill_with is None else linecount * VALUE_SIZE,
+FILTER_SIZES: dict[str, SizeEstimate] = {
+    "batch": lambda value, linecount, fill_with=None: 0 if fill_with is None else linecount * limits.VALUE_SIZE,
     "center": _padded,
     "format": _printed,
     "from_json": lambda value: _split(value, ","),
     "indent": _indented,
     "lines": lambda value: _split(value, "\n"),
-    "list": _spelled,
+    "list": _as_characters,
     "replace": _replaced,
     "round": lambda value, precision=0, method="": abs(precision) * 2000,
-    "slice": lambda value, slices, fill_with=None: slices * VALUE_SIZE * 4,
-    "sort": _spelled,
+    "slice": lambda value, slices, fill_with=None: slices * limits.VALUE_SIZE * 4,
+    "sort": _as_characters,
     "tojson": lambda value, indent=0: indent and indent * len(str(value)),
     "trim": _stripped,
     "wordwrap": _wrapped,
 }
-METHOD_SIZES: dict[str, Size] = {
+METHOD_SIZES: dict[str, SizeEstimate] = {
     "center": _padded,
     "expandtabs": lambda text, tabsize=8: text.count("\t") * tabsize,
     "format": _formatted,
