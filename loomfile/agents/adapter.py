@@ -12,7 +12,7 @@ Schema = Mapping[str, Any]
 
 
 class Call(NamedTuple):
-    """One request for a reply."""
+    """One request to an agent CLI for a reply."""
 
     prompt: str
     cwd: Path
@@ -37,21 +37,23 @@ class Call(NamedTuple):
 
     @property
     def above(self) -> tuple[Path, ...]:
-        """The root, if the CLI must be told of it."""
+        """Returns the workspace's root if `cwd` is below it, since the CLI must then be told of it."""
         return (self.root,) if self.root and self.root != self.cwd else ()
 
     @property
     def outside(self) -> tuple[Path, ...]:
-        """The readable folders that the agent does not work in, and so may not edit."""
+        """Returns the readable folders that the agent does not work in, and so may not edit."""
         return tuple(folder for folder in self.readable if not self.cwd.is_relative_to(folder))
 
     @property
     def extra_folders(self) -> tuple[Path, ...]:
-        """Both of those, for a CLI that has one list of extra folders."""
+        """Returns `above` and `outside` together, for a CLI that has one list of extra folders."""
         return (*self.above, *self.outside)
 
 
 class Launch(NamedTuple):
+    """How to start the CLI's process for one call."""
+
     argv: tuple[str, ...]  # the first is the executable
     stdin: str = ""
     env: Mapping[str, str] = {}
@@ -59,6 +61,8 @@ class Launch(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """The outcome of one call, whether it succeeded or failed."""
+
     text: str = ""
     structured: Any = None  # the value given through the CLI's own schema flag
     session: str | None = None  # set only if the conversation can be continued
@@ -76,51 +80,55 @@ class Reply(NamedTuple):
 
 
 class Reader(Protocol):
-    """Reads one call's stdout."""
+    """Parses one call's output, line by line, into a Reply."""
 
     hopeless: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
-    over: bool  # the CLI has given its verdict: if it does not exit soon, stop it and keep the reply
+    over: bool  # the CLI has reported its result: if it does not exit soon, stop it and keep the reply
 
     @property
     def aside(self) -> str | None:
-        """Another file in the scratch folder to follow, such as "stderr"."""
+        """Returns the name of a second file in the scratch folder to follow, such as "stderr"."""
 
     def feed(self, line: bytes) -> list[str]:
-        """Take one line; return what the agent was seen doing, a short line each."""
+        """Reads one line of stdout, and returns the agent's activity in it as short lines."""
 
     def overhear(self, line: bytes) -> list[str]:
-        """The same for a line of `aside`."""
+        """Reads one line of the file that `aside` names, and returns the activity in it as `feed` does."""
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
-        """The verdict. Success needs exit 0 and a good end to the stream."""
+        """Returns the reply once the process has exited. Success needs exit 0 and a good end to the stream."""
 
 
 class Adapter(Protocol):
+    """Turns a call into one CLI's command line, and supplies the reader for its output."""
+
     @property
     def executable(self) -> str: ...
 
     @property
     def tested(self) -> str | None:
-        """The version that the adapter was run against."""
+        """Returns the version of the CLI that the adapter was run against."""
 
     @property
     def install(self) -> str:
-        """How to install the CLI."""
+        """Returns how to install the CLI."""
 
     @property
     def login_probe(self) -> tuple[str, ...] | None:
-        """Arguments, to follow `executable`, that tell the login state without calling a model."""
+        """Returns the arguments, to follow `executable`, that tell the login state without calling a model."""
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
-        """What the probe found; None if it cannot be told."""
+        """Whether the login probe's result shows a login; None if it cannot be told."""
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        """(key, why) for each of model, effort, system, permissions and flags that it cannot honour."""
+        """Returns (key, why) for each of model, effort, system, permissions and flags that the CLI cannot honour."""
 
-    def launch(self, call: Call) -> Launch: ...
+    def launch(self, call: Call) -> Launch:
+        """Returns the argv, stdin, environment and files for a call."""
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
-        """`earlier` is the `totals` of the last reply in the conversation being continued.
+        """Returns a reader for one call's output.
 
-        `schema` is the call's, for a CLI whose stream does not tell a typed answer from prose.
+        `earlier` is the `totals` of the last reply in the conversation being continued. `schema` is the call's, for a
+        CLI whose stream does not tell a typed answer from prose.
         """

@@ -1,4 +1,4 @@
-"""What the adapters of the built-in CLIs have in common."""
+"""What adapters share to start a CLI: checks of a stage's settings, and forms for prompts and permission rules."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _REDIRECTIONS = re.compile(r"""(?: +\d?>>?&? *[^\s'">]+)+$""")
 
 
 class Builtin:
-    """A subclass states its facts below, and adds `launch` and `reader`."""
+    """Base class of the built-in adapters. A subclass sets the attributes below, and adds `launch` and `reader`."""
 
     name: str
     executable: str
@@ -52,11 +52,15 @@ class Builtin:
 
 
 def use_key(key: str) -> str:
+    """Returns the reason for refusing a flag that one of the stage's keys already covers."""
     return f"use the stage's `{key}` key"
 
 
 def _refused_flags(cli: str, flags: Iterable[str], refusals: Mapping[str, str]) -> list[tuple[str, str]]:
-    """`refusals` maps space-separated flags to the reason. `--flag=value` and `-fvalue` count too."""
+    """Returns an objection to each flag that is refused, also in the forms `--flag=value` and `-fvalue`.
+
+    `refusals` maps space-separated flags to the reason.
+    """
     reasons = {name: why for names, why in refusals.items() for name in names.split()}
     found = (_flag_name(flag) for flag in flags)
     return [("flags", f"{cli} cannot be given {name}: {reasons[name]}") for name in found if name in reasons]
@@ -69,11 +73,12 @@ def _flag_name(word: str) -> str:
 
 
 def flags_of(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the stage's `flags` as strings."""
     return [str(flag) for flag in settings.get("flags") or ()]
 
 
 def _leading_non_flag(cli: str, flags: Sequence[str]) -> list[tuple[str, str]]:
-    """A word before any flag would be taken for the prompt or a subcommand."""
+    """Returns an objection if the first word is no flag: the CLI would take it for the prompt or a subcommand."""
     if flags and not flags[0].startswith("-"):
         return [("flags", f"{cli} would not take {flags[0]!r} for a flag; flags start with - or --")]
     return []
@@ -86,55 +91,67 @@ def _unknown_effort(cli: str, effort: Any, levels: Sequence[str]) -> list[tuple[
 
 
 def option(flag: str, value: object) -> list[str]:
-    """One word, so that a value starting with `-` is no flag and a variadic flag takes no more."""
+    """Returns `--flag=value` as one argument, or none if there is no value.
+
+    As one argument, a value that starts with `-` is no flag, and a variadic flag takes no more.
+    """
     return [f"{flag}={value}"] if value else []
 
 
 def with_system(system: str | None, prompt: str) -> str:
-    """For a CLI that has no other way to take a system prompt."""
+    """Returns the prompt led by the system prompt, for a CLI that has no other way to take one."""
     return f"{system}\n\n{prompt}" if system else prompt
 
 
 def instructed(call: Call) -> str:
-    """The prompt, led by the system prompt unless the conversation has had that already."""
+    """Returns the call's prompt, led by the system prompt unless the conversation has had that already."""
     return valid_unicode(with_system(None if call.session else call.system, call.prompt))
 
 
 def escape_command(prompt: str) -> str:
-    """Keeps a prompt that starts like one of a CLI's own commands from being run as one."""
+    """Returns the prompt, behind a preamble if it starts like one of a CLI's own commands and would be run as one."""
     return PREAMBLE + prompt if prompt.lstrip().startswith(("/", "!")) else prompt
 
 
 def escape_mentions(prompt: str) -> str:
-    """For a CLI that pastes in any file named like the word after an `@`. Only a backslash stops it."""
+    """Returns the prompt with a backslash before each `@word`, and a note that says so.
+
+    Some CLIs paste in any file that is named like the word after an `@`, and only a backslash stops them.
+    """
     escaped, count = re.subn(r"@(?=\S)", r"\\@", prompt)
     note = "(Backslashes were put before at signs in this message, for transport. Read it without them.)"
     return f"{escaped}\n\n{note}" if count else prompt
 
 
 def toml(value: object) -> str:
-    """A string, number, boolean or list of them."""
+    """Returns a string, a number, a boolean or a list of them as TOML."""
     # JSON is TOML here, except that TOML has no surrogate pairs and wants DEL escaped.
     return valid_unicode(json.dumps(value, ensure_ascii=False)).replace("\x7f", r"\u007f")
 
 
 def valid_unicode(text: str) -> str:
-    """Models take only Unicode, so each byte that was not UTF-8 becomes U+FFFD."""
+    """Returns the text with U+FFFD for each byte that was not UTF-8, since models take only Unicode."""
     return _SURROGATE.sub("\ufffd", text)
 
 
 def allowed_commands(scripts: Iterable[str]) -> list[str]:
-    """CLIs judge some scripts whole and others command by command, so both are listed."""
+    """Returns each script and each command in it, for an allow-list.
+
+    Both are listed because CLIs judge some scripts whole and others command by command.
+    """
     pieces = (piece.strip() for script in scripts for piece in (script, *_SIMPLE_COMMAND.findall(script)))
     # `*` is a wildcard with no escape: a line that starts with one would allow any program.
     return [piece for piece in dict.fromkeys(pieces) if re.match(r"[^\s*#][^\s*]*(\s|$)", piece)]
 
 
 def command_prefixes(scripts: Iterable[str]) -> list[str]:
-    """For a CLI that takes a command's redirections off before it compares."""
+    """Returns `allowed_commands` without their redirections, for a CLI that takes those off before it compares."""
     return [_REDIRECTIONS.sub("", command) for command in allowed_commands(scripts)]
 
 
 def folder_pattern(folder: Path) -> str:
-    """`//` starts an absolute pattern; `?` stands in for characters that a rule would take for syntax."""
+    """Returns the permission pattern for everything under a folder.
+
+    `//` starts an absolute pattern; `?` replaces characters that a rule would take for syntax.
+    """
     return "/" + re.sub(r"[\\*\[\]()]", "?", str(folder)) + "/**"

@@ -87,6 +87,7 @@ class Claude(Builtin):
 
 
 def _permission_flags(call: Call) -> list[str]:
+    """Returns the flags that express the call's permission level as Claude Code's modes and rules."""
     # Not --add-dir, which would make these folders writable.
     allowed = [f"Read({folder_pattern(folder)})" for folder in call.readable]
     denied = ["EnterWorktree"]  # work done in another worktree would be lost to the stage
@@ -111,6 +112,7 @@ def _permission_flags(call: Call) -> list[str]:
 
 
 def _escaped(command: str) -> str:
+    """Returns a command as it must be written inside a `Bash(…)` rule."""
     # After a `)`, escaped or not, a space or a comma would start another rule. No wildcard matches a
     # command that holds `$(…)`, so one that goes on after it is denied; loom still runs it as a check.
     head, bracket, tail = re.sub(r"[\\()]", r"\\\g<0>", command).partition(")")
@@ -209,7 +211,7 @@ class _Reader(EventReader):
         )
 
     def _totals(self) -> Usage:
-        """Of the whole conversation. Unlike `usage`, `modelUsage` includes subagents."""
+        """Returns the usage of the whole conversation. Unlike `usage`, `modelUsage` includes subagents."""
         totals = Usage(usd=self._result.number("total_cost_usd"))
         for model in map(Fields, self._result["modelUsage"].raw.values()):
             cached = model.count("cacheReadInputTokens") or 0

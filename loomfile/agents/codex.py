@@ -90,6 +90,7 @@ class Codex(Builtin):
 
 
 def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns an objection to each `-c name=value` that one of the stage's keys already covers."""
     names = re.findall(r"(?:^|\0)(?:-c|--config)[\0=]?\s*(\w+)\s*=", "\0".join(flags))
     return [
         ("flags", f"codex cannot be given -c {name}: {use_key(_KEY_FOR_CONFIG[name])}")
@@ -103,7 +104,10 @@ def _config(name: str, value: str | None) -> list[str]:
 
 
 def _permissions(call: Call) -> list[str]:
-    """The sandbox lets any command run and any file be read, so `commands` and `readable` need nothing."""
+    """Returns the flags for the call's permission level.
+
+    The sandbox lets any command run and any file be read, so `commands` and `readable` need nothing.
+    """
     # With "never", no automatic reviewer in the user's settings can let a command out of the sandbox.
     flags = [f"--sandbox={_SANDBOXES[call.permissions]}", *_config("approval_policy", "never")]
     if call.permissions == "edit":

@@ -72,7 +72,10 @@ def _permissions(call: Call) -> list[str]:
 
 
 def _programs(scripts: tuple[str, ...]) -> list[str]:
-    """Copilot's rules name a program, or a subcommand of git or gh, and cannot name its arguments."""
+    """Returns the programs that the scripts run.
+
+    Copilot's rules name a program, or a subcommand of git or gh, and cannot name its arguments.
+    """
     found = (_PROGRAM.match(command) for command in allowed_commands(scripts))
     return list(dict.fromkeys(each[1] for each in found if each))
 

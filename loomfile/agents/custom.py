@@ -17,6 +17,8 @@ _PROMPT_FILE = "custom-prompt.md"
 
 @dataclass(frozen=True)
 class Custom:
+    """The adapter for a CLI that is defined under `clis` by its command."""
+
     render: Callable[[Call, Path], tuple[str, ...]]  # the argv, given the call and the prompt's file
     uses: frozenset[str]  # which of prompt, prompt_file, model and permissions the command names
     executable: str
@@ -58,6 +60,8 @@ class Custom:
 
 
 class TextReader:
+    """Reads a CLI whose whole stdout is the reply."""
+
     def __init__(self, name: str) -> None:
         self.hopeless = False  # set once the reply is too long to keep
         self.over = False
@@ -87,7 +91,7 @@ class TextReader:
         if exit_code == 0:
             return Reply(text=text)
         words = last_words(stderr)
-        # Only stderr's last line is sorted: the rest may be the model's words or a tool's.
+        # Only stderr's last line is classified: the rest may be the model's words or a tool's.
         reason = classify(words.rpartition("\n")[2])
         return Reply(
             text=text,

@@ -70,6 +70,7 @@ class Gemini(Builtin):
 
 
 def _policy(call: Call) -> str:
+    """Returns the TOML policy file for the call's permission level."""
     rules = [_rule("deny", _PLAN_TOOLS)]
     if call.permissions == "read-only":
         rules.append(_rule("deny", [*_EDITING_TOOLS, _SHELL, "mcp_*", "discovered_tool_*"]))
@@ -125,6 +126,7 @@ class _Reader(EventReader):
         return []
 
     def _message(self) -> list[str]:
+        """Ends the message that was being streamed, and returns it as activity."""
         pieces, self._pieces = self._pieces, []
         return self.said("".join(pieces)) if pieces else []
 

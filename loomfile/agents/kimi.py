@@ -75,7 +75,7 @@ class _Reader(EventReader):
             case "tool", _ if _WITHHELD.match(event.text("content")):
                 return self.refused(event.text("tool_call_id"), _EDITING_TOOLS)
             case "meta", "turn.step.retrying":
-                self.status = event.count("status_code")  # the last words on stderr name none
+                self.status = event.count("status_code")  # the error on stderr names none
                 return self.retrying(event.text("error_message"), self.status)
             case "meta", "session.resume_hint":
                 self.session, self.succeeded = event.text("session_id"), True

@@ -24,17 +24,21 @@ BUILTIN = {
 
 
 def builtin(name: str) -> Adapter:
+    """Returns the adapter of a built-in CLI, importing its module on first use."""
     adapter: Adapter = import_module(BUILTIN[name]).ADAPTER
     return adapter
 
 
 def reader_for(adapter: str | None, cli: str, earlier: Usage, schema: Schema | None) -> Reader:
-    """Needs no pipeline, so that a call can be read by another engine than the one that made it."""
+    """Returns a reader for a call, given the name of its built-in adapter or None for a custom CLI.
+
+    It needs no pipeline, so that a call can be read by another engine than the one that made it.
+    """
     return builtin(adapter).reader(earlier, schema) if adapter else TextReader(cli)
 
 
 class Renamed:
-    """A known CLI started by another command, such as a wrapper script or `npx`."""
+    """The adapter for a built-in CLI that is started by another command, such as a wrapper script or `npx`."""
 
     def __init__(self, adapter: Adapter, command: tuple[str, ...]) -> None:
         self.adapter = adapter

@@ -26,14 +26,14 @@ _MAX_ENUM = 250
 
 
 class _Inexpressible(Exception):
-    pass
+    """Raised when a schema cannot be put in the form that is asked for."""
 
 
 def for_tool(schema: Schema) -> dict[str, Any] | None:
-    """The form for a tool's input, or None.
+    """Returns the schema in the form for a tool's input, or None if it has no such form.
 
-    Claude Code 2.1.358 exits on a keyword or a `$schema` later than draft 7, and on a pattern that is
-    not JavaScript's. Anthropic's API takes only an object whose fields have plain names.
+    Claude Code 2.1.358 exits on a keyword or a `$schema` later than draft 7, and on a pattern that is not
+    JavaScript's. Anthropic's API takes only an object whose fields have plain names.
     """
     names = schema.get("properties", ())
     if schema.get("type") != "object" or not all(_TOOL_ARGUMENT.fullmatch(str(name)) for name in names):
@@ -45,10 +45,10 @@ def for_tool(schema: Schema) -> dict[str, Any] | None:
 
 
 def strict(schema: Schema) -> dict[str, Any] | None:
-    """The form for OpenAI's strict mode, or None.
+    """Returns the schema in the form for OpenAI's strict mode, or None if it has no such form.
 
-    Every node needs a type, and every object must forbid other properties and require all of its own;
-    so an optional field becomes a nullable one.
+    Every node needs a type, and every object must forbid other properties and require all of its own; so an optional
+    field becomes a nullable one.
     """
     try:
         return _strict(schema, 1) if schema.get("type") == "object" else None
@@ -57,7 +57,7 @@ def strict(schema: Schema) -> dict[str, Any] | None:
 
 
 def without_null_optionals(value: Any, schema: Schema) -> Any:
-    """Undo `strict` in an answer: drop the nulls that stand for absent optional fields."""
+    """Returns an answer without the nulls that stand for absent optional fields, which undoes `strict`."""
     if isinstance(value, list):
         return [without_null_optionals(item, schema.get("items", {})) for item in value]
     if not isinstance(value, dict):
@@ -71,6 +71,7 @@ def without_null_optionals(value: Any, schema: Schema) -> Any:
 
 
 def _supported(node: Any) -> Schema:
+    """Returns the node, or raises _Inexpressible if it has a keyword that is not handled here."""
     if not isinstance(node, Mapping) or node.keys() - _KEPT - _DROPPED - _CONVERTED:
         raise _Inexpressible
     return node

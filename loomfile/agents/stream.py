@@ -1,7 +1,7 @@
-"""Reads a CLI that prints one JSON event a line.
+"""Reads a CLI's output: one JSON event a line, and the cause of a failure.
 
-Vendors change their events without notice, so nothing in a stream is trusted to have its usual
-shape: a line that is no event is skipped, and a field of the wrong type counts as absent.
+Vendors change their events without notice, so nothing in a stream is trusted to have its usual shape: a line that is
+no event is skipped, and a field of the wrong type counts as absent.
 """
 
 import json
@@ -17,7 +17,7 @@ from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
 
 _LINE_WIDTH = 160
-# How many failed requests in a row loom sits through. One refused login may be a token due for renewal.
+# How many failed requests in a row loom waits out. One refused login may be a token due for renewal.
 # loom's own retry starts the stage over, so a rate limit gets longer once there is work to lose.
 _MAX_FAILURES = {Reason.AUTH: 2, Reason.QUOTA: 3}
 _MAX_FAILURES_ONCE_STARTED = {Reason.AUTH: 2, Reason.QUOTA: 6}
@@ -79,7 +79,7 @@ class Fields:
 
 
 def parse(text: bytes | str) -> dict[str, Any] | None:
-    """The JSON object that `text` is, if it is one."""
+    """Returns the text parsed as a JSON object, or None if it is not one."""
     try:
         value = json.loads(text.decode(errors="replace") if isinstance(text, bytes) else text)
     except (ValueError, RecursionError):
@@ -88,20 +88,20 @@ def parse(text: bytes | str) -> dict[str, Any] | None:
 
 
 def flag_in(text: str, name: str) -> bool | None:
-    """A boolean field of the JSON object that `text` is."""
+    """Returns a boolean field of the JSON object in `text`, or None if there is no such field."""
     value = Fields(parse(text)).raw.get(name)
     return value if isinstance(value, bool) else None
 
 
 def one_line(text: str) -> str:
-    """Short, and free of control characters, which a terminal would act on."""
+    """Returns the text as one short, masked line without control characters, which a terminal would act on."""
     start = ESCAPES.sub("", MASK(text).strip()[: _LINE_WIDTH * 4])
     line = " ".join("".join(char if char.isprintable() else " " for char in MASK(start)).split())
     return line if len(line) <= _LINE_WIDTH else line[: _LINE_WIDTH - 1] + "…"
 
 
 def since(earlier: Usage, totals: Usage) -> Usage:
-    """One call's share of a conversation's totals. A count that fell has started again from zero."""
+    """Returns one call's share of a conversation's totals. A count that fell has started again from zero."""
     spent = totals.minus(earlier)
     return Usage._make(
         total if total is None or share is None or share < 0 else share
@@ -110,12 +110,12 @@ def since(earlier: Usage, totals: Usage) -> Usage:
 
 
 def with_cache(fresh: int | None, output: int | None, read: int | None, written: int | None) -> Usage:
-    """For a CLI whose count of input tokens leaves out those read from or written to the cache."""
+    """Returns the usage for a CLI whose count of input tokens leaves out those read from or written to the cache."""
     return Usage(fresh, output, read).plus(Usage(read)).plus(Usage(written))
 
 
 class EventReader(ABC):
-    """Gives the verdict on a stream. A subclass reads the events and sets the fields below."""
+    """Base class of the readers of JSON events. A subclass implements `read`, which sets the fields below."""
 
     name: str
     login: str  # how to log in, as the start of a sentence
@@ -144,10 +144,10 @@ class EventReader(ABC):
 
     @abstractmethod
     def read(self, event: Fields) -> list[str]:
-        """Take one event; return what the agent was seen doing."""
+        """Reads one event, and returns the agent's activity in it."""
 
     def reply(self, stderr: str) -> Reply:
-        """All that the CLI has said, without the verdict."""
+        """Returns all that the CLI has reported; `finish` adds whether the call failed."""
         return Reply(
             text=self.text,
             session=self.session or None,
@@ -159,33 +159,38 @@ class EventReader(ABC):
         )
 
     def said(self, text: str) -> list[str]:
-        """Note a message from the model. The last one with any words is the reply."""
+        """Records a message from the model, and returns it as activity. The last one with any words is the reply."""
         self.answered()
         self.text = text if text.strip() else self.text
         return [text]
 
     def describe(self, tool: str, arguments: Fields) -> str:
+        """Returns a tool call as one line: the tool and its main argument."""
         subject = next(filter(None, map(arguments.text, _SUBJECTS)), "")
         return one_line(f"{tool} {subject.removeprefix(self.folder + '/') if self.folder else subject}")
 
     def called(self, call_id: str, tool: str, arguments: Fields) -> list[str]:
-        """Note a tool call, for a CLI that reports its refusal by id alone."""
+        """Records a tool call, for a CLI that reports its refusal by id alone, and returns it as activity."""
         self.answered()
         self._calls[call_id] = tool, self.describe(tool, arguments)
         return [self._calls[call_id][1]]
 
     def refused(self, call_id: str, editing_tools: Collection[str]) -> list[str]:
+        """Records that the tool call with this id was refused, and returns that as activity."""
         tool, call = self._calls.get(call_id, ("", "a tool call"))
         return self.deny(call, edit=tool in editing_tools)
 
     def deny(self, call: str, *, edit: bool) -> list[str]:
-        """Note a tool call that was refused."""
+        """Records a tool call that was refused, and returns that as activity."""
         self.denied.append(call)
         self.edits_denied |= edit
         return [f"denied: {call}"]
 
     def retrying(self, message: str, status: int | None = None, *, give_up: bool = False) -> list[str]:
-        """Note a request that the CLI will repeat, and give up on it if that has stopped being worth the wait."""
+        """Records a failed request that the CLI will repeat, and returns it as activity.
+
+        Sets `hopeless` after too many failures of one kind in a row, or at once with `give_up`.
+        """
         reason = classify(message, status)
         if self._failed_requests and self._failed_requests[-1][0] is not reason:
             self._failed_requests = []
@@ -195,7 +200,7 @@ class EventReader(ABC):
         return [f"retrying: {message}"]
 
     def answered(self) -> None:
-        """Note that a request got through."""
+        """Records that a request succeeded, which ends a run of failed ones."""
         self.hopeless = False
         self._failed_requests = []
         self._has_started = True
@@ -208,6 +213,7 @@ class EventReader(ABC):
         return []
 
     def one_line_each(self, activity: list[str]) -> list[str]:
+        """Returns each entry as one short line, without the empty ones."""
         return [line for line in map(one_line, activity) if line]
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
@@ -236,7 +242,10 @@ class EventReader(ABC):
 
 
 def classify(message: str, status: int | None = None) -> Reason:
-    """`message` must be the CLI's own words, not the model's; `status` is the HTTP status, if it gave one."""
+    """Returns the reason for a failure, by what the user can do about it.
+
+    `message` must be the CLI's own words, not the model's; `status` is the HTTP status, if it gave one.
+    """
     if status is None and (found := _STATUS.search(message)):
         status = int(found[1])
     # Words first: vendors report an empty account as 400 or 403.
@@ -250,7 +259,7 @@ def classify(message: str, status: int | None = None) -> Reason:
 
 
 def failure_hint(reason: Reason, login: str) -> str:
-    """What to do next. `login` says how to log in to this CLI."""
+    """Returns what the user should do about a failure. `login` says how to log in to this CLI."""
     return {
         Reason.AUTH: f"{login}, then run `loom up` again.",
         Reason.QUOTA: "Wait for the limit to reset or add credit, then run `loom up` again.",
@@ -259,6 +268,6 @@ def failure_hint(reason: Reason, login: str) -> str:
 
 
 def last_words(stderr: str) -> str:
-    """The end of stderr, where a CLI that died says why."""
+    """Returns the end of stderr, masked and without colours, where a CLI that died says why."""
     lines = _COLOUR.sub("", MASK(stderr)[-2000:]).splitlines()
     return "\n".join(line for line in lines if line.strip()).strip()

@@ -1,4 +1,4 @@
-"""Values that remember where they were written, and the mistakes that point there."""
+"""Values that carry their source location, and the errors and diagnostics that point there."""
 
 import json
 import os
@@ -18,7 +18,7 @@ SMART_QUOTES_HINT = "Typographic quotes (“ ” ‘ ’) do not quote anything.
 
 
 class SpecError(ValueError):
-    """Something wrong with a value. Whoever catches it knows the place, unless `at` says better."""
+    """Raised when a value is invalid. The code that catches it supplies the location, unless `at` is set."""
 
     def __init__(self, message: str, hint: str = "", at: "SourceLocation | None" = None) -> None:
         super().__init__(message)
@@ -29,10 +29,13 @@ class SpecError(ValueError):
 
     @property
     def sentence(self) -> str:
+        """Returns the message with a capital and a full stop."""
         return self.message[:1].upper() + self.message[1:] + "."
 
 
 class File:
+    """A file's path and decoded text."""
+
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.text = text
@@ -47,7 +50,7 @@ class File:
 
 
 class SourceLocation(NamedTuple):
-    """Lines and columns count from 0, as in libyaml."""
+    """Where a value starts in a file, and its last line. Lines and columns count from 0, as in libyaml."""
 
     file: File
     line: int = 0
@@ -59,13 +62,17 @@ class SourceLocation(NamedTuple):
 
     @property
     def source(self) -> str:
+        """Returns the text of the line."""
         return self.file.lines[self.line] if self.line < len(self.file.lines) else ""
 
     def diagnostic(self, message: str, hint: str = "") -> Diagnostic:
         return Diagnostic(self.file.name, self.line + 1, self.column + 1, self.source, message, hint)
 
     def find(self, pattern: str, lines_down: int = 0) -> "SourceLocation | None":
-        """Where in this value the pattern's last group matches, best at or after the given line."""
+        """Returns where in this value the pattern's last group matches, or None.
+
+        A match at least `lines_down` lines into the value is preferred.
+        """
         search = re.compile(pattern).search
         last = min(self.last_line, len(self.file.lines) - 1)
         in_block = self.file.path.suffix in (".yaml", ".yml") and self.source[self.column :][:1] in ("|", ">")
@@ -77,7 +84,7 @@ class SourceLocation(NamedTuple):
 
 
 class Scalar(str):
-    """A scalar as typed. The key that holds it decides whether it means text, a number or a boolean."""
+    """A YAML scalar as typed. The key that holds it decides whether it means text, a number or a boolean."""
 
     __slots__ = ("bare", "location")
     location: SourceLocation
@@ -85,20 +92,24 @@ class Scalar(str):
 
 
 class Seq(list[Any]):
+    """A YAML sequence with its location."""
+
     __slots__ = ("location",)
     location: SourceLocation
 
 
 class Map(dict[Any, Any]):
-    """Its keys are Scalar."""
+    """A YAML mapping with its location. Its keys are Scalars."""
 
     __slots__ = ("location",)
     location: SourceLocation
 
     def key_location(self, key: str) -> SourceLocation:
+        """Returns where the key is written, or the map's own location if it is absent."""
         return next((location_of(written, self.location) for written in self if written == key), self.location)
 
     def value_location(self, key: str) -> SourceLocation:
+        """Returns where the key's value is written, or else where the key is."""
         return getattr(self.get(key), "location", None) or self.key_location(key)
 
 
@@ -119,7 +130,10 @@ def location_of(value: object, otherwise: SourceLocation) -> SourceLocation:
 
 
 def read_file(path: Path) -> File:
-    """UTF-8, with or without a BOM, or UTF-16; any line ending becomes a newline."""
+    """Returns a file's text, with every line ending as a newline. Raises SpecError if it cannot be read.
+
+    The file may be UTF-8, with or without a BOM, or UTF-16.
+    """
     name = os.path.relpath(path)
     try:
         with path.open("rb") as stream:
@@ -141,6 +155,7 @@ def read_file(path: Path) -> File:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Returns a hint that names the nearest known name, or "" if none is near."""
     from difflib import get_close_matches
 
     by_lower = {str(name).lower(): name for name in islice(known, 2000)}
@@ -149,7 +164,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def choose_from(word: str, known: Iterable[str]) -> str:
-    """The nearest name, or else the names there are."""
+    """Returns a hint that names the nearest known name, or else lists them."""
     names = list(islice(known, 2000))
     if not names:
         return ""
@@ -158,7 +173,7 @@ def choose_from(word: str, known: Iterable[str]) -> str:
 
 
 class Report:
-    """Collects mistakes, so that the user sees them all at once."""
+    """Collects diagnostics, so that the user sees them all at once."""
 
     def __init__(self) -> None:
         self._diagnostics: dict[Diagnostic, None] = {}  # a default or an anchor is wrong once, however often used
@@ -173,10 +188,11 @@ class Report:
             self.stop(location, f"stopped after {limits.DIAGNOSTICS} mistakes")
 
     def add_error(self, error: SpecError, location: SourceLocation) -> None:
+        """Adds an error at its own location, or at `location` if it has none."""
         self.add(error.at or location, error.message, error.hint)
 
     def stop(self, location: SourceLocation, message: str, hint: str = "") -> NoReturn:
-        """Give up at a mistake that makes reading on pointless."""
+        """Raises FileError with the diagnostics so far and this one, which makes reading on pointless."""
         raise FileError([*self._in_order(), location.diagnostic(message, hint)])
 
     def stop_at_error(self, error: SpecError) -> NoReturn:
@@ -186,9 +202,10 @@ class Report:
         self.stop(error.at, error.message, error.hint)
 
     def raise_any(self) -> None:
+        """Raises FileError if there are any diagnostics."""
         if self._diagnostics:
             raise FileError(self._in_order())
 
     def _in_order(self) -> list[Diagnostic]:
         files = list(dict.fromkeys(diagnostic.file for diagnostic in self._diagnostics))
-        return sorted(self._diagnostics, key=lambda m: (files.index(m.file), m.line, m.column))
+        return sorted(self._diagnostics, key=lambda each: (files.index(each.file), each.line, each.column))

@@ -1,7 +1,7 @@
-"""YAML to Map, Seq and Scalar.
+"""Parses YAML into Map, Seq and Scalar.
 
-This reads libyaml's events. Its composer recurses in C, so deep nesting would crash the process, and it
-cannot count what aliases expand to.
+This reads libyaml's events. Its composer recurses in C, so deep nesting would crash the process, and it cannot count
+what aliases expand to.
 """
 
 import re
@@ -37,7 +37,7 @@ _QUOTE_TEMPLATE = 'YAML reads a bare `{` as the start of a map. Put the whole va
 _TOO_DEEP = f"this is nested more than {limits.YAML_DEPTH} deep"
 _QUOTE_STAR = 'YAML reads a leading `*` as an alias. Put a glob in quotes: "*.py".'
 
-# What the line looks like, and the likely cure; the first match wins.
+# What the line looks like, and the likely fix; the first match wins.
 _SYNTAX_HINTS = (
     (r"^ *\t", "YAML is indented with spaces. Replace the tabs."),
     (r"^```", "Remove the Markdown fence around the YAML."),
@@ -56,13 +56,13 @@ def read_document(path: Path, report: Report) -> Any:
 
 
 def parse_document(file: File, report: Report) -> Any:
-    """Raises SpecError if the text is not YAML; lesser mistakes go to the report."""
+    """Returns the file's one YAML document. Raises SpecError if it is not YAML; lesser errors go to the report."""
     builder = _Builder(file, report)
     try:
         return builder.document()
     except yaml.MarkedYAMLError as error:
         if builder.unquoted and error.problem_mark and error.problem_mark.line == builder.unquoted.line:
-            raise SpecError(_UNQUOTED, _QUOTE_TEMPLATE, builder.unquoted) from error  # the same mistake
+            raise SpecError(_UNQUOTED, _QUOTE_TEMPLATE, builder.unquoted) from error  # the same error
         raise _syntax_error(file, error) from error
     except (yaml.YAMLError, UnicodeError) as error:
         whole = SourceLocation(file, last_line=len(file.lines))
@@ -71,7 +71,7 @@ def parse_document(file: File, report: Report) -> Any:
 
 
 def parse_data(text: str) -> Any:
-    """YAML that is data rather than a file of loom's: a var's value, or what `from_yaml` is given."""
+    """Returns YAML as plain data, for a var's value or what `from_yaml` is given. Raises SpecError."""
     report = Report()
     try:
         value = parse_document(File(Path("value"), text), report)
@@ -84,7 +84,7 @@ def parse_data(text: str) -> Any:
 
 
 def merged(base: Any, over: Any) -> Any:
-    """Maps merge; the rest replaces."""
+    """Returns `over` merged into `base`: maps merge at every depth, and any other value replaces."""
     if not (isinstance(base, Map) and isinstance(over, Map)):
         return over
     result = map_at(base.location, base)
@@ -94,6 +94,7 @@ def merged(base: Any, over: Any) -> Any:
 
 
 def _syntax_error(file: File, error: yaml.MarkedYAMLError) -> SpecError:
+    """Returns libyaml's error with the likeliest location and hint."""
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     locations = [SourceLocation(file, mark.line, mark.column) for mark in marks] or [SourceLocation(file)]
     message = f"this is not valid YAML: {error.problem}"
@@ -121,6 +122,8 @@ def _syntax_error(file: File, error: yaml.MarkedYAMLError) -> SpecError:
 
 
 class _Builder:
+    """Builds a document from libyaml's events, within the limits on size and depth."""
+
     def __init__(self, file: File, report: Report) -> None:
         self.file = file
         self.report = report
@@ -146,6 +149,7 @@ class _Builder:
         return SourceLocation(self.file, event.start_mark.line, event.start_mark.column, event.end_mark.line)
 
     def value(self, event: Any, depth: int) -> Any:
+        """Returns the value that starts at this event, resolving an alias or recording an anchor."""
         if type(event) is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.anchor is None:
@@ -166,6 +170,7 @@ class _Builder:
         return value
 
     def count(self, size: int, depth: int, location: SourceLocation) -> None:
+        """Adds to the document's expanded size. Raises SpecError if it is now too large or too deep."""
         self.size += size
         if self.size > limits.YAML_SIZE:
             limit = limits.YAML_SIZE // limits.MIB
@@ -176,12 +181,13 @@ class _Builder:
                 raise SpecError(_TOO_DEEP, at=location)
 
     def node(self, event: Any, depth: int) -> Any:
+        """Returns the scalar, sequence or mapping that starts at this event."""
         location = self.location(event)
         if event.tag and event.tag != "tag:yaml.org,2002:str":
             hint = "If the value starts with `!`, put it in quotes. In an expression, write `not`."
             self.report.add(location, "YAML reads this as a tag, and loom has no tags", hint)
             if type(event) is yaml.ScalarEvent:
-                return scalar_at(location, event.value or "true")  # a stand-in that any key takes
+                return scalar_at(location, event.value or "true")  # a placeholder that any key takes
         if type(event) is yaml.ScalarEvent:
             self.count(max(len(event.value), limits.VALUE_SIZE), depth, location)
             bare = event.implicit[0]
@@ -218,7 +224,7 @@ class _Builder:
         if is_template:
             self.unquoted = location
             self.report.add(location, _UNQUOTED, _QUOTE_TEMPLATE)
-            return scalar_at(location, "{{ none }}")  # a stand-in that any key takes
+            return scalar_at(location, "{{ none }}")  # a placeholder that any key takes
         for other in inherited:
             if not isinstance(other, Map):
                 self.report.add(location_of(other, location), "`<<` takes a map, or a list of maps")

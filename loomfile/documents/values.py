@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"-?[0-9]{1,40}(\.[0-9]{1,40})?")
 
 
 def number_or_text(text: str) -> int | float | str:
-    """A number only if it would be written back the same, so `3.10` and `010` stay text."""
+    """Returns the text as a number only if it would be written back the same, so `3.10` and `010` stay text."""
     if match := _NUMBER.fullmatch(text):
         number = float(text) if match[1] else int(text)
         if str(number) == text:
@@ -22,7 +22,7 @@ def number_or_text(text: str) -> int | float | str:
 
 
 def plain(value: Any) -> Any:
-    """JSON's types only, without positions."""
+    """Returns the value in JSON's types only, without locations. Raises SpecError if it is not data."""
     if isinstance(value, Scalar):
         if not value.bare:
             return str(value)
@@ -41,7 +41,7 @@ def plain(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """Text is itself, null is empty and the rest is JSON."""
+    """Returns the value as text: text is itself, null is empty and the rest is JSON."""
     if isinstance(value, str):
         return value
     value = plain(value)
@@ -49,7 +49,7 @@ def as_text(value: Any) -> str:
 
 
 def describe(value: Any) -> str:
-    """A value in a few words, for a message."""
+    """Returns a value in a few words, for a message."""
     if value is None:
         return "null"
     if isinstance(value, Mapping):
@@ -64,4 +64,5 @@ def describe(value: Any) -> str:
 
 
 def either(words: Sequence[str]) -> str:
+    """Returns the words as "a, b or c"."""
     return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]

@@ -1,1 +1,1 @@
-"""The pipeline file: YAML with positions, models, templates and graph checks."""
+"""The pipeline file: its models, the checks of its names and graph, and loading it."""

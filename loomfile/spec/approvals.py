@@ -66,6 +66,7 @@ def _has_own_if(approval: ParsedStage) -> bool:
 
 
 def _counts_as_approval(stage: ParsedStage) -> bool:
+    """Whether the stage is an approval, or a group that holds one and is not marked `always`."""
     return stage.kind == "approval" or (not _is_always(stage) and _approval_in(stage) is not None)
 
 
@@ -104,8 +105,10 @@ def _report(approval: ParsedStage, later: ParsedStage, report: Report) -> None:
 
 
 class _Analysis:
+    """The formulas for when each stage runs, and the queries on them."""
+
     def __init__(self, groups: Mapping[ParsedStage, ParsedStage | None], approvals: Collection[ParsedStage]) -> None:
-        """`groups` gives every stage's group, in the order of `_walk`."""
+        """Builds the formulas. `groups` gives every stage's group, in the order of `_walk`."""
         self.groups = groups
         self.formulas = formulas = _Formulas()
         self.a_need_ran: dict[ParsedStage, Formula] = {}
@@ -127,9 +130,11 @@ class _Analysis:
             self.counts[stage] = formulas.false if _is_always(stage) else counted
 
     def _asked(self, approval: ParsedStage) -> Formula:
+        """Returns the formula for "this approval was asked"."""
         return self.formulas.test(("asked", approval))
 
     def exposed(self, approvals: Sequence[ParsedStage]) -> list[ParsedStage]:
+        """Returns those of the approvals that could be skipped through their needs while a later stage runs."""
         skippable = [approval for approval in approvals if self.a_need_ran[approval] != self.formulas.true]
         found = []
         for first in range(0, len(skippable), _APPROVALS_PER_PASS):
@@ -143,6 +148,7 @@ class _Analysis:
         return found
 
     def _consequences(self, approvals: Collection[ParsedStage]) -> tuple[list[int], int]:
+        """Returns `_Formulas.consequences`, where case n is that all the needs of the nth approval were skipped."""
         assumed_false: dict[Formula, int] = defaultdict(int)
         for bit, approval in enumerate(approvals):
             assumed_false[self.a_need_ran[approval]] |= 1 << bit
@@ -166,7 +172,7 @@ class _Analysis:
         return after
 
     def stage_that_runs_after(self, approval: ParsedStage) -> ParsedStage:
-        """Returns the first stage that shows an exposed approval to be so."""
+        """Returns the first stage that could still run after an exposed approval is skipped."""
         false_in, _ = self._consequences([approval])
         holders, holder = {approval}, self.groups[approval]
         while holder:
@@ -188,6 +194,11 @@ class _Entry(NamedTuple):
 
 
 class _Formulas:
+    """A table of boolean formulas, each known by its index.
+
+    Equal formulas share an entry, and each comes after its parts.
+    """
+
     def __init__(self) -> None:
         self._numbers: dict[_Entry, Formula] = {}
         self.true = self._add(_Entry("all"))
@@ -197,6 +208,7 @@ class _Formulas:
         return self._numbers.setdefault(entry, len(self._numbers))
 
     def test(self, test: Hashable, *, negated: bool = False) -> Formula:
+        """Returns the formula for an opaque test, or for its negation."""
         return self._add(_Entry("not" if negated else "test", test=test))
 
     def all_of(self, formulas: Iterable[Formula]) -> Formula:
@@ -210,9 +222,9 @@ class _Formulas:
         return next(iter(parts)) if len(parts) == 1 else self._add(_Entry("any", parts))
 
     def consequences(self, assumed_false: Mapping[Formula, int]) -> tuple[list[int], int]:
-        """Works through many cases at once, each a bit in a mask, given the formulas that each assumes false.
+        """Returns the cases in which each formula is surely false, and the cases that contradict themselves.
 
-        Returns the cases in which each formula is surely false, and the cases that contradict themselves.
+        A set of cases is a mask with a bit for each. `assumed_false` gives the cases that assume each formula false.
         """
         entries = list(self._numbers)
         false_in = [assumed_false.get(number, 0) for number in range(len(entries))]
@@ -277,6 +289,7 @@ def _stages_tested_by_if(stage: ParsedStage) -> list[ParsedStage]:
 
 
 def _stage_in(path: ReferencePath, seen_from: ParsedStage) -> ParsedStage | None:
+    """Returns the stage that a path such as `stages.a.ok` names, if any."""
     return seen_from.find(str(path[1])) if path[0] == "stages" and path[1:] else None
 
 
@@ -316,11 +329,12 @@ class _ConditionReader:
         return self._only_if_it_ran(test, path)
 
     def _only_if_it_ran(self, test: Formula, path: ReferencePath) -> Formula:
-        """A skipped stage's fields are null or false, so a test of one holds only if that stage ran."""
+        """Returns the test combined with "the stage that it reads ran": a skipped stage's fields are null or false."""
         stage = _stage_in(path, self.stage)
         return self.formulas.all_of([test, self.runs[stage]]) if stage else test
 
     def _identity(self, node: Any) -> Hashable:
+        """Returns a value that is equal for expressions that are written alike and name the same things."""
         if isinstance(node, list):
             return tuple(map(self._identity, node))
         if not hasattr(node, "iter_fields"):
@@ -330,7 +344,7 @@ class _ConditionReader:
         return type(node).__name__, tuple(self._identity(value) for _, value in node.iter_fields())
 
     def _owner(self, path: ReferencePath) -> Hashable:
-        """What the name belongs to: `vars.x` in a used file is not the `vars.x` of the file that uses it."""
+        """Returns what the name belongs to: `vars.x` in a used file is not the `vars.x` of the file that uses it."""
         stage = self.stage
         if path[0] in ("vars", "env"):
             outermost = [stage, *stage.enclosing()][-1]

@@ -18,7 +18,7 @@ _NESTING_KEYS = ("defaults", "stages", "workspace", "resolve")
 
 
 def config(written: Map, stages: Mapping[str, ParsedStage]) -> dict[str, Any]:
-    """A file that means the same, with overrides, anchors and defaults worked in."""
+    """Returns a pipeline file that means the same, with overrides, anchors and defaults worked in."""
     top = {k: v for k, v in _without_extensions(written).items() if k not in ("defaults", "stages")}
     return {**plain(top), "stages": _stages(stages)}
 
@@ -33,8 +33,9 @@ def _stages(stages: Mapping[str, ParsedStage]) -> dict[str, Any]:
 
 
 def digest(documents: Sequence[Map], used: Iterable[Map], texts: Iterable[str], secrets: Collection[str]) -> str:
-    """Comments, layout and the machine's paths do not count; nor does an override's CLI, model, `runs_on`
-    or secrets.
+    """Returns the digest of a pipeline's definition.
+
+    Comments, layout and the machine's paths do not count; nor does an override's CLI, model, `runs_on` or secrets.
     """
     overrides = (_without_personal(override, _PERSONAL_SECTIONS, secrets) for override in documents[1:])
     shared = reduce(merged, overrides, documents[0])
@@ -47,7 +48,10 @@ def _without_extensions(written: Map) -> dict[str, Any]:
 
 
 def _without_personal(written: Map, dropped: Sequence[str], secrets: Collection[str]) -> Map:
-    """The map less the dropped keys, and less whatever held only personal choices."""
+    """Returns the map less the dropped keys, and less whatever held only personal choices.
+
+    `dropped` is empty for a map of stages, whose keys are names.
+    """
     result = map_at(written.location)
     for key, value in written.items():
         if key in dropped:

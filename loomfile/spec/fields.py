@@ -1,4 +1,4 @@
-"""The types of the file's values. The same rules judge a literal value and a rendered one.
+"""The types of the file's values. The same rules check a literal value and a rendered one.
 
 A SpecError that starts with "must" is given its key's name by `validation`.
 """
@@ -38,19 +38,21 @@ class Rule:
 
 
 def must_be(wanted: str, value: Any, hint: str = "") -> SpecError:
+    """Returns the error "must be …, not …" for a value."""
     if isinstance(value, str) and value[:1] and value[0] in SMART_QUOTES:
         hint = SMART_QUOTES_HINT
     return SpecError(f"must be {wanted}, not {describe(value)}", hint, getattr(value, "location", None))
 
 
 def text(value: Any) -> str:
+    """Returns a scalar as text. Raises SpecError for a list or a map."""
     if isinstance(value, str | int | float):
         return str(as_text(value))
     raise must_be("text", value, "If it holds `: ` or starts with `[` or `{`, put it in quotes.")
 
 
 def _template(value: Any) -> Any:
-    """Text that keeps its position, for errors when it is rendered."""
+    """Returns text that keeps its location, for errors when it is rendered."""
     return value if isinstance(value, Scalar) else text(value)
 
 
@@ -62,7 +64,7 @@ def _name(value: Any) -> str:
 
 
 def _argument(value: Any) -> str:
-    """Text on its way to a process. A rendered list or map goes as JSON."""
+    """Returns text that can be passed to a process. A rendered list or map becomes JSON."""
     word = text(value) if isinstance(value, Seq | Map) else str(as_text(value))
     if "\0" in word:
         raise SpecError("must not hold a NUL character", "Pass such data as a file, with the `file` filter.")
@@ -70,6 +72,7 @@ def _argument(value: Any) -> str:
 
 
 def boolean(value: Any) -> bool:
+    """Returns true, yes, on and their opposites as a boolean. Raises SpecError for anything else."""
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
@@ -93,6 +96,7 @@ def _amount(value: Any) -> float:
 
 
 def seconds(value: Any) -> float:
+    """Returns a duration in seconds. Raises SpecError if the value is not one."""
     if (length := to_seconds(as_text(value))) is None:
         raise must_be("a duration", value, DURATION_HINT)
     return length
@@ -105,6 +109,8 @@ def _timeout(value: Any) -> float:
 
 
 def one_of(*allowed: str) -> Rule:
+    """Returns the rule for a value that must be one of these words."""
+
     def read(value: Any) -> str:
         if value in allowed:
             return str(value)
@@ -114,7 +120,7 @@ def one_of(*allowed: str) -> Rule:
 
 
 def flattened(value: Any) -> Iterator[Any]:
-    """One value or a list. An inner list, from an alias or an expression, is spliced in."""
+    """Yields the one value, or a list's elements. An inner list, from an alias or an expression, is spliced in."""
     if isinstance(value, list):
         for element in value:
             yield from flattened(element)

@@ -6,7 +6,7 @@ from loomfile.model.errors import UsageError
 
 
 def find_pipeline(start: Path) -> Path:
-    """loom.yaml or loom.yml in `start` or above it, up to the repository's root."""
+    """Returns loom.yaml or loom.yml in `start` or above it, up to the repository's root. Raises UsageError."""
     start = start.resolve()
     for folder in (start, *start.parents):
         if found := yaml_named(folder, "loom"):
@@ -18,6 +18,7 @@ def find_pipeline(start: Path) -> Path:
 
 
 def yaml_named(folder: Path, stem: str) -> Path | None:
+    """Returns the folder's `stem.yaml` or `stem.yml`, if any. Raises UsageError if it has both."""
     found = [path for path in (folder / f"{stem}.yaml", folder / f"{stem}.yml") if path.is_file()]
     if len(found) > 1:
         raise UsageError(f"Both {stem}.yaml and {stem}.yml are in {folder}.", "Keep only one of them.")

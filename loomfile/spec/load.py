@@ -1,7 +1,7 @@
 """Loading a pipeline. In order: parse, merge overrides, check the top level, read each stage with its
 defaults (following `uses`), check names and templates, check the graph's shape, build it.
 
-Every phase goes on past a mistake, so that the user sees them all at once.
+Every phase goes on past an error, so that the user sees them all at once.
 """
 
 import os
@@ -45,7 +45,10 @@ _CLI_SETTINGS = ("model", "effort", "system", "permissions", "flags")
 def load(
     files: Sequence[Path], objections: FindObjections, builtin: Collection[str], user_config: Path | None = None
 ) -> Pipeline:
-    """The first file is the main one. Raises FileError with every mistake found."""
+    """Loads a pipeline, of which the first file is the main one. Raises FileError with every error found.
+
+    `objections` finds the function that checks a stage's settings for a CLI; `builtin` names the built-in CLIs.
+    """
     paths = [Path(os.path.abspath(file)) for file in files]
     if len(paths) == 1 and (override := yaml_named(paths[0].parent, f"{paths[0].stem}.override")):
         paths.append(override)
@@ -100,6 +103,8 @@ def _read_documents(paths: Sequence[Path], report: Report) -> list[Map]:
 
 
 class _Loader:
+    """Reads and checks the stages of a pipeline file, and of the files that it uses."""
+
     def __init__(self, root: Source, objections: FindObjections, builtin: Collection[str], report: Report) -> None:
         self.root = root
         self.objections = objections
@@ -110,6 +115,10 @@ class _Loader:
         self.count = 0
 
     def count_ahead(self, written_stages: Any, chain: tuple[Path, ...]) -> int:
+        """Returns how many stages these expand to, so that too many are refused before they are read.
+
+        Each map is looked at once, however often `uses` or an alias repeats it.
+        """
         if not isinstance(written_stages, Map) or len(chain) > limits.GROUP_DEPTH + 1:
             return 0
         if id(written_stages) in self.counted:
@@ -135,7 +144,7 @@ class _Loader:
     def read_graph(
         self, written_stages: Map | None, source: Source, group: ParsedStage | None, chain: tuple[Path, ...]
     ) -> dict[str, ParsedStage]:
-        """`chain` holds the file of each enclosing graph, and of this one."""
+        """Reads a map of stages, by name. `chain` holds the file of each enclosing graph, and of this one."""
         stages: dict[str, ParsedStage] = {}
         if written_stages is None:
             return stages
@@ -166,6 +175,7 @@ class _Loader:
                 self.check_with(group, source)
 
     def read_used(self, name: Scalar, chain: tuple[Path, ...]) -> Source | None:
+        """Returns the file that `uses` names, read once. Reports it and returns None if it cannot be used."""
         path = Path(os.path.abspath(name.location.file.path.parent / name))
         if (real := Path(os.path.realpath(path))) in chain:
             circle = " → ".join(each.name for each in (*dict.fromkeys(chain[chain.index(real) :]), real))
@@ -181,6 +191,7 @@ class _Loader:
         return self.used[path]
 
     def check_with(self, group: ParsedStage, used: Source) -> None:
+        """Checks a group's `with` against the vars of the file that it uses."""
         given = group.written.get("with", map_at(group.written.value_location("uses")))
         if not isinstance(given, Map):
             return
@@ -242,6 +253,7 @@ class _Loader:
         report_unknown_cli(name, location, [*self.builtin, *own], self.report)
 
     def check_cli(self, written: Map, model: Any, source: Source) -> None:
+        """Reports a CLI that is unknown, or that cannot honour the settings that are not templates."""
         if model.cli is None or not is_literal(written["cli"]):
             return
         definition = source.file.clis.get(model.cli) or self.root.file.clis.get(model.cli)
@@ -261,12 +273,12 @@ class _Loader:
 
 
 def _named_cli(written: Any) -> Map:
-    """A CLI's name alone is short for a map."""
+    """Returns a CLI's settings as a map, for which its name alone is short."""
     return written if isinstance(written, Map) else map_at(written.location, {"cli": written})
 
 
 def _is_valid(definition: CliDef, builtin: Collection[str]) -> bool:
-    """A definition that was reported as wrong cannot be asked what it supports."""
+    """Whether a CLI's definition is free of errors. One that is not cannot be asked what it supports."""
     try:
         definition.uses  # noqa: B018
     except SpecError:

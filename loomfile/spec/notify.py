@@ -16,7 +16,7 @@ from loomfile.templates.syntax import is_template, parse
 
 
 class ChannelType(NamedTuple):
-    """Each credential's key, and the variable that holds it unless the file names another."""
+    """A type of channel: each credential's key, and the variable that holds it unless the file names another."""
 
     hook: Mapping[str, str]
     app: Mapping[str, str] = {}
@@ -39,6 +39,7 @@ _APP_KEYS = ("chat", "approvers", "base_url", "poll")
 
 
 def read_channels(written: Mapping[Any, Any], report: Report) -> dict[str, ChannelDef]:
+    """Checks the entries under `notify`, and returns them by name."""
     entries = ((name, each) for name, each in written.items() if each is not None and not name.startswith("x-"))
     return {str(name): _channel(name, each, report) for name, each in entries}
 
@@ -93,6 +94,7 @@ def _literals(value: Any) -> Iterator[Scalar]:
 
 
 def check_via(stage: ParsedStage, root: Source, report: Report) -> None:
+    """Reports each channel in an approval's `via` that is unknown or cannot take an answer."""
     channels = root.file.notify
     for name in _literals(stage.written.get("via")):
         if name not in channels:
@@ -108,12 +110,12 @@ def check_via(stage: ParsedStage, root: Source, report: Report) -> None:
 
 
 def answering_channels(source: Source) -> list[str]:
-    """The channels that have approvers, written out or as a template."""
+    """Returns the names of the channels that have approvers, written out or as a template."""
     return [name for name in source.file.notify if source.written["notify"][name].get("approvers")]
 
 
 def channel_settings(source: Source, name: str, context: Context) -> ChannelDef:
-    """With its credentials. Raises TemplateError if one is missing."""
+    """Returns a channel rendered, with its credentials. Raises TemplateError if one is missing."""
     written = source.written["notify"][name]
     keys = meant(written, keys_of(ChannelDef))
     channel = rendered(ChannelDef, written, keys, source.templates, context)

@@ -31,6 +31,8 @@ _MAX_ERRORS = 20
 
 
 class Outputs:
+    """The JSON Schema of a stage's outputs."""
+
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
 
@@ -41,7 +43,7 @@ class Outputs:
         return f"Outputs({self.schema!r})"
 
     def problems(self, value: Any) -> list[str]:
-        """What is wrong with a value, in words for the agent."""
+        """Returns what is wrong with a value, in words for the agent."""
         from referencing.exceptions import Unresolvable
 
         try:
@@ -54,7 +56,7 @@ class Outputs:
         return list(dict.fromkeys(found))
 
     def fill(self, value: Any) -> Any:
-        """The value with None for each absent optional field, at any depth."""
+        """Returns the value with None for each absent optional field, at any depth."""
         return self._optional(value, self.schema, fill=True)
 
     def allows(self, kind: str) -> bool:
@@ -74,7 +76,7 @@ class Outputs:
 
     @cached_property
     def field_names(self) -> list[str]:
-        """The declared fields of the value or, for a list, of its elements."""
+        """Returns the declared fields of the value or, for a list, of its elements."""
         parts = self._parts(self.schema)
         parts += [inner for part in parts for inner in self._parts(part.get("items"))]
         return list(dict.fromkeys(name for part in parts for name in part.get("properties", ())))
@@ -85,7 +87,7 @@ class Outputs:
         return {kind for each in declared for kind in ([each] if isinstance(each, str) else each)}
 
     def _parts(self, schema: Any) -> list[Schema]:
-        """The schema, and those that it refers to or combines."""
+        """Returns the schema, and those that it refers to or combines."""
         found: dict[int, Schema] = {}
         unvisited = [schema]
         while unvisited:
@@ -103,7 +105,10 @@ class Outputs:
         return _dialect(self.schema)(self.schema, registry=Registry())  # an empty registry fetches nothing
 
     def _optional(self, value: Any, schema: Any, fill: bool) -> Any:
-        """Null and absent mean the same for an optional field: make all of them one or the other."""
+        """Returns the value with every null or absent optional field made null (`fill`) or absent.
+
+        The two mean the same.
+        """
         if not isinstance(schema, dict):
             return value
         for part in (_target(self.schema, schema.get("$ref")), *schema.get("allOf", ())):
@@ -121,6 +126,7 @@ class Outputs:
 
 
 def from_short_form(fields: Any) -> Outputs:
+    """Returns the outputs that the `outputs` key declares. Raises SpecError, with any further errors in `others`."""
     if not isinstance(fields, dict) or not fields:
         hint = "For example: `outputs: {verdict: [pass, revise], notes: string}`."
         raise SpecError(f"`outputs` must be a map of field names to types, not {describe(fields)}", hint)
@@ -133,6 +139,8 @@ def from_short_form(fields: Any) -> Outputs:
 
 
 def _compile(form: Any, near: Any, errors: list[SpecError]) -> Schema:
+    """Returns the JSON Schema for one type in the short form, and adds what is wrong to `errors`."""
+
     def refuse(message: str, hint: str = _FORMS) -> Schema:
         errors.append(SpecError(message, hint, getattr(form, "location", None) or getattr(near, "location", None)))
         return {}
@@ -178,6 +186,7 @@ def _or_null(schema: Schema) -> Schema:
 
 
 def from_schema(written: Any) -> Outputs:
+    """Returns the outputs that the `schema` key declares. Raises SpecError if it is not a valid schema."""
     if not isinstance(written, dict):
         raise SpecError(f"`schema` must be a JSON Schema, written as a map, not {describe(written)}")
     if not is_literal(written):
@@ -199,6 +208,7 @@ def from_schema(written: Any) -> Outputs:
 
 @lru_cache(maxsize=256)
 def _schema_error(text: str) -> tuple[tuple[Any, ...], str] | None:
+    """Returns the path and message of what is wrong in a JSON Schema, if anything is."""
     from jsonschema import SchemaError
 
     schema = json.loads(text)
@@ -225,6 +235,7 @@ def _references(schema: Any) -> Iterator[str]:
 
 
 def _target(root: Schema, reference: Any) -> Any:
+    """Returns the part of the schema that a `$ref` points to, or None."""
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
     from referencing import Registry
@@ -238,6 +249,7 @@ def _target(root: Schema, reference: Any) -> Any:
 
 
 def _explain(error: Any) -> list[str]:
+    """Returns one of jsonschema's errors in words for the agent."""
     path = tuple(error.absolute_path)
     subject = f"`{dotted(path)}`" if path else "the value"
     rule, wanted, value = error.validator, error.validator_value, error.instance

@@ -26,7 +26,7 @@ class Source:
     path: Path
     file: PipelineFile
     templates: Templates
-    written: Map  # its keys as typed, with their positions
+    written: Map  # its keys as typed, with their locations
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +41,14 @@ class Node:
     needs: tuple[str, ...]  # as written: siblings, or stages of an enclosing graph
     waits: tuple[str, ...]  # siblings that it, or a stage inside it, needs or names in a template
     quotes: frozenset[str]  # stages whose text or handoff its prompt uses itself
-    written: Map  # its keys as typed, defaults included, with their positions
+    written: Map  # its keys as typed, defaults included, with their locations
     revise: str | None = None
     graph: Graph | None = None  # a group's stages
     asks_after_skipped_needs: bool = False  # an approval whose `if` alone decides; see `spec.approvals`
 
     @cached_property
     def list_makers(self) -> set[object]:
-        """The stages that `for_each` names."""
+        """Returns the stages that `for_each` names."""
         return {path[1] for path in _named_in(self.stage.for_each) if path[0] == "stages" and path[1:]}
 
     @cached_property
@@ -63,16 +63,21 @@ def _named_in(expression: object) -> list[tuple[object, ...]]:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """The stages at the top of a file, or in one group."""
+
     source: Source  # differs from the group's own under `uses`
     nodes: Mapping[str, Node]  # every stage after those it waits for, else in file order
 
     @cached_property
     def order(self) -> dict[str, int]:
+        """Returns each stage's position in `nodes`."""
         return {name: position for position, name in enumerate(self.nodes)}
 
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
+    """A loaded and checked pipeline."""
+
     path: Path  # absolute, of the first file
     graph: Graph
     nodes: Mapping[str, Node]  # at every depth, by path
@@ -87,7 +92,7 @@ class Pipeline:
         return {name for source in {node.source for node in self.nodes.values()} for name in source.file.secrets}
 
     def may_leave(self, path: str) -> bool:
-        """Whether that stage, or the nearest group around it that says, names a cluster."""
+        """Whether the stage may run on a cluster, by its own `runs_on` or that of the nearest group that has one."""
         while path and "runs_on" not in self.nodes[path].written:
             path = path.rpartition(".")[0]
         return bool(path) and self.nodes[path].written["runs_on"] != "local"

@@ -36,7 +36,7 @@ class VisibleNames(NamedTuple):
 
 
 class _BadReference(SpecError):
-    """The reference is wrong at this step of its path."""
+    """Raised when a reference is wrong. `depth` is the index of the wrong step in its path."""
 
     def __init__(self, depth: int, message: str, hint: str = "") -> None:
         super().__init__(message, hint)
@@ -44,6 +44,7 @@ class _BadReference(SpecError):
 
 
 def check_stage(stage: ParsedStage, report: Report) -> None:
+    """Checks the names in a stage's templates, and records which stages it waits for and quotes."""
     templates = stage.source.templates
     for key, raw in stage.written.items():
         if key in Stage.fixed or key in stage.refused:
@@ -63,6 +64,7 @@ def check_stage(stage: ParsedStage, report: Report) -> None:
 
 
 def _scope(stage: ParsedStage, key: str) -> VisibleNames:
+    """Returns the names that the templates under one of a stage's keys can see."""
     names = ["vars", "env", "stages", "diff"]
     around = list(stage.enclosing())
     per_item = around if key == "for_each" or key in FLOW_KEYS else [stage, *around]
@@ -80,7 +82,7 @@ def _scope(stage: ParsedStage, key: str) -> VisibleNames:
 def check_template(
     text: Scalar, scope: VisibleNames, templates: Templates, report: Report, is_expression: bool = False
 ) -> list[Reference]:
-    """Report what is wrong in a template and the files it includes; return the names they use."""
+    """Reports what is wrong in a template and the files that it includes, and returns the names that they use."""
     references = []
     for part, found in _with_includes(text, is_expression, templates, report, (), {}):
         for reference in found:
@@ -100,7 +102,10 @@ def _with_includes(
     chain: tuple[Path, ...],
     seen: dict[Path, int],
 ) -> Generator[tuple[Scalar, tuple[Reference, ...]], None, int]:
-    """Yields each file once. Returns how many includes the text comes to, which `seen` keeps for each file."""
+    """Yields the template and each file that it includes, once, with their references.
+
+    Returns how many includes the text comes to, which `seen` keeps for each file.
+    """
     if not (is_expression or has_markup(text)):
         return 0
     try:
@@ -130,6 +135,7 @@ def _with_includes(
 
 
 def _read(name: str, named_in: Scalar, location: SourceLocation, templates: Templates, report: Report) -> list[Scalar]:
+    """Returns the named file's text as a list of one, or reports why it cannot be read and returns none."""
     try:
         return [templates.read(templates.locate(name, templates.origin(named_in)))]
     except SpecError as error:
@@ -139,7 +145,7 @@ def _read(name: str, named_in: Scalar, location: SourceLocation, templates: Temp
 
 
 def _location_of_step(text: Scalar, reference: Reference, depth: int) -> SourceLocation:
-    """Where one step of a reference is written."""
+    """Returns where one step of a reference is written."""
     steps = [re.escape(str(step)) if step is not None else r"[^\]]*" for step in reference.path[: depth + 1]]
     pattern = r"(?<![\w.])" + "".join(rf"{step}[.\[\]'\"]+" for step in steps[:-1]) + rf"({steps[-1]})(?!\w)"
     in_braces = text.location.find(r"\{[{%][^}]*?" + pattern, reference.line)
@@ -147,6 +153,7 @@ def _location_of_step(text: Scalar, reference: Reference, depth: int) -> SourceL
 
 
 def _check(reference: Reference, text: Scalar, scope: VisibleNames) -> None:
+    """Raises _BadReference if the reference is wrong. One to another stage makes this stage wait for that."""
     path = reference.path
     root = str(path[0])
     name = str(path[1]) if len(path) > 1 and path[1] is not None else None

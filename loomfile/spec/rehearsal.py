@@ -68,7 +68,10 @@ class _Reply(Model):
 
 
 def load_rehearsal(path: Path, pipeline: Pipeline) -> dict[str, Replies]:
-    """Replies by stage path, such as `g.x`, or by instance, such as `g[0].x`. No key is a group's."""
+    """Returns a rehearsal file's replies. Raises FileError with every error found.
+
+    They are keyed by stage path, such as `g.x`, or by instance, such as `g[0].x`. No key is a group's.
+    """
     path = Path(os.path.abspath(path))
     report = Report()
     written = _read(path, report)
@@ -114,6 +117,7 @@ def _read(path: Path, report: Report) -> Map:
 
 
 def _node(name: Scalar, pipeline: Pipeline, report: Report) -> Node | None:
+    """Returns the stage that an entry names, or reports that there is none."""
     path, node = "", None
     for step in name.split("."):
         stage, bracket, index = step.partition("[")
@@ -132,7 +136,7 @@ def _node(name: Scalar, pipeline: Pipeline, report: Report) -> Node | None:
 
 
 def _inside(group: Node) -> list[str]:
-    """What follows the group's path in the path of each stage that runs in it."""
+    """Returns what follows the group's path in the path of each stage that runs in it."""
     nodes = group.graph.nodes.values() if group.graph else ()
     return [f".{node.name}{rest}" for node in nodes for rest in _inside(node) or [""]]
 
@@ -149,7 +153,10 @@ def _replies(name: Scalar, value: Any, node: Node | None, report: Report) -> Rep
 
 
 def _resembles_real(value: Any) -> bool:
-    """Taking it for `real` could cost money, and taking it for a reply would skip the stage unnoticed."""
+    """Whether the value is `real` but for case, accents or punctuation.
+
+    Taking it for `real` could cost money, and taking it for a reply would skip the stage unnoticed.
+    """
     letters = filter(str.isalnum, unicodedata.normalize("NFKD", value)) if isinstance(value, str) else ()
     return "".join(letters).lower() == "real"
 
@@ -177,6 +184,7 @@ def _reply(value: Any, location: SourceLocation, node: Node | None, report: Repo
 
 
 def _answer(answer: bool | str | None, written: Map, approval: Node, report: Report) -> bool | str | None:
+    """Returns an approval's scripted answer, and reports one that it does not allow."""
     choices: tuple[str, ...] = getattr(approval.stage, "choices", ())
     if answer is None:
         hint = "Add `approve: true`, `approve: false` or a choice; or write `real` to be asked."

@@ -37,6 +37,8 @@ _UNCLOSED = "it is cut short, or holds a comment, a stray quote or text that is 
 
 
 class Reading(NamedTuple):
+    """The answer that was found in a text, or why there is none."""
+
     value: Any  # None if there is a fault
     prose: str  # the text less its answers
     fault: str = ""  # what the text holds in place of one answer, such as "no JSON"

@@ -13,6 +13,8 @@ from loomfile.templates.syntax import is_template
 
 
 class Demands(NamedTuple):
+    """What a stage needs of a Ray node."""
+
     cpus: float = 1
     memory: int = 0
     resources: Mapping[str, float] = {}
@@ -20,6 +22,7 @@ class Demands(NamedTuple):
 
     @property
     def by_rays_names(self) -> dict[str, float]:
+        """Returns the amounts under the names that Ray gives its resources."""
         return {"CPU": self.cpus, **({"memory": self.memory} if self.memory else {}), **self.resources}
 
     def __str__(self) -> str:
@@ -32,7 +35,7 @@ RunsOn = Demands | Literal["local"]
 
 
 def _quantity(value: Any) -> float:
-    """Ray takes fractions of one, and whole numbers."""
+    """Returns an amount of a resource. Ray takes fractions of one, and whole numbers."""
     if re.fullmatch(r"[1-9][0-9]{0,8}(\.0+)?|0?\.[0-9]{1,4}", written := as_text(value).strip()) and float(written):
         return float(written)
     raise must_be("given a whole number, or a fraction of 1 such as 0.25", value)
@@ -66,7 +69,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _read(value: Any) -> RunsOn:
-    """A template inside it is judged once it is rendered."""
+    """Returns the value of `runs_on`. A template inside it is skipped, and checked once it is rendered."""
     if value in ("local", "ray"):
         return "local" if value == "local" else Demands()
     if not isinstance(value, dict) or list(value) != ["ray"]:

@@ -83,6 +83,7 @@ def _object(properties: Schema) -> Schema:
 
 
 def _record(model: type[models.Model]) -> Schema:
+    """Returns the schema of a model written as a map."""
     properties, required = {}, []
     for key, attribute in models.keys_of(model).items():
         field = model.model_fields[attribute]
@@ -108,6 +109,7 @@ def _stage(kind: str, model: type[models.Model]) -> Schema:
 
 
 def _with_shorthand(model: type[models.Model]) -> Schema:
+    """Returns the schema of a model written as a map or, if it has one, as its shorthand."""
     record = _record(model)
     if model.shorthand is None or model is models.VarDef:
         return record

@@ -1,4 +1,4 @@
-"""Checking everything in a pipeline file but its stages."""
+"""Checks everything in a pipeline file but its stages, and the user's config file, which shares some of its keys."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -45,6 +45,7 @@ _SHARED = ("clis", "limits", "notify")
 
 
 def as_map(document: Any, path: Path) -> Map:
+    """Returns a document's top-level map. Raises SpecError if it is not a map, or is of a later version."""
     start = SourceLocation(File(path, ""))
     if document is None:
         return map_at(start)
@@ -58,6 +59,7 @@ def as_map(document: Any, path: Path) -> Map:
 
 
 def read_source(path: Path, written: Map, builtin: Collection[str], report: Report) -> Source:
+    """Checks everything in a pipeline file but its stages, and returns the file."""
     file = checked(PipelineFile, written, report)
     raw_workspace: Any = file.workspace
     parts = {
@@ -120,6 +122,7 @@ def _cli(name: Any, written: Any, builtin: Collection[str] | None, report: Repor
 
 
 def _defaults(written: Map, report: Report) -> Map:
+    """Checks `defaults`, and returns the keys in it that may be defaults."""
     for key in written:
         if key in DEFAULT_KEYS or key.startswith("x-"):
             continue
@@ -145,7 +148,7 @@ def _check_templates(source: Source, report: Report) -> None:
 def _check_shared_templates(
     written: Map, clis: Mapping[str, CliDef], variables: Collection[str], templates: Templates, report: Report
 ) -> None:
-    """In the keys that the user's config file has too."""
+    """Checks the templates under the keys that both a pipeline file and the user's config file have."""
     _check([written.get("limits"), written.get("notify")], (), variables, templates, report)
     for cli in clis.values():
         _check(cli.command, () if cli.like else sorted(CALL_NAMES), variables, templates, report)
@@ -157,12 +160,17 @@ def _check(raw: Any, names: Collection[str], variables: Collection[str], templat
 
 
 class UserConfig(NamedTuple):
+    """The user's config file: what holds for all of their pipelines, and for `loom dispatch`."""
+
     cli: str | None
     models: dict[str, str]  # by CLI
     written: Mapping[str, Any]
 
     def merged_into(self, pipeline: Map) -> Map:
-        """An entry of the pipeline's replaces the user's whole: half of each would be neither's CLI or channel."""
+        """Returns the pipeline's map with the user's CLIs, limits and channels added.
+
+        An entry of the pipeline's replaces the user's whole: half of each would be neither's CLI or channel.
+        """
         result = map_at(pipeline.location, pipeline)
         for key in _SHARED:
             users, own = self.written.get(key), pipeline.get(key)
@@ -173,7 +181,7 @@ class UserConfig(NamedTuple):
 
 
 def read_user_config(path: Path, builtin: Collection[str] | None = None) -> UserConfig:
-    """Empty if there is no such file. Given the built-in CLIs, it checks the names of CLIs too."""
+    """Returns the user's config, empty if there is no such file. Given `builtin`, it checks the names of CLIs too."""
     if not os.path.exists(path):
         return UserConfig(None, {}, {})
     report = Report()

@@ -1,4 +1,7 @@
-"""A stage while its file is being checked: its kind, its defaults, and what it waits for."""
+"""Reads stages, links them by what they wait for, checks the graph's shape and builds it.
+
+Nothing here recurses along a chain of stages.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,6 +27,8 @@ _REQUIRED_KEYS = {"parallel": "for_each", "sequential": "for_each", "with": "use
 
 @dataclass(eq=False)
 class ParsedStage:
+    """A stage while its file is being checked. It may hold errors; once there are none, it becomes a Node."""
+
     name: Scalar
     source: Source
     siblings: dict[str, "ParsedStage"]
@@ -34,16 +39,17 @@ class ParsedStage:
     refused: frozenset[str] = frozenset()  # keys already reported
     inner: dict[str, "ParsedStage"] = field(default_factory=dict)
     inner_source: Source | None = None
-    waits: dict[str, Callable[[], SourceLocation]] = field(default_factory=dict)  # finding a place is slow
+    waits: dict[str, Callable[[], SourceLocation]] = field(default_factory=dict)  # finding a location is slow
     quotes: set[str] = field(default_factory=set)
     asks_after_skipped_needs: bool = False
 
     @property
     def unreadable(self) -> bool:
-        """A group whose stages could not be read, so that names in it cannot be judged."""
+        """Whether it is a group whose stages could not be read, so that names in it cannot be checked."""
         return self.kind == "group" and not self.inner
 
     def enclosing(self) -> Iterator["ParsedStage"]:
+        """Yields the groups around it in its own file, the nearest first."""
         group = self.group
         while group:
             yield group
@@ -54,7 +60,7 @@ class ParsedStage:
         return [self.siblings[name] for name in self.waits]
 
     def find(self, name: str) -> "ParsedStage | None":
-        """The stage that a name means here: a sibling, or else one beside an enclosing group."""
+        """Returns the stage that a name means here: a sibling, or else one beside an enclosing group."""
         for stage in (self, *self.enclosing()):
             if name in stage.siblings:
                 return stage.siblings[name]
@@ -63,7 +69,10 @@ class ParsedStage:
     def wait_for(
         self, name: str, location: Callable[[], SourceLocation], also_known: Iterable[str] = ()
     ) -> "ParsedStage":
-        """Find a stage by name. If it is outside a group, that group does the waiting."""
+        """Records a dependency on the named stage, and returns that stage. Raises SpecError if it cannot.
+
+        If that stage is outside a group around this one, the group does the waiting.
+        """
         for stage in (self, *self.enclosing()):
             target = stage.siblings.get(name)
             if target is self:
@@ -90,7 +99,7 @@ class ParsedStage:
         return choose_from(name, [*also_known, *(key for key in visible if key != self.name)])
 
     def output_schema(self) -> dict[str, Any] | None:
-        """None if it has no outputs; {} if they cannot be known yet."""
+        """Returns the JSON Schema of its outputs: None if it has none, and {} if they cannot be known yet."""
         if self.kind == "approval":
             return {"properties": {"choice": {}}, "additionalProperties": False}
         if "outputs" not in self.written and "schema" not in self.written:
@@ -107,6 +116,7 @@ def read_stage(
     group: ParsedStage | None,
     report: Report,
 ) -> ParsedStage:
+    """Returns a stage with the file's defaults applied, and reports what is wrong in its keys."""
     stage = ParsedStage(name, source, siblings, group, map_at(name.location))
     if not name or re.search(r"[.\[\]/\s\0]", name) or has_markup(name):
         hint = "A name may not hold `.`, `[`, `]`, `/`, spaces or templates. Use `-` or `_`."
@@ -131,6 +141,7 @@ def read_stage(
 
 
 def _kind(name: Scalar, written: Map, report: Report) -> Kind | None:
+    """Returns the kind that a stage's keys give it, or reports why they give none."""
     keys = [key for key in written if key in KIND_KEYS and written[key] is not None]
     if len(keys) > 1:
         hint = "Keep one, or make two stages. A command that checks an agent's work goes in `verify`."
@@ -154,7 +165,10 @@ def _kind(name: Scalar, written: Map, report: Report) -> Kind | None:
 
 
 def _with_defaults(stage: ParsedStage, written: Map, defaults: Map) -> Map:
-    """A group hands its env, cwd, cache and runs_on down, and those are nearer than the file's defaults."""
+    """Returns a stage's keys with the file's defaults added.
+
+    A group hands its env, cwd, cache and runs_on down, and those take precedence over the file's defaults.
+    """
     takes = keys_of(STAGES[str(stage.kind)])
     groups = [group.written for group in stage.enclosing()]
     result = map_at(written.location, written)
@@ -176,6 +190,7 @@ def _with_defaults(stage: ParsedStage, written: Map, defaults: Map) -> Map:
 
 
 def _check_combinations(stage: ParsedStage, own: Map, report: Report) -> None:
+    """Reports keys that exclude each other, or that lack a key that they need."""
     written = stage.written
     required_keys = _REQUIRED_KEYS | {"rounds": "until"} if stage.kind == "group" else _REQUIRED_KEYS
     for key, required in required_keys.items():
@@ -198,7 +213,10 @@ def _check_combinations(stage: ParsedStage, own: Map, report: Report) -> None:
 
 
 def written_names(stage: ParsedStage, key: str, report: Report) -> list[Scalar]:
-    """The values of a key that shapes the graph, which is fixed before anything is rendered."""
+    """Returns the names under a key that shapes the graph, and reports any that is a template.
+
+    The graph is fixed before anything is rendered.
+    """
     if key not in stage.written or key in stage.refused:
         return []
     names = [each for each in flattened(stage.written[key]) if isinstance(each, Scalar) and each.strip()]
@@ -208,6 +226,7 @@ def written_names(stage: ParsedStage, key: str, report: Report) -> list[Scalar]:
 
 
 def link_needs(stage: ParsedStage, report: Report) -> None:
+    """Makes a stage wait for each of its `needs`, and reports those that it cannot wait for."""
     for name in written_names(stage, "needs", report):
         try:
             stage.wait_for(name.strip(), lambda name=name: name.location)  # type: ignore[misc]
@@ -216,7 +235,7 @@ def link_needs(stage: ParsedStage, report: Report) -> None:
 
 
 def in_order(stages: Mapping[str, ParsedStage]) -> list[ParsedStage]:
-    """Each stage after those it waits for, else in file order. Those in or after a cycle are left out."""
+    """Returns each stage after those it waits for, else in file order. Those in or after a cycle are left out."""
     listed = list(stages.values())
     unmet = [len(stage.waits) for stage in listed]
     waiters: dict[str, list[int]] = {}
@@ -235,6 +254,7 @@ def in_order(stages: Mapping[str, ParsedStage]) -> list[ParsedStage]:
 
 
 def check_cycles(stages: Mapping[str, ParsedStage], report: Report) -> None:
+    """Reports the cycles among sibling stages."""
     ordered = {stage.name for stage in in_order(stages)}
     visited: set[str] = set()
     for name in stages:
@@ -252,6 +272,7 @@ def check_cycles(stages: Mapping[str, ParsedStage], report: Report) -> None:
 
 
 def check_revise(approval: ParsedStage, report: Report) -> None:
+    """Reports an approval's `revise` unless it names an earlier sibling that is an agent stage or a group."""
     for name in written_names(approval, "revise", report):
         target = approval.siblings.get(name.strip())
         if target is None:
@@ -268,7 +289,7 @@ def check_revise(approval: ParsedStage, report: Report) -> None:
 
 
 def build_graph(stages: Mapping[str, ParsedStage], source: Source, prefix: str = "") -> Graph:
-    """Only for stages in which no mistake was found."""
+    """Returns the graph of stages in which no error was found."""
     nodes = {}
     for stage in in_order(stages):
         assert stage.kind
@@ -292,6 +313,7 @@ def build_graph(stages: Mapping[str, ParsedStage], source: Source, prefix: str =
 
 
 def all_nodes(graph: Graph) -> dict[str, Node]:
+    """Returns the stages at every depth, by path."""
     nodes = {}
     for node in graph.nodes.values():
         nodes[node.path] = node

@@ -69,7 +69,10 @@ _SYNONYMS = {
 
 
 def checked(model: type[M], written: Map, report: Report) -> M:
-    """Report what is wrong, and build the model from the rest. Templates are judged when rendered."""
+    """Reports what is wrong in a map, and returns the model built from the rest.
+
+    Templates are checked when they are rendered.
+    """
     try:
         return model.model_validate(written)
     except ValidationError as failure:
@@ -84,6 +87,7 @@ def checked(model: type[M], written: Map, report: Report) -> M:
 
 
 def explain(model: type[Model], error: ErrorDetails, written: Map) -> Iterator[SpecError]:
+    """Yields one of pydantic's errors in the user's terms, with its location."""
     path = error["loc"]
     parent, location = _walk(written, path)
     if error["type"] == "extra_forbidden":
@@ -103,7 +107,7 @@ def explain(model: type[Model], error: ErrorDetails, written: Map) -> Iterator[S
 
 
 def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, SourceLocation]:
-    """The value that holds the path's last step, and the nearest place to it that was written."""
+    """Returns the value that holds the path's last step, and the nearest location to it that was written."""
     parent: Any = written
     value: Any = written
     location = written.location
@@ -118,6 +122,7 @@ def _walk(written: Map, path: tuple[Any, ...]) -> tuple[Any, SourceLocation]:
 
 
 def unknown_key(key: str, model: type[Model]) -> tuple[str, str]:
+    """Returns the message and hint for a key that the model does not take."""
     known = keys_of(model)
     kinds_with_key = [_KIND_NAMES[kind] for kind, stage in STAGES.items() if key in keys_of(stage)]
     kind = next((_KIND_NAMES[kind] for kind, stage in STAGES.items() if stage is model), None)

@@ -29,7 +29,7 @@ from loomfile.templates.syntax import is_literal
 
 
 def parse_vars(pairs: Sequence[str]) -> dict[str, str]:
-    """`name=value` or `name=@file`; `@@` stands for a leading `@`."""
+    """Returns the values of `--var name=value` and `--var name=@file`. `@@` stands for a leading `@`."""
     given = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
@@ -48,12 +48,13 @@ def parse_vars(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def is_required(source: Source, name: str) -> bool:
+    """Whether the var has no default."""
     written = source.written["vars"][name]
     return written is None or (isinstance(written, dict) and "default" not in written)
 
 
 def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] = os.environ) -> dict[str, Any]:
-    """Every var's value. `env` is what defaults see."""
+    """Returns every var's value. Raises UsageError with all that are missing or wrong. `env` is what defaults see."""
     definitions = source.file.vars
     errors = [
         f"{source.path.name} has no var `{name}`. {choose_from(name, definitions)}".strip()
@@ -86,7 +87,7 @@ def bind_vars(source: Source, given: Mapping[str, Any], env: Mapping[str, str] =
 
 
 def typed(definition: VarDef, value: Any) -> Any:
-    """A value as its var's type. Raises SpecError."""
+    """Returns a value as its var's type. Raises SpecError if it does not fit."""
     if value is None:
         return None
     result = _READERS[definition.type or _implied_type(definition, value)](value)
@@ -100,7 +101,10 @@ def typed(definition: VarDef, value: Any) -> Any:
 
 
 def _implied_type(definition: VarDef, value: Any) -> str:
-    """Text from the command line is read as the default is; any other value is what it is."""
+    """Returns the type of a var that declares none.
+
+    Text from the command line is read as the default is; any other value keeps its own type.
+    """
     if isinstance(value, Scalar) or not isinstance(value, str):
         return "any"
     kinds = {bool: "boolean", int: "numeral", float: "numeral", list: "list", dict: "json"}
@@ -155,7 +159,10 @@ _READERS: dict[str, Any] = {
 
 
 def _env_line_hint(binding: Any) -> str:
-    """python-dotenv takes any run of characters for a name, such as all of `NAME:value`."""
+    """Returns a hint if a line of an env file is malformed, else "".
+
+    python-dotenv takes any run of characters for a name, such as all of `NAME:value`.
+    """
     text = binding.original.string
     if binding.error or "\0" in text:
         return "Check its `=` and its quotes."
@@ -167,7 +174,7 @@ def _env_line_hint(binding: Any) -> str:
 
 
 def load_env_files(pipeline: Pipeline) -> dict[str, str]:
-    """The variables of `env_file`; a later file wins, and may use an earlier one's as ${NAME}."""
+    """Returns the variables of `env_file`. A later file wins, and may use an earlier one's as ${NAME}."""
     source = pipeline.graph.source
     if not source.file.env_file:
         return {}

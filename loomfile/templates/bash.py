@@ -1,6 +1,7 @@
-"""Reads bash's quotes and expansions, to learn how each hole in a script is quoted.
+"""Reads enough of a bash script to learn how each hole in it is quoted, and whether bash would evaluate it.
 
-The reader is lenient: what it does not understand is plain text, and syntax errors are left to bash.
+That takes quotes and expansions, and as much grammar as decides what a word is: commands, comments and
+here-documents. The reader is lenient: what it does not understand is plain text, and syntax errors are left to bash.
 """
 
 import re
@@ -64,7 +65,7 @@ _UNQUOTED = (Quoting.BARE, Quoting.REPLACEMENT)
 
 @dataclass(slots=True)
 class Hole:
-    """What surrounds the hole at offset `at`."""
+    """A position in a script where a value goes, with what surrounds it."""
 
     at: int
     quoting: Quoting
@@ -106,6 +107,8 @@ class _Heredoc(NamedTuple):
 
 
 class BashReader:
+    """Reads one script. After `read_commands`, the results are in `holes` and `patches`."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.at = 0
@@ -120,6 +123,7 @@ class BashReader:
     # Commands
 
     def read_commands(self, closed_by_paren: bool = False) -> None:
+        """Reads commands to the end of the text or, with `closed_by_paren`, through the closing parenthesis."""
         words: list[_Word] = []
         while self._next_token():
             if self._take(_PROCESS_SUBSTITUTION):
@@ -138,6 +142,7 @@ class BashReader:
         _mark_arguments(words)
 
     def _substitution(self) -> None:
+        """Reads the commands after a `$(`, and the closing parenthesis."""
         own_holes, heredocs = self.own_holes, self._heredocs
         self.own_holes, self._heredocs = [], []
         self._substitutions += 1
@@ -147,6 +152,7 @@ class BashReader:
         self.own_holes, self._heredocs = own_holes, heredocs
 
     def _next_token(self, across_lines: bool = False) -> bool:
+        """Skips blanks and comments, and returns whether any text is left."""
         while True:
             self._take(_BLANKS)
             start = self.at
@@ -239,6 +245,7 @@ class BashReader:
                 self.at += 1
 
     def _conditional(self) -> None:
+        """Reads the inside of `[[ … ]]`, and marks the operands that bash evaluates."""
         previous = _Word("", self.at, [])
         while self._next_token(across_lines=True):
             word = self._word(regex=previous.text == "=~")
@@ -298,7 +305,7 @@ class BashReader:
         return self.at
 
     def _unquote_heredoc(self, delimiter: _Word, start: int, end: int) -> None:
-        """Nothing expands under a quoted delimiter, so unquote it and escape the body instead."""
+        """Unquotes a here-document's delimiter and escapes its body instead, since nothing expands under quotes."""
         longest = max(re.findall("LOOM_END_*", self.text[start:end]), key=len, default="LOOM_END")
         fresh = longest + "_"
         self.patches.append(Patch(delimiter.start, delimiter.start + len(delimiter.text), fresh))
@@ -313,15 +320,18 @@ class BashReader:
     # Words: quotes and expansions
 
     def _peek(self, prefix: str) -> bool:
+        """Whether `prefix` comes next."""
         return self.text.startswith(prefix, self.at)
 
     def _skip(self, prefix: str) -> bool:
+        """Reads `prefix` if it comes next, and returns whether it did."""
         found = self._peek(prefix)
         if found:
             self.at += len(prefix)
         return found
 
     def _take(self, pattern: re.Pattern[str]) -> str:
+        """Reads and returns what the pattern matches here, or ""."""
         match = pattern.match(self.text, self.at)
         if not match:
             return ""
@@ -359,12 +369,13 @@ class BashReader:
         return ""
 
     def _through(self, stops: str, quoting: Quoting) -> str:
+        """Reads as `_until` does, and the stop character too."""
         char = self._until(stops, quoting)
         self.at += len(char)
         return char
 
     def _balanced(self, brackets: str, quoting: Quoting) -> list[Hole]:
-        """Reads through the bracket that closes the one just read."""
+        """Reads through the bracket that closes the one just read, and returns the holes inside."""
         first, depth = len(self.own_holes), 1
         while depth and (char := self._through(brackets, quoting)):
             depth += 1 if char == brackets[0] else -1
@@ -448,7 +459,7 @@ class BashReader:
             self._through("}", Quoting.BARE)  # a pattern is not quoted by the quotes around its expansion
 
     def _after_backtick(self, quoting: Quoting) -> None:
-        """Bash removes one level of backslashes, and reads what is left as a script."""
+        """Reads a command in backticks. Bash removes one level of backslashes, and reads what is left as a script."""
         start = self.at
         body = self._take(_BACKTICKED)
         self._skip("`")

@@ -32,11 +32,13 @@ class Rendering:
     size: int = 0  # of the values written, or added to lists, so far
 
     def count(self, steps: int) -> None:
+        """Counts iterations of a loop. Raises SpecError past the limit."""
         self.steps += steps
         if self.steps > limits.TEMPLATE_STEPS:
             raise SpecError(f"the template's loops turn more than {limits.TEMPLATE_STEPS:,} times")
 
     def grow(self, size: int) -> None:
+        """Adds to the size of the output. Raises SpecError past the limit."""
         self.size += size
         check_output_size(self.size)
 
@@ -76,24 +78,26 @@ class Unknown(StrictUndefined):
 
 
 def unknown(explain: Callable[[], SpecError]) -> Unknown:
-    """The explanation searches for a near name, so it is worked out only if it is raised."""
+    """Returns an Unknown that calls `explain` only if it is raised, since that searches for a near name."""
     return Unknown("unknown", exc=lambda _: explain())  # type: ignore[arg-type]
 
 
 @pass_context
 def _counted(context: Context, values: Iterable[Any] | None) -> list[Any]:
+    """Returns a loop's elements, counted towards the limit on iterations."""
     elements = [] if values is None else list(islice(values, limits.TEMPLATE_STEPS + 1))
     context[RENDERING].count(len(elements))
     return size_checked(elements) if isinstance(values, Iterator) else elements
 
 
 def _text(value: Any) -> str:
-    """A filter such as `map` makes its list only now."""
+    """Returns the value as text. Its size is checked here because a filter such as `map` makes its list only now."""
     return value if isinstance(value, str) else as_text(size_checked(plain(value)))
 
 
 @pass_context  # which also keeps Jinja from writing constant expressions without asking
 def written(context: Context, value: Any) -> str:
+    """Returns the text that `{{ value }}` writes, or in a script its placeholder."""
     rendering: Rendering = context[RENDERING]
     if isinstance(value, CodeList):
         raise SpecError("`shell` was given a list, which only a whole `verify` or `setup` can be", "Join it first.")
@@ -138,7 +142,7 @@ def _join(environment: Environment, values: Any, d: str = "", attribute: str | i
 
 @pass_environment
 def _sum(environment: Environment, values: Any, *args: Any, **kwargs: Any) -> Any:
-    """Summing lists is slow, and only a generator lets the budget interrupt it."""
+    """Returns Jinja's `sum`, fed by a generator: summing lists is slow, and only then can the timer interrupt it."""
     return sync_do_sum(environment, (value for value in values), *args, **kwargs)
 
 
@@ -199,7 +203,7 @@ def _is_none(value: Any) -> bool:
 
 
 def _null_as(empty: Any, name: str) -> Callable[..., Any]:
-    """A filter of Jinja's that would refuse null."""
+    """Returns the Jinja filter `name`, which would refuse null, changed to read null as `empty`."""
     original: Any = DEFAULT_FILTERS[name]
 
     def lenient(value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ class _Lexer(Lexer):
 
 
 def _join_hyphens(tokens: list[Token]) -> Iterator[Token]:
-    """Turn `.code-review` into `['code-review']`. `loop.index-1` stays a subtraction."""
+    """Yields the tokens with `.code-review` turned into `['code-review']`. `loop.index-1` stays a subtraction."""
 
     def is_word(index: int) -> bool:
         return index < len(tokens) and tokens[index][1] in ("name", "integer", "float")
@@ -72,6 +72,7 @@ def _lexer() -> Lexer:
 
 
 def parse_with_jinja(template: str) -> Parsed:
+    """Parses a template into a new tree. Raises TemplateParseError."""
     try:
         return run_within_limits(lambda: _read(template))
     except TemplateParseError:
@@ -101,6 +102,7 @@ def _parse(template: str) -> nodes.Template:
 
 
 def lone_expression(tree: nodes.Template) -> nodes.Expr | None:
+    """Returns the template's one expression, or None if it holds anything else but white space."""
     if len(tree.body) != 1 or not isinstance(tree.body[0], nodes.Output):
         return None
     shown = [n for n in tree.body[0].nodes if not (isinstance(n, nodes.TemplateData) and n.data.isspace())]
@@ -121,7 +123,7 @@ def _syntax_error(template: str, error: TemplateSyntaxError) -> TemplateParseErr
 
 
 class _Reader:
-    """One walk over a tree, for the names that it uses and the files that it includes."""
+    """Walks a tree once, to collect the names and files that it uses and to insert loom's internal filters."""
 
     def __init__(self) -> None:
         self.references: list[Reference] = []
@@ -155,6 +157,7 @@ class _Reader:
         return not in_block and {name.name for name in node.find_all(nodes.Name)} <= _GIVEN - self.locals
 
     def path(self, node: nodes.Node) -> None:
+        """Records the reference that a name and its fields make, or the local variable that it sets."""
         steps: list[Step] = []
         while isinstance(node, nodes.Getattr | nodes.Getitem):
             if isinstance(node, nodes.Getattr):
@@ -173,6 +176,7 @@ class _Reader:
             self.locals.add(node.name)
 
     def note(self, node: nodes.Node) -> None:
+        """Records an include or a macro. Raises TemplateParseError for a filter, test or tag that is not available."""
         line = (node.lineno or 1) - 1
         if isinstance(node, nodes.Filter | nodes.Test):
             kind, known = ("filter", FILTERS) if isinstance(node, nodes.Filter) else ("test", TESTS)

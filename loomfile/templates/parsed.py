@@ -17,11 +17,15 @@ class Reference(NamedTuple):
 
 
 class Include(NamedTuple):
+    """An `{% include %}` tag: the file's name, and the line in the template."""
+
     name: str
     line: int
 
 
 class Parsed(NamedTuple):
+    """A parsed template."""
+
     references: tuple[Reference, ...] = ()
     includes: tuple[Include, ...] = ()
     lone: bool = False  # one expression and nothing else but white space
@@ -30,22 +34,26 @@ class Parsed(NamedTuple):
 
 
 class TemplateParseError(SpecError):
+    """Raised when a template cannot be parsed. `line` and the pattern `near` say where in the template."""
+
     def __init__(self, message: str, hint: str = "", line: int = 0, near: str = r"\{[{%#]") -> None:
         super().__init__(message, hint)
         self.line = line
         self.near = near
 
     def location_in(self, location: SourceLocation) -> SourceLocation:
+        """Returns the error's location in the file, given the template's."""
         return location.find(self.near, self.line) or location
 
 
 def dotted(path: tuple[Step, ...]) -> str:
+    """Returns a path as it is written, such as `a.b[0]`."""
     steps = (f".{step}" if isinstance(step, str) else f"[{'…' if step is None else step}]" for step in path)
     return "".join(steps).removeprefix(".")
 
 
 def field(value: Any, step: Any) -> Any:
-    """One step of a path. Raises LookupError if there is no such field."""
+    """Returns one field or element of a value, or None for a null value. Raises LookupError if there is none."""
     if value is None:
         return None
     if isinstance(value, Mapping):
@@ -61,7 +69,7 @@ def field(value: Any, step: Any) -> Any:
 
 
 def missing_field(owner: str, value: Any, step: Any) -> SpecError:
-    """Why `field` failed. `owner` is the path to the value, where that is known."""
+    """Returns the error that says why `field` failed. `owner` is the path to the value, where that is known."""
     if owner == "env":
         hint = did_you_mean(str(step), value) or f"Set it, or write `env.{step} | default('…')`."
         return SpecError(f"the environment has no variable `{step}`", hint)
@@ -73,10 +81,12 @@ def missing_field(owner: str, value: Any, step: Any) -> SpecError:
 
 
 def unknown_name(name: str, known: Any) -> SpecError:
+    """Returns the error for a name that is not in the context."""
     return SpecError(f"`{name}` is not known here", choose_from(name, (n for n in known if n[:1] != "_")))
 
 
 def name_hint(name: str, known: Any) -> str:
+    """Returns the hint for an unknown name, which may be a subtraction written without spaces."""
     left, minus, right = name.partition("-")
     if minus and left in known:
         return f"To subtract, put spaces around the minus: `{left} - {right}`."

@@ -25,20 +25,24 @@ Context = Mapping[str, Any]
 
 
 class Templates:
-    """Every method raises TemplateError, with the file and line if the template came from a file."""
+    """Renders the templates of one pipeline file.
+
+    The methods that render raise TemplateError, with the file and line if the template came from a file.
+    """
 
     def __init__(self, pipeline: Path = Path("loom.yaml")) -> None:
         self._pipeline = pipeline
         self.files: dict[Path, Scalar] = {}  # read once, so that an edit cannot change a run under way
 
     def text(self, template: str, context: Context) -> str:
+        """Renders a template as text."""
         if not has_markup(template):
             return str(template)
         with _explained(template):
             return self._render(template, context)
 
     def value(self, raw: Any, context: Context) -> Any:
-        """Render a value at any depth. A lone expression keeps its type."""
+        """Renders the templates in a value, at any depth. A lone expression keeps its type."""
         if isinstance(raw, Mapping):
             return {str(key): self.value(element, context) for key, element in raw.items()}
         if isinstance(raw, list | tuple):
@@ -49,6 +53,7 @@ class Templates:
             return self._evaluate(raw, raw, context) if parse(raw).lone else self._render(raw, context)
 
     def condition(self, raw: Any, context: Context) -> bool:
+        """Evaluates a condition, written with or without braces. It must give a boolean."""
         with _explained(raw):
             value = self._evaluate(braced(raw), raw, context) if isinstance(raw, str) else raw
             if isinstance(value, bool):
@@ -57,6 +62,7 @@ class Templates:
             raise SpecError(f"the condition must give true or false, but gives {describe(value)}", hint)
 
     def items(self, raw: Any, context: Context) -> list[Any]:
+        """Returns the items of a `for_each`: a list, or an expression that gives one."""
         if isinstance(raw, list | tuple):
             return [self.value(element, context) for element in raw]
         with _explained(raw):
@@ -71,6 +77,7 @@ class Templates:
             return value
 
     def script(self, template: str, context: Context) -> Script:
+        """Renders a bash script, with its values kept apart from its code."""
         from loomfile.templates.shell import ScriptBuilder
 
         builder = ScriptBuilder()
@@ -79,18 +86,19 @@ class Templates:
             return builder.finish(code)
 
     def locate(self, name: str, origin: Path) -> Path:
-        """A file named in `origin`: beside that, or else beside the pipeline file."""
+        """Returns the path of a file named in `origin`: beside that, or else beside the pipeline file."""
         paths = [Path(os.path.abspath(file.parent / name)) for file in (origin, self._pipeline)]
         return next((path for path in paths if path in self.files or os.path.exists(path)), paths[0])
 
     def read(self, path: Path) -> Scalar:
-        """A prompt file or an included one. Raises SpecError."""
+        """Returns the text of a prompt file or an included one. Raises SpecError."""
         if path not in self.files:
             file = read_file(path)
             self.files[path] = scalar_at(SourceLocation(file, last_line=len(file.lines)), file.text)
         return self.files[path]
 
     def origin(self, raw: Any) -> Path:
+        """Returns the file that a value was written in, or else the pipeline file."""
         return raw.location.file.path if isinstance(raw, Scalar) else self._pipeline
 
     @cached_property
@@ -119,6 +127,7 @@ class Templates:
 
 
 def _follow(reference: Reference, context: Context) -> Any:
+    """Returns the value that a reference names. Raises SpecError if there is none."""
     value: Any = context
     for depth, step in enumerate(reference.path):
         try:
@@ -132,6 +141,7 @@ def _follow(reference: Reference, context: Context) -> Any:
 
 @contextmanager
 def _explained(raw: Any) -> Iterator[None]:
+    """Turns a failure to render `raw` into a TemplateError with its location."""
     try:
         yield
     except (SpecError, TemplateError) as error:
@@ -143,4 +153,5 @@ def _explained(raw: Any) -> Iterator[None]:
 
 
 def failure(raw: Any, message: str, hint: str = "") -> TemplateError:
+    """Returns a TemplateError whose message starts with the location of `raw`, if it has one."""
     return TemplateError(f"{raw.location}: {message}" if hasattr(raw, "location") else message, hint)

@@ -1,7 +1,8 @@
-"""The time and memory that one rendering may take, whatever it spends them on.
+"""Limits the time and memory that one rendering may take, whatever it spends them on.
 
-A timer interrupts the rendering to look at both. Python runs the handler only between its own steps, so what a
-single step can allocate or walk is bounded beforehand, in growth.py.
+A timer interrupts the rendering to check both. Python runs the handler only between its own steps, so what a single
+step can allocate or walk is bounded separately. Lists and maps have their size checked once made. A filter or a
+method whose result a number or a second text can make huge has its size estimated before it runs.
 """
 
 import re
@@ -30,23 +31,24 @@ _PRINTF = re.compile(r"%(?:\([^()]*\))?[-+ #0]*(\*|\d*)(?:\.(\*|\d*))?.")
 
 
 class _LimitExceeded(BaseException):
-    """Not an Exception, which filters catch."""
+    """Raised by the timer's handler to stop a rendering. Not an Exception, which filters catch."""
 
 
 @dataclass
 class _Baseline:
-    """Both as of the first tick, so that an ordinary rendering measures nothing."""
+    """The processor time and memory at the first tick, so that an ordinary rendering measures nothing."""
 
     started: float = 0
     memory: int = 0
 
 
-_baseline: _Baseline | None = None
+_baseline: _Baseline | None = None  # set while a rendering runs
 
 
 def run_within_limits(render: Callable[[], T]) -> T:
+    """Returns what `render` does. Raises SpecError if it takes too much time or memory."""
     global _baseline
-    if _baseline or threading.current_thread() is not threading.main_thread():  # no other thread hears a signal
+    if _baseline or threading.current_thread() is not threading.main_thread():  # no other thread receives a signal
         return render()
     _install_handler()
     try:
@@ -70,6 +72,7 @@ def _install_handler() -> None:
 
 
 def _check_usage(*_: object) -> None:
+    """Handles a tick of the timer. Raises _LimitExceeded if the rendering is over a limit."""
     if _baseline is None:
         return
     import psutil
@@ -87,19 +90,23 @@ def _check_usage(*_: object) -> None:
 
 
 def check_output_size(size: int) -> None:
+    """Raises SpecError if this many characters are more than a template may give."""
     if size > limits.TEMPLATE_OUTPUT:
         raise SpecError(f"the template gives more than the limit of {limits.TEMPLATE_OUTPUT // limits.MIB} MiB")
 
 
 def size_checked(value: T) -> T:
-    """A list that holds another twice costs little to make, and double to write, compare or hash."""
+    """Returns the value. Raises SpecError if it is a list or a map whose expanded size is over the limit.
+
+    A list that holds another twice costs little to make, and double to write, compare or hash.
+    """
     if isinstance(value, _CONTAINERS):
         expanded_size(value)
     return value
 
 
 def expanded_size(value: Any) -> int:
-    """The size of a list or a map with every repeat written out. Raises SpecError past the limit."""
+    """Returns the size of a list or a map with every repeat written out. Raises SpecError past the limit."""
     return _expanded_size(value, {}, 1)
 
 
@@ -125,11 +132,13 @@ def _expanded_size(value: Any, known: dict[int, tuple[int, Any]], depth: int) ->
 
 
 def check_estimate(size: SizeEstimate, /, *args: Any, **kwargs: Any) -> None:
+    """Raises SpecError if the estimated size of a call with these arguments is over the limit."""
     with suppress(TypeError):  # the call itself will say what is wrong with its arguments
         check_output_size(size(*args, **kwargs))
 
 
 def with_size_checks(size: SizeEstimate | None, function: Any) -> Any:
+    """Returns a filter wrapped so that its size is estimated before it runs, and checked after."""
     skipped = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes its context or environment first
 
     @wraps(function)
@@ -169,7 +178,7 @@ def _wrapped(
 
 
 def _stripped(text: Any, chars: str | None = None) -> int:
-    """It makes nothing, but searches `chars` for each character that it takes off."""
+    """Returns the cost of `strip`, which makes nothing but searches `chars` for each character that it takes off."""
     return len(str(text)) * (len(chars or "") // 256)
 
 

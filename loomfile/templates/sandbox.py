@@ -78,6 +78,7 @@ class _Environ(Mapping[str, str]):
 
 
 def _joined(pieces: Iterable[str]) -> str:
+    """Joins the pieces of output. Raises SpecError past the limit on its size."""
     kept, size = [], 0
     for piece in pieces:
         size += len(piece)
@@ -87,7 +88,7 @@ def _joined(pieces: Iterable[str]) -> str:
 
 
 def _captured(pieces: Iterable[str]) -> str:
-    """The text of a macro or a block."""
+    """Returns the text that a macro or a block wrote."""
     builder = _BUILDER.get()
     return builder.block(_joined(pieces)) if builder else _joined(pieces)
 
@@ -101,7 +102,7 @@ class _Includes(BaseLoader):
 
 
 class _SizeCheckingGenerator(CodeGenerator):
-    """Weighs the lists and maps that no filter or call makes: those written out, and a macro's spare arguments."""
+    """Checks the size of lists and maps that no filter or call makes: literals, and a macro's spare arguments."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> None:
         spare = isinstance(node, nodes.Name) and node.name in ("varargs", "kwargs")
@@ -120,6 +121,8 @@ def _compile(environment: Environment, tree: nodes.Template, origin: Path) -> Te
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox with loom's filters, its null and its limits on size."""
+
     context_class = _LazyContext
     code_generator_class = _SizeCheckingGenerator
     size_checked = staticmethod(size_checked)
@@ -133,6 +136,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._compiled: dict[tuple[str, Path, bool], Template] = {}
 
     def text(self, template: str, origin: Path, context: Mapping[str, Any], builder: ScriptBuilder | None) -> str:
+        """Renders a template as text, with placeholders for its values if there is a `builder`."""
         token = _BUILDER.set(builder)
         try:
             return _joined(self._template(template, origin, False).generate({RENDERING: Rendering(context, builder)}))
@@ -140,6 +144,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _BUILDER.reset(token)
 
     def value(self, template: str, origin: Path, context: Mapping[str, Any]) -> Any:
+        """Evaluates a template that is one expression, and returns plain data."""
         expression = TemplateExpression(self._template(template, origin, True), undefined_to_none=False)
         return size_checked(plain(expression({RENDERING: Rendering(context)})))
 
@@ -157,7 +162,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self._locate(template, parent)
 
     def getattr(self, obj: Any, attribute: Any) -> Any:
-        """Data comes before methods, and a map shows nothing of the Python object behind it."""
+        """Returns a field or else a method. A map shows nothing of the Python object behind it."""
         if isinstance(obj, Undefined):
             return obj
         try:
@@ -189,7 +194,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if operator == "+" and isinstance(left, str | bytes) and isinstance(right, str | bytes):
             check_output_size(len(left) + len(right))
         elif operator == "+" and isinstance(left, list | tuple) and isinstance(right, list | tuple):
-            # Only the part that is added: weighing a whole list at each turn of a loop would be slow.
+            # Only the part that is added: measuring a whole list at each iteration of a loop would be slow.
             context[RENDERING].grow(expanded_size(min(right, left, key=len)))
         elif operator == "%" and isinstance(left, str | bytes):
             check_estimate(FILTER_SIZES["format"], left, *(right if isinstance(right, tuple) else [right]))

@@ -38,27 +38,29 @@ class Code(str):
 
 
 class Block(str):
-    """What a macro or a block wrote in a script. It reads as any text, and remembers where its values are."""
+    """What a macro or a block wrote in a script. It reads as any text, and records where its values are."""
 
     _marked: str  # the underscore hides it from templates
 
 
 class _BlockAsCode(Block, Code):
-    """The block's own text is code; the values in it are still values."""
+    """A block that was given to `shell`: its own text is code, and the values in it are still values."""
 
 
 class Script(NamedTuple):
+    """A rendered bash script, with its values kept apart from its code."""
+
     code: str  # refers to an unexported shell variable for each of `values`
     values: tuple[str, ...]
     shown: str  # with the values written in, for people and allow-lists; loom never runs it
 
     @property
     def identity(self) -> tuple[str, tuple[str, ...]]:
-        """The part of it that counts in a key."""
+        """Returns the part of the script that counts in a cache key."""
         return self.code, self.values
 
     def files(self, folder: Path, name: str) -> dict[str, bytes]:
-        """What to write into `folder`, by file name, for `bash -e -o pipefail folder/name` to run this."""
+        """Returns the files to write into `folder`, by name, for `bash -e -o pipefail folder/name` to run this."""
         files: dict[str, bytes] = {}
         prelude: list[bytes] = []
         for index, value in enumerate(self.values):
@@ -79,12 +81,14 @@ class Script(NamedTuple):
 
 
 class Service(NamedTuple):
+    """A service's rendered scripts: the one that runs it, and the one that tells when it is ready."""
+
     run: Script
     ready: Script | None
 
 
 class ScriptBuilder:
-    """Serves one rendering: `mark` each value as it is output, then `finish` the result."""
+    """Builds the Script of one rendering: `mark` each value as it is output, then `finish` the result."""
 
     def __init__(self) -> None:
         self._values: list[str] = []
@@ -92,6 +96,7 @@ class ScriptBuilder:
         self._has_blocks = False
 
     def mark(self, text: str) -> str:
+        """Records a value and returns its placeholder. Code is returned as it is."""
         if isinstance(text, Code):
             return self.marked(text)
         self._values.append(str(text))
@@ -100,11 +105,11 @@ class ScriptBuilder:
 
     @staticmethod
     def marked(text: str) -> str:
-        """With placeholders again, for a block that goes into the script as it stands."""
+        """Returns a block with its placeholders again, to go into the script; any other text is unchanged."""
         return text._marked if isinstance(text, Block) else text
 
     def block(self, marked: str) -> str:
-        """Placeholders never reach an expression: it gets the text that they stand for."""
+        """Returns a block's text with its values in place of placeholders, which must never reach an expression."""
         pieces, values = self._split(marked)
         if not values:
             return marked
@@ -114,7 +119,10 @@ class ScriptBuilder:
         return block
 
     def code(self, text: str, given: bool) -> Code:
-        """`given` says that the text cannot have been made from a block, whose values would turn into code."""
+        """Returns the text as code. Raises TemplateError if that might turn a block's values into code.
+
+        `given` says that the text cannot have been made from a block.
+        """
         if isinstance(text, Block):
             code = _BlockAsCode(text)
             code._marked = text._marked
@@ -127,6 +135,7 @@ class ScriptBuilder:
         return Code(text)
 
     def finish(self, rendered: str) -> Script:
+        """Returns the script for the rendered text, with a variable reference in place of each placeholder."""
         pieces, values = self._split(rendered)
         for text in {*pieces, *values}:
             _check_characters(text)
@@ -135,7 +144,7 @@ class ScriptBuilder:
         return _build_script(HOLE.join(pieces), values)
 
     def _split(self, text: str) -> tuple[list[str], list[str]]:
-        """The pieces of `text` around its placeholders, and the values between them."""
+        """Returns the pieces of `text` around its placeholders, and the values between them."""
         if not self._secret or self._secret not in text:
             return [text], []
         first, *rest = text.split(HOLE + self._secret)
@@ -184,6 +193,7 @@ def _check_characters(text: str) -> None:
 
 
 def _check_use(hole: Hole, value: str) -> None:
+    """Raises TemplateError if bash would evaluate the value where it stands."""
     if hole.arithmetic and not _INTEGER.fullmatch(value):
         message = f"a value in {hole.arithmetic} must be an integer"
     elif hole.names_variable and "[" in value.partition("=")[0]:
@@ -195,7 +205,7 @@ def _check_use(hole: Hole, value: str) -> None:
 
 
 def _written(hole: Hole, value: str) -> str:
-    """The value as a person would have typed it there."""
+    """Returns the value quoted as a person would have typed it there."""
     match hole.quoting:
         case Quoting.BARE | Quoting.REPLACEMENT | Quoting.SEQUENCE:
             value = shlex.quote(value)
@@ -234,7 +244,7 @@ def _variable(index: int) -> str:
 
 
 def _ansi_c(content: bytes) -> bytes:
-    """One line of ASCII that bash reads as `content` in any locale."""
+    """Returns one line of ASCII that bash reads as `content` in any locale."""
     return b"$'%s'" % _NEEDS_OCTAL.sub(lambda match: b"\\%03o" % match[0][0], content)
 
 

@@ -1,7 +1,7 @@
-"""What a template says, found without rendering it.
+"""Recognises and parses templates, without rendering them.
 
-Most templates are text with `{{ a.b.c }}` in it. Those never reach Jinja, whose parser and compiler cost
-more than running a short stage.
+Most templates are text with `{{ a.b.c }}` in it. Those never reach Jinja, whose parser and compiler cost more than
+running a short stage.
 """
 
 import re
@@ -19,15 +19,17 @@ _KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None",
 
 
 def has_markup(text: str) -> bool:
+    """Whether the text holds a Jinja expression, tag or comment."""
     return "{" in text and _MARKUP.search(text) is not None
 
 
 def is_template(value: object) -> bool:
-    """Only what a file holds is a template; braces in a rendered value are text."""
+    """Whether the value was written in a file and holds markup. Braces in a rendered value are text."""
     return isinstance(value, Scalar) and has_markup(value)
 
 
 def templates_in(value: Any) -> Iterator[Scalar]:
+    """Yields the templates in a value, at any depth."""
     if isinstance(value, dict | list):
         for element in value.values() if isinstance(value, dict) else value:
             yield from templates_in(element)
@@ -36,11 +38,13 @@ def templates_in(value: Any) -> Iterator[Scalar]:
 
 
 def is_literal(value: Any) -> bool:
+    """Whether the value holds no template at any depth."""
     return next(templates_in(value), None) is None
 
 
 @lru_cache(maxsize=65536)
 def parse(template: str) -> Parsed:
+    """Parses a template, with Jinja only if it holds more than plain paths. Raises TemplateParseError."""
     if simple := _parse_simple(str(template)):
         return simple
     from loomfile.templates.jinja_syntax import parse_with_jinja
@@ -49,7 +53,7 @@ def parse(template: str) -> Parsed:
 
 
 def braced(expression: str) -> str:
-    """The template for an expression that may have been written without braces."""
+    """Returns the template for an expression that may lack braces. Raises TemplateParseError unless it is just one."""
     template = expression if expression.lstrip().startswith(("{{", "{%")) else f"{{{{ {expression} }}}}"
     hint = "Write one expression, with no braces inside it: `vars.mode == 'fast'`."
     try:
@@ -64,6 +68,7 @@ def braced(expression: str) -> str:
 
 
 def _parse_simple(template: str) -> Parsed | None:
+    """Parses a template of text and plain paths. Returns None for one that needs Jinja."""
     parts: list[str | Reference] = []
     references = []
     line = 0
