@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loomfile.agents import failures
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.settings import with_system
-from loomfile.agents.stream import one_line
+from loomfile.agents.base import with_system
+from loomfile.agents.stream import classify, failure_hint, last_words, one_line
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 
@@ -18,6 +17,8 @@ _PROMPT_FILE = "custom-prompt.md"
 
 @dataclass(frozen=True)
 class Custom:
+    """The adapter for a CLI that is defined under `clis` by its command."""
+
     render: Callable[[Call, Path], tuple[str, ...]]  # the argv, given the call and the prompt's file
     uses: frozenset[str]  # which of prompt, prompt_file, model and permissions the command names
     executable: str
@@ -59,6 +60,8 @@ class Custom:
 
 
 class TextReader:
+    """Reads a CLI whose whole stdout is the reply."""
+
     def __init__(self, name: str) -> None:
         self.hopeless = False  # set once the reply is too long to keep
         self.over = False
@@ -87,12 +90,12 @@ class TextReader:
         text = self._stdout.decode(errors="surrogateescape").rstrip("\n")
         if exit_code == 0:
             return Reply(text=text)
-        words = failures.last_words(stderr)
-        # Only stderr's last line is sorted: the rest may be the model's words or a tool's.
-        reason = failures.classify(words.rpartition("\n")[2])
+        words = last_words(stderr)
+        # Only stderr's last line is classified: the rest may be the model's words or a tool's.
+        reason = classify(words.rpartition("\n")[2])
         return Reply(
             text=text,
             failure=reason,
-            error=f"{self._name} exited with code {exit_code}\n{words or failures.last_words(text)}".strip(),
-            hint=failures.hint(reason, f"Log in to {self._name}"),
+            error=f"{self._name} exited with code {exit_code}\n{words or last_words(text)}".strip(),
+            hint=failure_hint(reason, f"Log in to {self._name}"),
         )

@@ -1,7 +1,7 @@
-"""Reads a CLI that prints one JSON event a line.
+"""Reads a CLI's output: one JSON event a line, and the cause of a failure.
 
-Vendors change their events without notice, so nothing in a stream is trusted to have its usual
-shape: a line that is no event is skipped, and a field of the wrong type counts as absent.
+Vendors change their events without notice, so nothing in a stream is trusted to have its usual shape: a line that is
+no event is skipped, and a field of the wrong type counts as absent.
 """
 
 import json
@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from loomfile.agents import failures
 from loomfile.agents.adapter import Reply
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
@@ -18,13 +17,34 @@ from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
 
 _LINE_WIDTH = 160
-# How many failed requests in a row loom sits through. One refused login may be a token due for renewal.
+# How many failed requests in a row loom waits out. One refused login may be a token due for renewal.
 # loom's own retry starts the stage over, so a rate limit gets longer once there is work to lose.
-_PATIENCE = {Reason.AUTH: 2, Reason.QUOTA: 3}
-_PATIENCE_AT_WORK = {Reason.AUTH: 2, Reason.QUOTA: 6}
+_MAX_FAILURES = {Reason.AUTH: 2, Reason.QUOTA: 3}
+_MAX_FAILURES_ONCE_STARTED = {Reason.AUTH: 2, Reason.QUOTA: 6}
 _STOPPED = (-15, -9, 143, 137)  # by SIGTERM or SIGKILL
 # The arguments that say most about a tool call, by every CLI's name for them.
 _SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "path", "url", "query", "description")
+
+# A bare number proves nothing: it may be a port, a line or a count of tokens.
+_STATUS = re.compile(r"(?:\b(?:status(?: code)?|API Error|HTTP)\"?:? ?|^(?=\d+[: ]))([45]\d\d)\b", re.I)
+_QUOTA = re.compile(
+    r"\bquota\b|insufficient_quota|usage.limit|rate.?limit|too many requests|hit your [\w ]*limit"
+    r"|credit balance|out of credits|billing.error",
+    re.I,
+)
+_AUTH = re.compile(
+    r"unauthori[sz]ed|auth(?:entication)?.(?:failed|error|required)|failed to authenticate|not (?:logged|signed) in"
+    r"|/login\b|no auth(?:entication)? (?:type|information)|set an auth method|no api key|no model configured"
+    r"|(?:log|sign) in again|(?:invalid|incorrect|missing).api.key"
+    r"|missing environment variable\W+\w*(?:KEY|TOKEN)",
+    re.I,
+)
+_SERVER = re.compile(
+    r"overloaded|high demand|at capacity|server.error|service unavailable|bad gateway|request timed out"
+    r"|stream disconnected|error sending request|unable to connect|connection (?:error|failed|refused|reset)",
+    re.I,
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Fields:
@@ -59,7 +79,7 @@ class Fields:
 
 
 def parse(text: bytes | str) -> dict[str, Any] | None:
-    """The JSON object that `text` is, if it is one."""
+    """Returns the text parsed as a JSON object, or None if it is not one."""
     try:
         value = json.loads(text.decode(errors="replace") if isinstance(text, bytes) else text)
     except (ValueError, RecursionError):
@@ -68,20 +88,20 @@ def parse(text: bytes | str) -> dict[str, Any] | None:
 
 
 def flag_in(text: str, name: str) -> bool | None:
-    """A boolean field of the JSON object that `text` is."""
+    """Returns a boolean field of the JSON object in `text`, or None if there is no such field."""
     value = Fields(parse(text)).raw.get(name)
     return value if isinstance(value, bool) else None
 
 
 def one_line(text: str) -> str:
-    """Short, and free of control characters, which a terminal would act on."""
+    """Returns the text as one short, masked line without control characters, which a terminal would act on."""
     start = ESCAPES.sub("", MASK(text).strip()[: _LINE_WIDTH * 4])
     line = " ".join("".join(char if char.isprintable() else " " for char in MASK(start)).split())
     return line if len(line) <= _LINE_WIDTH else line[: _LINE_WIDTH - 1] + "…"
 
 
 def since(earlier: Usage, totals: Usage) -> Usage:
-    """One call's share of a conversation's totals. A count that fell has started again from zero."""
+    """Returns one call's share of a conversation's totals. A count that fell has started again from zero."""
     spent = totals.minus(earlier)
     return Usage._make(
         total if total is None or share is None or share < 0 else share
@@ -90,12 +110,12 @@ def since(earlier: Usage, totals: Usage) -> Usage:
 
 
 def with_cache(fresh: int | None, output: int | None, read: int | None, written: int | None) -> Usage:
-    """For a CLI whose count of input tokens leaves out those read from or written to the cache."""
+    """Returns the usage for a CLI whose count of input tokens leaves out those read from or written to the cache."""
     return Usage(fresh, output, read).plus(Usage(read)).plus(Usage(written))
 
 
 class EventReader(ABC):
-    """Gives the verdict on a stream. A subclass reads the events and sets the fields below."""
+    """Base class of the readers of JSON events. A subclass implements `read`, which sets the fields below."""
 
     name: str
     login: str  # how to log in, as the start of a sentence
@@ -119,15 +139,15 @@ class EventReader(ABC):
         self.edits_denied = False
         self._earlier = earlier or Usage()
         self._calls: dict[str, tuple[str, str]] = {}  # id: the tool, and the call described
-        self._setbacks: list[tuple[Reason, str]] = []  # failed requests in a row, of one kind
-        self._at_work = False
+        self._failed_requests: list[tuple[Reason, str]] = []  # failed requests in a row, of one kind
+        self._has_started = False
 
     @abstractmethod
     def read(self, event: Fields) -> list[str]:
-        """Take one event; return what the agent was seen doing."""
+        """Reads one event, and returns the agent's activity in it."""
 
     def reply(self, stderr: str) -> Reply:
-        """All that the CLI has said, without the verdict."""
+        """Returns all that the CLI has reported; `finish` adds whether the call failed."""
         return Reply(
             text=self.text,
             session=self.session or None,
@@ -139,73 +159,115 @@ class EventReader(ABC):
         )
 
     def said(self, text: str) -> list[str]:
-        """Note a message from the model. The last one with any words is the reply."""
+        """Records a message from the model, and returns it as activity. The last one with any words is the reply."""
         self.answered()
         self.text = text if text.strip() else self.text
         return [text]
 
     def describe(self, tool: str, arguments: Fields) -> str:
+        """Returns a tool call as one line: the tool and its main argument."""
         subject = next(filter(None, map(arguments.text, _SUBJECTS)), "")
         return one_line(f"{tool} {subject.removeprefix(self.folder + '/') if self.folder else subject}")
 
     def called(self, call_id: str, tool: str, arguments: Fields) -> list[str]:
-        """Note a tool call, for a CLI that reports its refusal by id alone."""
+        """Records a tool call, for a CLI that reports its refusal by id alone, and returns it as activity."""
         self.answered()
         self._calls[call_id] = tool, self.describe(tool, arguments)
         return [self._calls[call_id][1]]
 
     def refused(self, call_id: str, editing_tools: Collection[str]) -> list[str]:
+        """Records that the tool call with this id was refused, and returns that as activity."""
         tool, call = self._calls.get(call_id, ("", "a tool call"))
         return self.deny(call, edit=tool in editing_tools)
 
     def deny(self, call: str, *, edit: bool) -> list[str]:
-        """Note a tool call that was refused."""
+        """Records a tool call that was refused, and returns that as activity."""
         self.denied.append(call)
         self.edits_denied |= edit
         return [f"denied: {call}"]
 
-    def retrying(self, message: str, status: int | None = None, *, last_straw: bool = False) -> list[str]:
-        """Note a request that the CLI will repeat, and give up on it if that has stopped being worth the wait."""
-        reason = failures.classify(message, status)
-        self._setbacks = [*(earlier for earlier in self._setbacks if earlier[0] is reason), (reason, message)]
-        patience = _PATIENCE_AT_WORK if self._at_work else _PATIENCE
-        self.hopeless = last_straw or (reason in patience and len(self._setbacks) >= patience[reason])
+    def retrying(self, message: str, status: int | None = None, *, give_up: bool = False) -> list[str]:
+        """Records a failed request that the CLI will repeat, and returns it as activity.
+
+        Sets `hopeless` after too many failures of one kind in a row, or at once with `give_up`.
+        """
+        reason = classify(message, status)
+        if self._failed_requests and self._failed_requests[-1][0] is not reason:
+            self._failed_requests = []
+        self._failed_requests.append((reason, message))
+        limits = _MAX_FAILURES_ONCE_STARTED if self._has_started else _MAX_FAILURES
+        self.hopeless = give_up or (reason in limits and len(self._failed_requests) >= limits[reason])
         return [f"retrying: {message}"]
 
     def answered(self) -> None:
-        """Note that a request got through."""
-        self.hopeless, self._setbacks, self._at_work = False, [], True
+        """Records that a request succeeded, which ends a run of failed ones."""
+        self.hopeless = False
+        self._failed_requests = []
+        self._has_started = True
 
     def feed(self, line: bytes) -> list[str]:
         event = parse(line)
-        return [] if event is None else self.shown(self.read(Fields(event)))
+        return [] if event is None else self.one_line_each(self.read(Fields(event)))
 
     def overhear(self, line: bytes) -> list[str]:
         return []
 
-    def shown(self, activity: list[str]) -> list[str]:
-        return list(filter(None, map(one_line, activity)))
+    def one_line_each(self, activity: list[str]) -> list[str]:
+        """Returns each entry as one short line, without the empty ones."""
+        return [line for line in map(one_line, activity) if line]
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
         if self.succeeded and (exit_code == 0 or (self.over and exit_code in _STOPPED)):
             return reply
         if self.hopeless:
-            reason, words = self._setbacks[-1]
+            reason, words = self._failed_requests[-1]
             error = f"{self.name} {'could not log in' if reason is Reason.AUTH else 'is rate-limited'}: {words}"
         elif self.error:
-            reason, error = failures.classify(self.error, self.status), self.error
+            reason, error = classify(self.error, self.status), self.error
         else:
-            words = failures.last_words(stderr)
+            words = last_words(stderr)
             when = "after" if self.succeeded else "before it finished"
             error = f"{self.name} exited with code {exit_code} {when} its reply\n{words}".strip()
             # Once a conversation is under way, most CLIs' stderr holds warnings and noise, not the cause.
-            reason = Reason.EXIT if reply.session and not self.explains_on_stderr else failures.classify(words)
+            reason = Reason.EXIT if reply.session and not self.explains_on_stderr else classify(words)
         lost = bool(self.unknown_session and re.search(self.unknown_session, error))
         return reply._replace(
             session=None if lost else reply.session,
             session_lost=lost,
             failure=reason,
             error=error,
-            hint=failures.hint(reason, self.login),
+            hint=failure_hint(reason, self.login),
         )
+
+
+def classify(message: str, status: int | None = None) -> Reason:
+    """Returns the reason for a failure, by what the user can do about it.
+
+    `message` must be the CLI's own words, not the model's; `status` is the HTTP status, if it gave one.
+    """
+    if status is None and (found := _STATUS.search(message)):
+        status = int(found[1])
+    # Words first: vendors report an empty account as 400 or 403.
+    if status in (402, 429) or _QUOTA.search(message):
+        return Reason.QUOTA
+    if status in (401, 403) or _AUTH.search(message):
+        return Reason.AUTH
+    if status is not None:
+        return Reason.SERVER if status >= 500 or status == 408 else Reason.EXIT
+    return Reason.SERVER if _SERVER.search(message) else Reason.EXIT
+
+
+def failure_hint(reason: Reason, login: str) -> str:
+    """Returns what the user should do about a failure. `login` says how to log in to this CLI."""
+    return {
+        Reason.AUTH: f"{login}, then run `loom up` again.",
+        Reason.QUOTA: "Wait for the limit to reset or add credit, then run `loom up` again.",
+        Reason.SERVER: "Check the network and the vendor's status page, then run `loom up` again.",
+    }.get(reason, "Check the stage's model and flags; `loom logs` has the CLI's whole output.")
+
+
+def last_words(stderr: str) -> str:
+    """Returns the end of stderr, masked and without colours, where a CLI that died says why."""
+    lines = _COLOUR.sub("", MASK(stderr)[-2000:]).splitlines()
+    return "\n".join(line for line in lines if line.strip()).strip()

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from loomfile.documents import limits
-from loomfile.documents.locations import SpecError, Text
+from loomfile.documents.locations import Scalar, SpecError
 from loomfile.model.secrets import MASK
 
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
@@ -14,7 +13,7 @@ _NUMBER = re.compile(r"-?[0-9]{1,40}(\.[0-9]{1,40})?")
 
 
 def number_or_text(text: str) -> int | float | str:
-    """A number only if it would be written back the same, so `3.10` and `010` stay text."""
+    """Returns the text as a number only if it would be written back the same, so `3.10` and `010` stay text."""
     if match := _NUMBER.fullmatch(text):
         number = float(text) if match[1] else int(text)
         if str(number) == text:
@@ -23,8 +22,8 @@ def number_or_text(text: str) -> int | float | str:
 
 
 def plain(value: Any) -> Any:
-    """JSON's types only, without positions."""
-    if isinstance(value, Text):
+    """Returns the value in JSON's types only, without locations. Raises SpecError if it is not data."""
+    if isinstance(value, Scalar):
         if not value.bare:
             return str(value)
         return _BOOLEANS[value] if value in _BOOLEANS else number_or_text(value)
@@ -42,7 +41,7 @@ def plain(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """Text is itself, null is empty and the rest is JSON."""
+    """Returns the value as text: text is itself, null is empty and the rest is JSON."""
     if isinstance(value, str):
         return value
     value = plain(value)
@@ -50,7 +49,7 @@ def as_text(value: Any) -> str:
 
 
 def describe(value: Any) -> str:
-    """A value in a few words, for a message."""
+    """Returns a value in a few words, for a message."""
     if value is None:
         return "null"
     if isinstance(value, Mapping):
@@ -59,15 +58,11 @@ def describe(value: Any) -> str:
         return "a list" if value else "an empty list"
     text = MASK(as_text(value))
     shown = text if len(text) <= 60 else text[:57] + "…"
-    if isinstance(value, Text) and value.bare and "\n" not in shown:
+    if isinstance(value, Scalar) and value.bare and "\n" not in shown:
         return f"`{shown}`"
     return f"the text {json.dumps(shown, ensure_ascii=False)}" if isinstance(value, str) else shown
 
 
 def either(words: Sequence[str]) -> str:
+    """Returns the words as "a, b or c"."""
     return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
-
-
-def within_limit(size: int) -> None:
-    if size > limits.TEMPLATE_OUTPUT:
-        raise SpecError(f"the template gives more than the limit of {limits.TEMPLATE_OUTPUT // limits.MIB} MiB")

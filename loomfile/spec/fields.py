@@ -1,6 +1,6 @@
-"""The types of the file's values. The same rules judge a literal value and a rendered one.
+"""The types of the file's values. The same rules check a literal value and a rendered one.
 
-A Problem that starts with "must" is given its key's name by `validation`.
+A SpecError that starts with "must" is given its key's name by `validation`.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from loomfile.documents.locations import SMART_QUOTES, SMART_QUOTES_HINT, Map, Seq, SpecError, Text, did_you_mean
+from loomfile.documents.locations import SMART_QUOTES, SMART_QUOTES_HINT, Map, Scalar, Seq, SpecError, did_you_mean
 from loomfile.documents.values import as_text, describe, either, plain
 from loomfile.model.durations import DURATION, DURATION_HINT, to_seconds
 from loomfile.spec.outputs import Outputs, from_schema, from_short_form
@@ -38,20 +38,22 @@ class Rule:
 
 
 def must_be(wanted: str, value: Any, hint: str = "") -> SpecError:
+    """Returns the error "must be …, not …" for a value."""
     if isinstance(value, str) and value[:1] and value[0] in SMART_QUOTES:
         hint = SMART_QUOTES_HINT
     return SpecError(f"must be {wanted}, not {describe(value)}", hint, getattr(value, "location", None))
 
 
 def text(value: Any) -> str:
+    """Returns a scalar as text. Raises SpecError for a list or a map."""
     if isinstance(value, str | int | float):
         return str(as_text(value))
     raise must_be("text", value, "If it holds `: ` or starts with `[` or `{`, put it in quotes.")
 
 
 def _template(value: Any) -> Any:
-    """Text that keeps its position, for errors when it is rendered."""
-    return value if isinstance(value, Text) else text(value)
+    """Returns text that keeps its location, for errors when it is rendered."""
+    return value if isinstance(value, Scalar) else text(value)
 
 
 def _name(value: Any) -> str:
@@ -62,7 +64,7 @@ def _name(value: Any) -> str:
 
 
 def _argument(value: Any) -> str:
-    """Text on its way to a process. A rendered list or map goes as JSON."""
+    """Returns text that can be passed to a process. A rendered list or map becomes JSON."""
     word = text(value) if isinstance(value, Seq | Map) else str(as_text(value))
     if "\0" in word:
         raise SpecError("must not hold a NUL character", "Pass such data as a file, with the `file` filter.")
@@ -70,6 +72,7 @@ def _argument(value: Any) -> str:
 
 
 def boolean(value: Any) -> bool:
+    """Returns true, yes, on and their opposites as a boolean. Raises SpecError for anything else."""
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
@@ -93,6 +96,7 @@ def _amount(value: Any) -> float:
 
 
 def seconds(value: Any) -> float:
+    """Returns a duration in seconds. Raises SpecError if the value is not one."""
     if (length := to_seconds(as_text(value))) is None:
         raise must_be("a duration", value, DURATION_HINT)
     return length
@@ -105,6 +109,8 @@ def _timeout(value: Any) -> float:
 
 
 def one_of(*allowed: str) -> Rule:
+    """Returns the rule for a value that must be one of these words."""
+
     def read(value: Any) -> str:
         if value in allowed:
             return str(value)
@@ -114,7 +120,7 @@ def one_of(*allowed: str) -> Rule:
 
 
 def flattened(value: Any) -> Iterator[Any]:
-    """One value or a list. An inner list, from an alias or an expression, is spliced in."""
+    """Yields the one value, or a list's elements. An inner list, from an alias or an expression, is spliced in."""
     if isinstance(value, list):
         for element in value:
             yield from flattened(element)
@@ -160,7 +166,7 @@ def _command(value: Any) -> list[str]:
 def _script(value: Any) -> Any:
     if isinstance(value, tuple):  # a Script, already rendered
         return value
-    if isinstance(value, str | int | float) and not isinstance(value, Text):
+    if isinstance(value, str | int | float) and not isinstance(value, Scalar):
         raise SpecError("must be written in the file, since a value is never code", "Or add `| shell`.")
     if not text(value).strip() or value[0] in SMART_QUOTES:
         raise must_be("a shell command", value)
@@ -174,7 +180,10 @@ def _flags(value: Any) -> tuple[str, ...]:
         raise must_be("a list or a map", value, "For example: `[--max-turns, 10]` or `{max_turns: 10}`.")
     words: list[str] = []
     for key, given in value.items():
-        flag = str(key) if key.startswith("-") else ("-" if len(key) == 1 else "--") + key.replace("_", "-")
+        flag = str(key)
+        if not flag.startswith("-"):
+            dashes = "-" if len(flag) == 1 else "--"
+            flag = dashes + flag.replace("_", "-")
         for each in flattened(given):
             data = plain(each)
             if data is True:

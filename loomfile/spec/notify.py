@@ -3,47 +3,48 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from loomfile.documents.locations import Map, Report, SpecError, Text, choose_from, location_of, map_at
+from loomfile.documents.locations import Map, Report, Scalar, SpecError, choose_from, location_of, map_at
 from loomfile.model.errors import TemplateError
-from loomfile.spec.draft import Draft
 from loomfile.spec.fields import flattened, must_be
 from loomfile.spec.models import EVENTS, ChannelDef, keys_of, meant
 from loomfile.spec.pipeline import Source
 from loomfile.spec.settings import rendered
+from loomfile.spec.stages import ParsedStage
 from loomfile.spec.validation import checked
 from loomfile.templates.render import Context
 from loomfile.templates.syntax import is_template, parse
 
 
-class Type(NamedTuple):
-    """Each credential's key, and the variable that holds it unless the file names another."""
+class ChannelType(NamedTuple):
+    """A type of channel: each credential's key, and the variable that holds it unless the file names another."""
 
     hook: Mapping[str, str]
     app: Mapping[str, str] = {}
     base_url: str | None = None
 
 
-def _lark(prefix: str, base_url: str) -> Type:
+def _lark(prefix: str, base_url: str) -> ChannelType:
     hook = {"url": f"{prefix}_WEBHOOK_URL", "secret": f"{prefix}_WEBHOOK_SECRET"}
-    return Type(hook, {"app_id": f"{prefix}_APP_ID", "app_secret": f"{prefix}_APP_SECRET"}, base_url)
+    return ChannelType(hook, {"app_id": f"{prefix}_APP_ID", "app_secret": f"{prefix}_APP_SECRET"}, base_url)
 
 
 TYPES = {
     "lark": _lark("LARK", "https://open.larksuite.com"),
     "feishu": _lark("FEISHU", "https://open.feishu.cn"),
-    "slack": Type({"url": "SLACK_WEBHOOK_URL"}, {"token": "SLACK_BOT_TOKEN"}, "https://slack.com"),
-    "webhook": Type({"url": "LOOM_WEBHOOK_URL", "secret": "LOOM_WEBHOOK_SECRET"}),
+    "slack": ChannelType({"url": "SLACK_WEBHOOK_URL"}, {"token": "SLACK_BOT_TOKEN"}, "https://slack.com"),
+    "webhook": ChannelType({"url": "LOOM_WEBHOOK_URL", "secret": "LOOM_WEBHOOK_SECRET"}),
 }
 CREDENTIALS = ("url", "secret", "app_secret", "token")
 _APP_KEYS = ("chat", "approvers", "base_url", "poll")
 
 
 def read_channels(written: Mapping[Any, Any], report: Report) -> dict[str, ChannelDef]:
+    """Checks the entries under `notify`, and returns them by name."""
     entries = ((name, each) for name, each in written.items() if each is not None and not name.startswith("x-"))
     return {str(name): _channel(name, each, report) for name, each in entries}
 
 
-def _channel(name: Text, written: Any, report: Report) -> ChannelDef:
+def _channel(name: Scalar, written: Any, report: Report) -> ChannelDef:
     example = "For example: `{type: slack}`."
     if not isinstance(written, Map):
         report.add(location_of(written, name.location), f"`{name}` {must_be('a map', written).message}", example)
@@ -88,13 +89,14 @@ def _comes_from_env(value: Any) -> bool:
         return True  # reported with the other templates
 
 
-def _literals(value: Any) -> Iterator[Text]:
-    return (each for each in flattened(value) if isinstance(each, Text) and not is_template(each))
+def _literals(value: Any) -> Iterator[Scalar]:
+    return (each for each in flattened(value) if isinstance(each, Scalar) and not is_template(each))
 
 
-def check_via(draft: Draft, root: Source, report: Report) -> None:
+def check_via(stage: ParsedStage, root: Source, report: Report) -> None:
+    """Reports each channel in an approval's `via` that is unknown or cannot take an answer."""
     channels = root.file.notify
-    for name in _literals(draft.written.get("via")):
+    for name in _literals(stage.written.get("via")):
         if name not in channels:
             hint = choose_from(name, channels) or "Define it under `notify`."
             report.add(name.location, f"there is no channel `{name}`", hint)
@@ -108,12 +110,12 @@ def check_via(draft: Draft, root: Source, report: Report) -> None:
 
 
 def answering_channels(source: Source) -> list[str]:
-    """The channels that have approvers, written out or as a template."""
+    """Returns the names of the channels that have approvers, written out or as a template."""
     return [name for name in source.file.notify if source.written["notify"][name].get("approvers")]
 
 
 def channel_settings(source: Source, name: str, context: Context) -> ChannelDef:
-    """With its credentials. Raises TemplateError if one is missing."""
+    """Returns a channel rendered, with its credentials. Raises TemplateError if one is missing."""
     written = source.written["notify"][name]
     keys = meant(written, keys_of(ChannelDef))
     channel = rendered(ChannelDef, written, keys, source.templates, context)

@@ -9,7 +9,8 @@ from typing import Any
 from loomfile.documents.locations import SpecError, did_you_mean
 from loomfile.documents.values import describe, plain
 from loomfile.model.secrets import MASK
-from loomfile.templates.syntax import dotted, is_literal, is_template
+from loomfile.templates.parsed import dotted
+from loomfile.templates.syntax import is_literal, is_template
 
 Schema = dict[str, Any]
 
@@ -26,10 +27,12 @@ _TYPE_WORDS = {
 }
 _OTHER_SPELLINGS = {"str": "string", "text": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _FORMS = "Use string, integer, number, boolean, list[T], a list of allowed values, or a map of fields."
-_MOST_PROBLEMS = 20
+_MAX_ERRORS = 20
 
 
 class Outputs:
+    """The JSON Schema of a stage's outputs."""
+
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
 
@@ -40,12 +43,12 @@ class Outputs:
         return f"Outputs({self.schema!r})"
 
     def problems(self, value: Any) -> list[str]:
-        """What is wrong with a value, in words for the agent."""
+        """Returns what is wrong with a value, in words for the agent."""
         from referencing.exceptions import Unresolvable
 
         try:
             errors = self._validator.iter_errors(self._optional(value, self.schema, fill=False))
-            found = [text for error in islice(errors, _MOST_PROBLEMS) for text in _explain(error)]
+            found = [text for error in islice(errors, _MAX_ERRORS) for text in _explain(error)]
         except RecursionError:
             return ["the value is nested too deeply, or the schema refers to itself without end"]
         except Unresolvable as error:
@@ -53,7 +56,7 @@ class Outputs:
         return list(dict.fromkeys(found))
 
     def fill(self, value: Any) -> Any:
-        """The value with None for each absent optional field, at any depth."""
+        """Returns the value with None for each absent optional field, at any depth."""
         return self._optional(value, self.schema, fill=True)
 
     def allows(self, kind: str) -> bool:
@@ -73,7 +76,7 @@ class Outputs:
 
     @cached_property
     def field_names(self) -> list[str]:
-        """The declared fields of the value or, for a list, of its elements."""
+        """Returns the declared fields of the value or, for a list, of its elements."""
         parts = self._parts(self.schema)
         parts += [inner for part in parts for inner in self._parts(part.get("items"))]
         return list(dict.fromkeys(name for part in parts for name in part.get("properties", ())))
@@ -84,7 +87,7 @@ class Outputs:
         return {kind for each in declared for kind in ([each] if isinstance(each, str) else each)}
 
     def _parts(self, schema: Any) -> list[Schema]:
-        """The schema, and those that it refers to or combines."""
+        """Returns the schema, and those that it refers to or combines."""
         found: dict[int, Schema] = {}
         unvisited = [schema]
         while unvisited:
@@ -102,7 +105,10 @@ class Outputs:
         return _dialect(self.schema)(self.schema, registry=Registry())  # an empty registry fetches nothing
 
     def _optional(self, value: Any, schema: Any, fill: bool) -> Any:
-        """Null and absent mean the same for an optional field: make all of them one or the other."""
+        """Returns the value with every null or absent optional field made null (`fill`) or absent.
+
+        The two mean the same.
+        """
         if not isinstance(schema, dict):
             return value
         for part in (_target(self.schema, schema.get("$ref")), *schema.get("allOf", ())):
@@ -120,20 +126,23 @@ class Outputs:
 
 
 def from_short_form(fields: Any) -> Outputs:
+    """Returns the outputs that the `outputs` key declares. Raises SpecError, with any further errors in `others`."""
     if not isinstance(fields, dict) or not fields:
         hint = "For example: `outputs: {verdict: [pass, revise], notes: string}`."
         raise SpecError(f"`outputs` must be a map of field names to types, not {describe(fields)}", hint)
-    problems: list[SpecError] = []
-    schema = _compile(fields, fields, problems)
-    if problems:
-        problems[0].others = problems[1:]
-        raise problems[0]
+    errors: list[SpecError] = []
+    schema = _compile(fields, fields, errors)
+    if errors:
+        errors[0].others = errors[1:]
+        raise errors[0]
     return Outputs(schema)
 
 
-def _compile(form: Any, near: Any, problems: list[SpecError]) -> Schema:
+def _compile(form: Any, near: Any, errors: list[SpecError]) -> Schema:
+    """Returns the JSON Schema for one type in the short form, and adds what is wrong to `errors`."""
+
     def refuse(message: str, hint: str = _FORMS) -> Schema:
-        problems.append(SpecError(message, hint, getattr(form, "location", None) or getattr(near, "location", None)))
+        errors.append(SpecError(message, hint, getattr(form, "location", None) or getattr(near, "location", None)))
         return {}
 
     if is_template(form):
@@ -141,14 +150,14 @@ def _compile(form: Any, near: Any, problems: list[SpecError]) -> Schema:
     if isinstance(form, dict) and form:
         fields: Schema = {}
         for name, each in form.items():
-            schema = _compile(each, name, problems)
+            schema = _compile(each, name, errors)
             if name.removesuffix("?") in fields:
                 refuse(f"the field `{name.removesuffix('?')}` is given twice", "Keep one of them.")
             fields[name.removesuffix("?")] = _or_null(schema) if name.endswith("?") else schema
         required = [str(name) for name in form if not name.endswith("?")]
         return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
     if isinstance(form, list) and len(form) == 1 and isinstance(form[0], dict | list):
-        return {"type": "array", "items": _compile(form[0], form, problems)}
+        return {"type": "array", "items": _compile(form[0], form, errors)}
     if isinstance(form, list) and len(form) == 1 and form[0] in _TYPES:
         return refuse(f"this allows only the word `{form[0]}`", f'For a list, write "list[{form[0]}]".')
     if isinstance(form, list) and form and all(isinstance(each, str | int | float) for each in form):
@@ -177,12 +186,13 @@ def _or_null(schema: Schema) -> Schema:
 
 
 def from_schema(written: Any) -> Outputs:
+    """Returns the outputs that the `schema` key declares. Raises SpecError if it is not a valid schema."""
     if not isinstance(written, dict):
         raise SpecError(f"`schema` must be a JSON Schema, written as a map, not {describe(written)}")
     if not is_literal(written):
         return Outputs({})
     schema = plain(written)
-    if wrong := _schema_mistake(json.dumps(schema)):
+    if wrong := _schema_error(json.dumps(schema)):
         path, message = wrong
         for step in path:
             written = written[step] or written
@@ -197,7 +207,8 @@ def from_schema(written: Any) -> Outputs:
 
 
 @lru_cache(maxsize=256)
-def _schema_mistake(text: str) -> tuple[tuple[Any, ...], str] | None:
+def _schema_error(text: str) -> tuple[tuple[Any, ...], str] | None:
+    """Returns the path and message of what is wrong in a JSON Schema, if anything is."""
     from jsonschema import SchemaError
 
     schema = json.loads(text)
@@ -224,6 +235,7 @@ def _references(schema: Any) -> Iterator[str]:
 
 
 def _target(root: Schema, reference: Any) -> Any:
+    """Returns the part of the schema that a `$ref` points to, or None."""
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
     from referencing import Registry
@@ -237,6 +249,7 @@ def _target(root: Schema, reference: Any) -> Any:
 
 
 def _explain(error: Any) -> list[str]:
+    """Returns one of jsonschema's errors in words for the agent."""
     path = tuple(error.absolute_path)
     subject = f"`{dotted(path)}`" if path else "the value"
     rule, wanted, value = error.validator, error.validator_value, error.instance
@@ -244,7 +257,7 @@ def _explain(error: Any) -> list[str]:
         return [f"`{dotted((*path, name))}` is missing" for name in wanted if name not in value]
     if rule == "additionalProperties" and "patternProperties" not in error.schema:
         known = error.schema.get("properties", {})
-        extra = [dotted((*path, name)) for name in value if name not in known][:_MOST_PROBLEMS]
+        extra = [dotted((*path, name)) for name in value if name not in known][:_MAX_ERRORS]
         return [f"`{name}` is not one of the fields ({', '.join(known)})" for name in extra]
     if rule == "type":
         kinds = [wanted] if isinstance(wanted, str) else wanted
