@@ -51,5 +51,5 @@ def attach(target: Target, plain: bool) -> int:
     progress.summary(project, state)
     closing.next_steps(project, state, applying=False)
     if not (code := EXIT_CODES.get(state.status, 0)):
-        closing.handoffs(project, state, state.ending.get("finals", ()))
+        closing.handoffs(project, state, state.finals)
     return code

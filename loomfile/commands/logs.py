@@ -34,9 +34,7 @@ def logs(target: Target, stage: str | None, follow: bool, raw: bool, as_json: bo
         raise UsageError("--follow prints text", "For events as JSON, use `loom up --json`.")
     if as_json:
         jobs = jobs_of(project, state, stage)
-        emit_json(
-            {"run": state.id, "jobs": [job_json(project, name, job_id, job, raw=raw) for name, job_id, job in jobs]}
-        )
+        emit_json({"run": state.id, "jobs": [job_json(project, job, raw=raw) for job in jobs]})
     elif follow and state.status == "running":
         from loomfile.ops.attach import growing_logs
 

@@ -40,13 +40,13 @@ def show(target: Target, stage: str | None, artifacts: Path | None, as_json: boo
         emit_json({"artifacts": written}) if as_json else emit_text("\n".join(written))
     elif as_json:
         emit_json(inspect.show(project, state, stage))
-    elif stage in state.open_asks:
+    elif ask := state.open_asks.get(stage):
         from loomfile.views.asking import describe, how_to_answer
 
-        emit_text(f"{describe(project, record)}\n{how_to_answer(project, record)}")
-    elif "id" in record:
+        emit_text(f"{describe(project, ask)}\n{how_to_answer(project, ask)}")
+    elif record.has_result:
         from loomfile.state.envelope import envelope
 
-        emit(envelope(record, project.blobs, state.invocation["prefix"]))
+        emit(envelope(record.result, project.blobs, state.invocation.prefix))
     else:
-        emit_text(f"{stage} is {record['status']}, and has no envelope")
+        emit_text(f"{stage} is {record.status}, and has no envelope")

@@ -19,7 +19,7 @@ from loomfile.commands.options import (
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
-    from loomfile.state.log import Record
+    from loomfile.state.events import Event
 
 
 @command("up")
@@ -92,11 +92,12 @@ def make_current(
     return code
 
 
-def _print_event(event: Record) -> None:
+def _print_event(event: Event) -> None:
+    from loomfile.state.events import to_json
     from loomfile.views.console import emit_json
 
     with suppress(OSError):  # a reader that went away is no reason to stop the run
-        emit_json(event, indent=None)
+        emit_json(to_json(event), indent=None)
 
 
 def _offer_keep(changes: str) -> bool:

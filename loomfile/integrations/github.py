@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from loomfile.model.errors import Diagnostic, LoomError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
+from loomfile.state.events import Event, JobEnded, Listener, Output, RunEnded, stage_of
 from loomfile.views.console import tell
 from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.words import failed_merge
 
 if TYPE_CHECKING:
     from loomfile.spec.pipeline import Pipeline
-    from loomfile.state.journal import Listener, RunState
-    from loomfile.state.log import Record
+    from loomfile.state.journal import RunState
     from loomfile.state.project import Project
 
 MOST_ANNOTATIONS = 10  # of each level, in a step
@@ -50,17 +50,17 @@ class Groups:
         self._open: str | None = None
         self._held: dict[str, list[str]] = defaultdict(list)
 
-    def __call__(self, event: Record) -> None:
-        stage = event.get("stage", "")
-        if event["event"] == "output":
+    def __call__(self, event: Event) -> None:
+        stage = stage_of(event) or ""
+        if isinstance(event, Output):
             self._live = self._live or stage
-            self._held[stage] += event["lines"]
+            self._held[stage] += event.lines
             if stage == self._live or len(self._held[stage]) > HELD_LINES:
                 self._release(stage)
             return
-        for name in list(self._held) if event["event"] == "end" else [stage]:
+        for name in list(self._held) if isinstance(event, RunEnded) else [stage]:
             self._release(name)
-        if event["event"] == "done" and stage == self._live:
+        if isinstance(event, JobEnded) and stage == self._live:
             self._live = None
         self._switch(None)
         self._listener(event)
@@ -68,7 +68,7 @@ class Groups:
     def _release(self, stage: str) -> None:
         if lines := self._held.pop(stage, None):
             self._switch(stage)
-            self._listener({"event": "output", "stage": stage, "lines": lines})
+            self._listener(Output(stage, lines))
 
     def _switch(self, stage: str | None) -> None:
         if stage != self._open:
@@ -142,17 +142,15 @@ def _annotations(state: RunState, load: Callable[[], Pipeline]) -> Iterator[Anno
             places[path] = around["stages"].key_location(node.name).diagnostic("")
     for name in state.names():
         stage, at = state.stages[name], places.get(path_of(name))
-        failed = [state.stages[one]["status"] in (Status.FAILED, Status.REJECTED) for one in state.children(name)]
+        failed = [state.stages[one].failed for one in state.children(name)]
         if name in state.open_asks:
-            yield Annotation("notice", f"{name} is waiting for a person", state.open_asks[name]["question"], at)
-        elif stage["status"] in (Status.FAILED, Status.REJECTED) and (
-            stage.get("reason") == "until" or not any(failed)
-        ):
-            level = "error" if stage.get("blocks") and state.status is Status.FAILED else "warning"
-            title = f"{name} {stage['status']}" + (f" ({stage['reason']})" if "reason" in stage else "")
-            yield Annotation(level, title, f"{stage.get('error', '')}\n{stage.get('hint', '')}".strip(), at)
-    if "reason" in state.ending:
-        yield Annotation("error", failed_merge(state.ending["reason"]), state.ending["error"])
+            yield Annotation("notice", f"{name} is waiting for a person", state.open_asks[name].question, at)
+        elif stage.failed and (stage.result.reason == "until" or not any(failed)):
+            level = "error" if stage.result.blocks and state.status is Status.FAILED else "warning"
+            title = f"{name} {stage.status}" + (f" ({stage.result.reason})" if stage.result.reason else "")
+            yield Annotation(level, title, f"{stage.result.error}\n{stage.result.hint}".strip(), at)
+    if state.end.reason is not None:
+        yield Annotation("error", failed_merge(state.end.reason), state.end.error or "")
 
 
 def _summary(project: Project, state: RunState, used: int) -> str:
@@ -164,9 +162,9 @@ def _summary(project: Project, state: RunState, used: int) -> str:
 
 
 def _outputs(project: Project, state: RunState, used: int) -> str:
-    finals = state.ending.get("finals", ()) if state.status is Status.SUCCEEDED else ()
-    handoffs = [part for name in finals if (text := state.stages[name].get("handoff")) for part in ("\n\n", text)]
-    outputs = {name: stage["outputs"] for name, stage in state.stages.items() if "outputs" in stage}
+    finals = state.finals if state.status is Status.SUCCEEDED else ()
+    handoffs = [part for name in finals if (text := state.handoff_of(name)) for part in ("\n\n", text)]
+    outputs = {name: stage.result.outputs for name, stage in state.stages.items() if stage.result.outputs}
     data = json.dumps(MASK.within(outputs))
     if len(data) > OUTPUT_BYTES:
         _annotate([Annotation("warning", "loom", f"`outputs` is left empty: it is over {OUTPUT_BYTES:,} bytes")])

@@ -60,11 +60,10 @@ def _takes_back_applied(project: Project, state: RunState, repo: Repo, paths: li
     """A run that began from before an applied result takes back whatever of it that it has not made again."""
     base, origin, result = state.base, state.origin, result_of(project, state)
     is_whole = state.status is Status.SUCCEEDED and not _left_out(state, state.names())
-    if base.tree == origin.tree or (state.invocation.get("replaces") and is_whole):
+    if base.tree == origin.tree or (state.invocation.replaces and is_whole):
         return None
-    if "applied" in state.invocation and {Step(*step) for step in state.invocation["applied"]} <= steps_of(
-        repo, result
-    ):
+    applied = state.invocation.applied
+    if applied is not None and {Step(*step) for step in applied} <= steps_of(repo, result):
         return None
     if not (taken := [path for path in paths if path in repo.differences(base.tree, origin.tree)]):
         return None
@@ -77,7 +76,7 @@ def _takes_back_applied(project: Project, state: RunState, repo: Repo, paths: li
 
 
 def _leaves_history(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
-    strayed = state.ending.get("strayed", {})
+    strayed = state.end.left_history
     if not strayed and repo.leaves_history(state.base.head, result_of(project, state).head):
         strayed = {"a stage": paths}
     theirs = {path for changed in strayed.values() for path in changed}
@@ -91,7 +90,7 @@ def _leaves_history(project: Project, state: RunState, repo: Repo, paths: list[s
 
 
 def _loses_work(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
-    allowed = set(state.ending.get("named", ()))
+    allowed = set(state.end.named_by_writes)
     lost = lost_work(repo, state.base, result_of(project, state), (path for path in paths if path not in allowed))
     if not lost:
         return None
@@ -116,7 +115,7 @@ def apply(
     find_run(project, run)
     with project.locked(), closing(JobStore(project.results, writable=True)) as store:
         state = find_run(project, run)
-        if state.invocation["mode"] == "in-place":
+        if state.invocation.in_place:
             raise UsageError("this run worked in place, so its changes are in the folder already")
         if state.status is not Status.SUCCEEDED and not unfinished:
             partly = ", or take what its successful stages did with --unfinished" if state.result else ""
@@ -131,7 +130,7 @@ def apply(
             state.id, result.tree, ignored=ignored_applied(project, repo), replies=replies, time=time.time()
         )
         if result.tree != state.base.tree:
-            digest, variables = state.ending["digest"], state.invocation["vars_digest"]
+            digest, variables = state.end.digest or "", state.invocation.vars_digest
             applied = applied._replace(base=state.base, result=result, digest=digest, vars=variables)
         if branch is None:
             applied, paths = _to_checkout(project, state, repo, applied, force=force, say=say)
@@ -139,7 +138,7 @@ def apply(
             changed = list(repo.differences(state.base.tree, result.tree))
             if not force and (refusal := _leaves_history(project, state, repo, changed)):
                 raise LoomError(f"{refusal.message}; nothing was committed", f"{refusal.hint} --force overrides this.")
-            message = f"{state.invocation.get('name') or project.pipeline.name}: {', '.join(_writers(state))}\n"
+            message = f"{state.invocation.name or project.pipeline.name}: {', '.join(_writers(state))}\n"
             if paths := checkout.commit_to_branch(repo, state.base, result, branch, message, say):
                 applied = applied._replace(branch=branch, commit=repo.git("rev-parse", f"refs/heads/{branch}"))
         rewrite_applied(project, [*(one for one in read_applied(project) if not one.started), applied])
@@ -170,7 +169,7 @@ def _to_checkout(
         Pins(repo, project.folder).add([before, after])
         add_applied(project, applied._replace(started=True, ignored=[*applied.ignored, *added]))
         checkout.write(repo, lock, old, new, _command(project, state) + " --force" * force)
-    if state.invocation.get("replaces") and state.base.tree != state.origin.tree:
+    if state.invocation.replaces and state.base.tree != state.origin.tree:
         say("This replaces the result that was applied before.")
     if ignored := checkout.ignored_in_checkout(repo, added):
         say(f"git ignores {_named(state, ignored)}: to commit the whole result, add that with `git add -f`.")
@@ -277,8 +276,8 @@ def ignored_applied(project: Project, repo: Repo) -> list[str]:
 
 def replies_in(state: RunState, store: JobStore) -> list[str]:
     """The agents' works whose changes are in the run's result. Version 1 did not say, so there all that passed."""
-    if "replies" in state.ending:
-        return [work for work in state.ending["replies"] if work in store.jobs]
+    if state.end.replies is not None:
+        return [job_id for job_id in state.end.replies if job_id in store.jobs]
     used = (store.jobs[job_id] for job_id in sorted(state.used) if job_id in store.jobs)
     return [one.id for job in used if store.marked("passed", job) for one in store.conversation(job)]
 
@@ -286,21 +285,21 @@ def replies_in(state: RunState, store: JobStore) -> list[str]:
 def _tell_of_gaps(state: RunState, say: Say) -> None:
     if left := _left_out(state, state.children("")):
         say(f"This is without the stages that have not run: {', '.join(left[:10])}")
-    failed = [name for name in state.names() if state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)]
+    failed = [name for name in state.names() if state.stages[name].failed]
     around = {container for name in failed for container in containers_of(name)}
     if state.status is not Status.SUCCEEDED and (failed := [name for name in failed if name not in around]):
         say(f"This is without the stages that failed: {some_of(failed, 10)}")
-    if state.ending.get("unchecked"):
+    if state.end.unchecked:
         say("Its stages passed their checks one by one; the merge of their changes has not passed them.")
 
 
 def _left_out(state: RunState, names: Iterable[str]) -> list[str]:
-    return [name for name in names if state.stages[name]["status"] == Status.PENDING]
+    return [name for name in names if state.stages[name].status == Status.PENDING]
 
 
 def _writers(state: RunState) -> list[str]:
     stages = [(name, state.stages[name]) for name in state.children("")]
-    return [name for name, stage in stages if stage["status"] == Status.SUCCEEDED and stage["change"].get("paths")]
+    return [name for name, stage in stages if stage.status == Status.SUCCEEDED and stage.result.change.paths]
 
 
 def _command(project: Project, state: RunState) -> str:

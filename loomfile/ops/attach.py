@@ -5,12 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from loomfile.model.errors import LoomError
-from loomfile.model.job import JobRecord
 from loomfile.model.names import containers_of
 from loomfile.model.status import Status
 from loomfile.ops.inspect import find_stage, jobs_of
-from loomfile.state.journal import Listener, RunState, last_run
-from loomfile.state.log import Record
+from loomfile.state.events import Event, JobEnded, JobStarted, Listener, Notice, parse_events
+from loomfile.state.journal import RunState, StageJob, last_run
 from loomfile.state.masks import load_masks
 from loomfile.state.project import Project
 
@@ -24,17 +23,17 @@ def follow(
     from loomfile.engine.follow import Follower
 
     if not run and _is_starting(project):
-        listener({"event": "notice", "time": time.time(), "message": "waiting for the engine that is starting"})
+        listener(Notice("waiting for the engine that is starting"))
         while _is_starting(project):
             time.sleep(LOOK_SECONDS)
     state = RunState(run or project.current() or "")
     followers: dict[str, Follower] = {}
     for events in _new_events(project, state):
         for event in events:
-            if event["event"] == "job":
-                followers[event["work"]["id"]] = Follower(JobRecord.from_json(event["work"]), project, listener)
-            elif event["event"] == "done" and event["work"] in followers:
-                followers.pop(event["work"]).look(last=True)
+            if isinstance(event, JobStarted):
+                followers[event.job.id] = Follower(event.job, project, listener)
+            elif isinstance(event, JobEnded) and event.job_id in followers:
+                followers.pop(event.job_id).look(last=True)
             listener(event)
         for follower in followers.values():
             follower.look(last=False)
@@ -43,13 +42,12 @@ def follow(
     return state
 
 
-def growing_logs(project: Project, state: RunState, stage: str | None) -> Iterator[list[tuple[str, str, Record, bool]]]:
+def growing_logs(project: Project, state: RunState, stage: str | None) -> Iterator[list[StageJob]]:
     """Again and again: the processes so far, each with whether it has ended. Stops after the stage's end."""
     state = RunState(state.id)
     for events in _new_events(project, state):
         if stage in state.stages or stage is None or state.status is not Status.RUNNING:
-            jobs = jobs_of(project, state, stage)
-            yield [(name, job_id, job, job_id not in state.open_jobs) for name, job_id, job in jobs]
+            yield jobs_of(project, state, stage)
             if stage and _has_ended(state, stage) and not events:
                 return
         elif state.stages and stage.partition(".")[0].partition("[")[0] not in state.stages:
@@ -58,11 +56,11 @@ def growing_logs(project: Project, state: RunState, stage: str | None) -> Iterat
 
 def _has_ended(state: RunState, stage: str) -> bool:
     """Whether it has a result, and no group around it may go another round."""
-    may_repeat = any("round" in state.stages.get(name, {}) for name in containers_of(stage))
-    return state.stages.get(stage, {}).get("event") == "result" and not may_repeat
+    may_repeat = any(state.stages[name].round for name in containers_of(stage) if name in state.stages)
+    return stage in state.stages and state.stages[stage].has_result and not may_repeat
 
 
-def _new_events(project: Project, state: RunState) -> Iterator[list[Record]]:
+def _new_events(project: Project, state: RunState) -> Iterator[list[Event]]:
     """What has been added since the last look, applied to `state`, for as long as the engine lives."""
     with project.journal(state.id).open("rb", buffering=0) as journal:
         at = len(journal.readline())
@@ -71,7 +69,7 @@ def _new_events(project: Project, state: RunState) -> Iterator[list[Record]]:
             journal.seek(at)  # half a record may be cut off and written over, so it is read again
             records = journal.readall().split(b"\n")[:-1]
             at += sum(map(len, records)) + len(records)
-            events = [json.loads(record) for record in records]
+            events = list(parse_events(map(json.loads, records)))
             for event in events:
                 state.apply(event)
             load_masks(project)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from loomfile.cache.environment import forget_environments
 from loomfile.integrations.ray.node import forget
 from loomfile.model.job import JobRecord
-from loomfile.model.snapshot import Change, Snapshot
+from loomfile.model.snapshot import Snapshot
 from loomfile.ops.apply import replies_in
 from loomfile.state.applied import Applied, read_applied, rewrite_applied
 from loomfile.state.journal import RunState, read_run
@@ -60,7 +60,7 @@ def prune(
     if project.current() not in {state.id for state in kept}:
         (project.folder / "current").unlink(missing_ok=True)
 
-    jobs = _works_to_keep(store, kept, replies) if kept else []
+    jobs = _jobs_to_keep(store, kept, replies) if kept else []
     store.keep_only(jobs)
     applied = _applies_to_keep(project, {*recent, *spared}) if kept else []
     if project.applied.exists():
@@ -70,7 +70,7 @@ def prune(
     logs = {job_id for state in kept if state.id in recent for job_id in state.used}
     for run in set(project.run_folders()) - recent:
         _empty(project, run, logs, journal=run in spared)
-    snapshots = [snapshot for job in jobs for snapshot in _snapshots_of_work(store, job)]
+    snapshots = [snapshot for job in jobs for snapshot in _snapshots_of_job(store, job)]
     snapshots += [snapshot for state in kept for snapshot in _snapshots_of_run(state)]
     snapshots += [snapshot for one in applied for snapshot in one.snapshots]
     Pins(repo, project.folder).keep_only(snapshots)
@@ -97,9 +97,7 @@ def _unapplied(project: Project, store: JobStore, states: list[RunState], recent
     """
     log = [one for one in read_applied(project) if not one.started]
     states = [
-        state
-        for state in states
-        if state.invocation and state.invocation["mode"] != "in-place" and not project.rehearsal
+        state for state in states if state.has_started and not state.invocation.in_place and not project.rehearsal
     ]
     unmarked = {one.tree for one in log if one.replies is None}  # version 1 marked no reply as applied
     for state in states:
@@ -120,7 +118,7 @@ def _unapplied(project: Project, store: JobStore, states: list[RunState], recent
     return found[::-1]
 
 
-def _works_to_keep(store: JobStore, kept: list[RunState], replies: int) -> list[JobRecord]:
+def _jobs_to_keep(store: JobStore, kept: list[RunState], replies: int) -> list[JobRecord]:
     used = {job_id for state in kept for job_id in state.used}
     newer: Counter[str] = Counter()
     chosen: set[str] = set()
@@ -142,20 +140,16 @@ def _empty(project: Project, run: str, logs: set[str], *, journal: bool) -> None
         folder.rmdir()
 
 
-def _snapshots_of_work(store: JobStore, job: JobRecord) -> Iterator[Snapshot]:
+def _snapshots_of_job(store: JobStore, job: JobRecord) -> Iterator[Snapshot]:
     yield from (job.change.before, job.change.after)
     if left := store.marked("left", job):
         yield Snapshot.from_json(left)
 
 
 def _snapshots_of_run(state: RunState) -> Iterator[Snapshot]:
-    if state.invocation:
-        yield from filter(None, (state.base, state.origin, state.result))
-    for record in (*state.stages.values(), *state.jobs.values()):
-        if "change" in record:
-            yield from Change.from_json(record["change"])[:2]
-        if "files" in record:
-            yield Snapshot.from_json(record["files"])
+    yield from state.snapshots()
+    for job in state.jobs.values():
+        yield from (job.change.before, job.change.after)
 
 
 def _drop_blobs(project: Project, kept: list[RunState]) -> None:

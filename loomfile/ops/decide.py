@@ -5,8 +5,8 @@ import time
 
 from loomfile.model.errors import UsageError
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
+from loomfile.state.events import Asked
 from loomfile.state.journal import find_run
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 
 
@@ -23,13 +23,13 @@ def answer(
     message: str = "",
     choice: str | None = None,
     shown: tuple[str, str] | None = None,
-) -> tuple[Record, str]:
+) -> tuple[Asked, str]:
     """Returns the question that was answered, and the command that goes on from there.
 
     `shown` is the run and the ask that the person saw; then no other is answered.
     """
     state = find_run(project, None)
-    answered = {name: read_answer(project, state.id, ask["ask"]) for name, ask in state.open_asks.items()}
+    answered = {name: read_answer(project, state.id, ask.id) for name, ask in state.open_asks.items()}
     waiting = [name for name, given in answered.items() if given is None]
     if stage is None and len(waiting or answered) == 1:
         stage = next(iter(waiting or answered))
@@ -40,17 +40,17 @@ def answer(
         problem = "several approvals are waiting; name one" if waiting else "no approval is waiting"
         raise UsageError(f"`{stage}` is not waiting for an answer" if stage else problem, hint)
     ask = state.open_asks[stage]
-    if shown and shown != (state.id, ask["ask"]):
+    if shown and shown != (state.id, ask.id):
         raise UsageError(f"what {stage} asks has changed since it was shown", "Read it again, and answer that.")
-    if approved and ask["choices"] and choice not in ask["choices"]:
+    if approved and ask.choices and choice not in ask.choices:
         problem = f"`{choice}` is not one of {stage}'s choices" if choice else f"{stage} asks for a choice"
-        raise UsageError(problem, f"Add --choice with one of: {', '.join(ask['choices'])}")
-    if choice and not ask["choices"]:
+        raise UsageError(problem, f"Add --choice with one of: {', '.join(ask.choices)}")
+    if choice and not ask.choices:
         raise UsageError(f"{stage} has no choices", "Leave out --choice.")
-    if "deadline" in ask and time.time() > ask["deadline"]:
-        leave_answer(project, state.id, ask["ask"], Answer(False, timed_out=True))
-    if not leave_answer(project, state.id, ask["ask"], Answer(approved, message, choice, this_user())):
-        first = read_answer(project, state.id, ask["ask"])
+    if ask.deadline is not None and time.time() > ask.deadline:
+        leave_answer(project, state.id, ask.id, Answer(False, timed_out=True))
+    if not leave_answer(project, state.id, ask.id, Answer(approved, message, choice, this_user())):
+        first = read_answer(project, state.id, ask.id)
         assert first
         verdict = (
             "timed out" if first.timed_out else f"was {'approved' if first.approved else 'rejected'} by {first.by}"
@@ -58,4 +58,4 @@ def answer(
         raise UsageError(
             f"{stage} {verdict} already, and the first answer stands", f"Go on with `{project.command('up')}`."
         )
-    return ask, state.again
+    return ask, state.resume_command

@@ -23,7 +23,7 @@ def diff(project: Project, state: RunState, stage: str | None, *, from_base: boo
         return Diff(repo, trees, notes)
     if state.status is not Status.SUCCEEDED:
         notes.append(f"the run has not succeeded ({state.status}); these are its changes so far")
-    if from_base or state.invocation["mode"] == "in-place":
+    if from_base or state.invocation.in_place:
         return Diff(repo, trees, notes)
     old, new, refusal, _ = preview(project, state, repo)
     if refusal:

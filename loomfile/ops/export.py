@@ -16,10 +16,11 @@ from loomfile.model.secrets import MASK
 from loomfile.ops.leaks import leaks_in_objects, leaks_in_records, log_fields
 from loomfile.state import archive
 from loomfile.state.blobs import CHUNK, Blobs
+from loomfile.state.events import Event, StageEnded, parse_events
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.log import Record, read_log, rewrite_log
 from loomfile.state.project import Project
-from loomfile.state.run_export import RunExport, snapshots_in
+from loomfile.state.run_export import RunExport
 from loomfile.state.store import JobStore
 from loomfile.workspace import bundles
 from loomfile.workspace.repo import Repo
@@ -44,7 +45,8 @@ def export(project: Project, wanted: str | None, path: Path) -> RunState:
             f"If it only waits, run `{project.command('down')}`, then `{project.command('up')}` without -d or --wait.",
         )
     with project.locked(), tempfile.TemporaryDirectory(prefix="export-", dir=project.folder) as scratch:
-        events, folder = read_log(project.journal(run)), Path(scratch)
+        records, folder = read_log(project.journal(run)), Path(scratch)
+        events = list(parse_events(records))
         state = RunState(run, events)
         if state.open_jobs:
             raise UsageError(
@@ -52,7 +54,7 @@ def export(project: Project, wanted: str | None, path: Path) -> RunState:
                 f"Take them over with `{project.command('up')}`, or stop them with `{project.command('down')}`.",
             )
         repo = Repo.holding(project.pipeline.parent, state.origin.tree)
-        exported = RunExport(run, events, list(_results(project, state, events, repo)))
+        exported = RunExport(run, records, list(_results(project, state, events, repo)))
         objects = bundles.objects_beyond(repo, exported.snapshots(), state.origin.head)
         _refuse([*leaks_in_records(project, exported), *leaks_in_objects(repo, exported, objects)], project)
         _copy_texts(project, exported, folder)
@@ -65,10 +67,10 @@ def export(project: Project, wanted: str | None, path: Path) -> RunState:
     return state
 
 
-def _results(project: Project, state: RunState, events: list[Record], repo: Repo) -> Iterator[Record]:
+def _results(project: Project, state: RunState, events: list[Event], repo: Repo) -> Iterator[Record]:
     """The part of the results log that this run made or used."""
     store, head = JobStore(project.results), state.origin.head
-    envelopes = {event["id"] for event in events if event["event"] == "result"}
+    envelopes = {event.id for event in events if isinstance(event, StageEnded)}
 
     def is_needed(job: JobRecord) -> bool:
         # A reply that --keep recorded again is listed in results by the id of its logs.
@@ -77,18 +79,17 @@ def _results(project: Project, state: RunState, events: list[Record], repo: Repo
         return job.run == state.id or used or rejects_a_result
 
     chosen = {reply.id for job in filter(is_needed, store.jobs.values()) for reply in store.conversation(job)}
-    heads = {
-        snapshot.head for record in (state.invocation, *state.stages.values()) for snapshot in snapshots_in(record)
-    }
+    heads = {state.base.head, state.origin.head}
+    heads |= {snapshot.head for stage in state.stages.values() for snapshot in stage.snapshots()}
     travels = cache(lambda commit: commit in heads or not (commit and head) or repo.descends(commit, head))
     for record in read_log(project.results):
         if "exhausted" in record:
             yield record
         elif "mark" in record:
-            if works := [work for work in record["works"] if work in chosen]:
+            if job_ids := [job_id for job_id in record["works"] if job_id in chosen]:
                 value = record["value"]
                 moved = record["mark"] == "left" and not travels(value.get("head"))
-                yield {**record, "works": works, "value": {**value, "head": head} if moved else value}
+                yield {**record, "works": job_ids, "value": {**value, "head": head} if moved else value}
         elif record["work"]["id"] in chosen:
             # Work from before the last commit names a HEAD that a shallow clone lacks. That HEAD matters
             # only to work that commits, which cannot be reused on another one anyway.
@@ -107,7 +108,7 @@ def _refuse(leaks: list[str], project: Project) -> None:
         more = [f"and {len(places) - SHOWN_LEAKS} more"] if places[SHOWN_LEAKS:] else []
         raise LoomError(
             "\n  ".join(["nothing was exported, because a secret is in:", *places[:SHOWN_LEAKS], *more]),
-            f"Results stay exact, so they cannot be masked. Keep it out, and run `{project.command('up --restart')}`.",
+            f"Results travel exact, so they cannot be masked. Keep it out, and run `{project.command('up --restart')}`.",
         )
 
 

@@ -31,7 +31,7 @@ from loomfile.workspace.scan import is_looms_own, snapshot_checkout
 
 
 class Imported(NamedTuple):
-    line: Project
+    project: Project
     state: RunState
     notes: list[str]
 
@@ -42,7 +42,7 @@ def import_run(target: Target, path: Path) -> Imported:
         try:
             manifest = archive.read_archive(path, folder)
             exported, answers = _open(folder, manifest)
-            project = target.open_project(rehearsal=bool(exported.state.opening.get("rehearsal")))
+            project = target.open_project(rehearsal=bool(exported.state.created.rehearsal))
             repo, pack = Repo.open(project.pipeline.parent), (folder / archive.PACK).read_bytes()
             if manifest.get("pipeline") != (here := repo.prefix + project.pipeline.name):
                 raise Unfit(f"holds a run of {manifest.get('pipeline')}, not of {here}")
@@ -73,7 +73,7 @@ def _open(folder: Path, manifest: Record) -> tuple[RunExport, dict[str, Answer]]
             with (folder / "blobs" / name).open("rb") as blob:
                 if hashlib.file_digest(blob, "sha256").hexdigest()[:LENGTH] != name:
                     raise Unfit(f"is damaged: blobs/{name} is not the text that it is named for")
-        if exported.state.invocation["mode"] not in ("worktree", "in-place") or not exported.state.origin:
+        if exported.state.invocation.mode not in ("worktree", "in-place"):
             raise Unfit("is damaged: it does not say where its run began")
     except (LoomError, FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Unfit("is damaged: its records cannot be read") from None
@@ -95,7 +95,7 @@ def _try(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
     if not bundles.is_whole(repo, exported.snapshots(), head):
         raise Unfit("needs git objects that are neither in it nor in this clone; if that is shallow, fetch its history")
 
-    in_place = state.invocation["mode"] == "in-place"
+    in_place = state.invocation.in_place
     then = (state.result if in_place else None) or state.origin
     itself = os.path.relpath(path.resolve(), repo.root)
     differing = [one for one in repo.differences(then.tree, now.tree) if not is_looms_own(one) and one != itself]

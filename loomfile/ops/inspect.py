@@ -8,13 +8,15 @@ from typing import Any
 
 from loomfile.model.digest import decode
 from loomfile.model.errors import UsageError
+from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import from_folder
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.process.jobs import probe
 from loomfile.state.answers import read_answer
-from loomfile.state.journal import RunState
-from loomfile.state.log import Record, read_log
+from loomfile.state.events import Asked, Event, InvocationStarted, StageEnded, usage_json
+from loomfile.state.journal import RunState, StageJob, StageState, read_events
+from loomfile.state.log import read_log
 from loomfile.state.project import Project
 
 EXIT_CODES = {Status.FAILED: 1, Status.WAITING: 3, Status.CANCELLED: 130}
@@ -49,18 +51,18 @@ def status(project: Project, state: RunState) -> dict[str, Any]:
     stages = {name: _stage_status(state.stages[name]) for name in state.names()}
     for job_id in state.open_jobs:
         folder = project.job(job_id)
-        if (entry := stages.get(state.jobs[job_id]["stage"])) and entry["status"] == Status.RUNNING:
-            entry["process"] = "running" if "site" in state.jobs[job_id] or probe(folder) is None else "ended"
+        if (entry := stages.get(state.jobs[job_id].stage)) and entry["status"] == Status.RUNNING:
+            entry["process"] = "running" if state.jobs[job_id].placement.remote or probe(folder) is None else "ended"
             with suppress(OSError):
                 entry["silent_seconds"] = round(
                     now - max((folder / n).stat().st_mtime for n in ("stdout", "stderr")), 1
                 )
     for name, ask in state.open_asks.items():
-        answer = read_answer(project, state.id, ask["ask"])
-        stages[name] |= {key: ask.get(key) for key in ("question", "choices", "committed", "folder")}
+        answer = read_answer(project, state.id, ask.id)
+        stages[name] |= _ask_json(ask)
         stages[name]["answer"] = answer and answer._asdict()
     run_status = state.status
-    at_work = any(state.jobs[job_id]["stage"] not in state.open_asks for job_id in state.open_jobs)
+    at_work = any(state.jobs[job_id].stage not in state.open_asks for job_id in state.open_jobs)
     if engine == "live" and state.open_asks and not at_work:
         run_status = Status.WAITING
     return {
@@ -68,58 +70,74 @@ def status(project: Project, state: RunState) -> dict[str, Any]:
         "status": run_status,
         "engine": engine,
         "rehearsal": project.rehearsal,
-        "partial": state.ending.get("partial", False),
-        "reason": state.ending.get("reason"),
-        "error": state.ending.get("error"),
+        "partial": state.end.partial,
+        "reason": state.end.reason,
+        "error": state.end.error,
         "seconds": round(state.seconds, 3),
         "usage": state.usage._asdict(),
         "stages": stages,
     }
 
 
-def _stage_status(stage: dict[str, Any]) -> dict[str, Any]:
-    entry = {"status": stage["status"], "reused": stage.get("reused", False), "reason": stage.get("reason")}
-    entry |= {key: stage[key] for key in ("error", "why", "round", "cli", "model", "seconds", "usage") if key in stage}
-    if stage["status"] == Status.RUNNING:
-        entry["seconds"] = round(time.time() - stage["time"], 1)
+def _stage_status(stage: StageState) -> dict[str, Any]:
+    result = stage.result
+    entry: dict[str, Any] = {"status": stage.status, "reused": result.reused, "reason": result.reason}
+    entry |= _without_none(
+        error=result.error or None,
+        why=stage.why,
+        round=stage.round,
+        cli=result.cli,
+        model=result.model,
+        seconds=result.seconds or None,
+        usage=usage_json(result.usage) or None,
+    )
+    if stage.status is Status.RUNNING:
+        entry["seconds"] = round(time.time() - stage.since, 1)
     return entry
 
 
-def relative(state: RunState, paths: list[str]) -> list[str]:
-    return [from_folder(path, state.invocation["prefix"]) for path in paths]
+def _ask_json(ask: Asked) -> dict[str, Any]:
+    return {"question": ask.question, "choices": ask.choices, "committed": ask.committed or None, "folder": ask.folder}
+
+
+def _without_none(**fields: object) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def relative(state: RunState, paths: Iterable[str]) -> list[str]:
+    return [from_folder(path, state.invocation.prefix) for path in paths]
 
 
 def show(project: Project, state: RunState, name: str) -> dict[str, Any]:
     stage = state.stages[find_stage(state, name)]
-    change = stage.get("change", {})
+    result = stage.result
     shown = {
         "stage": name,
-        "status": stage["status"],
-        "reason": stage.get("reason"),
-        "error": stage.get("error"),
-        "reused": stage.get("reused", False),
+        "status": stage.status,
+        "reason": result.reason,
+        "error": result.error or None,
+        "reused": result.reused,
         "rehearsal": project.rehearsal,
-        **{part: decode(b"".join(project.blobs.chunks(stage.get(part, "")))) for part in ("text", "handoff")},
-        "outputs": stage.get("outputs", {}),
-        "files": relative(state, change.get("paths", [])),
-        "artifacts": relative(state, change.get("artifacts", [])),
-        "usage": stage.get("usage", {}),
+        "text": decode(b"".join(project.blobs.chunks(result.text))),
+        "handoff": decode(b"".join(project.blobs.chunks(result.handoff))),
+        "outputs": result.outputs,
+        "files": relative(state, result.change.paths),
+        "artifacts": relative(state, result.change.artifacts),
+        "usage": usage_json(result.usage),
     }
-    facts = (
-        "id",
-        "parents",
-        "cli",
-        "model",
-        "exit_code",
-        "seconds",
-        "item",
-        "by",
-        "question",
-        "choices",
-        "committed",
-        "folder",
+    shown |= _without_none(
+        id=result.id or None,
+        parents=result.parents or None,
+        cli=result.cli,
+        model=result.model,
+        exit_code=result.exit_code,
+        seconds=result.seconds or None,
+        item=result.item,
+        by=result.by,
     )
-    return shown | {key: stage[key] for key in facts if key in stage}
+    if stage.ask:
+        shown |= _without_none(**_ask_json(stage.ask))
+    return shown
 
 
 def history(project: Project, most: int) -> dict[str, Any]:
@@ -129,25 +147,25 @@ def history(project: Project, most: int) -> dict[str, Any]:
     runs = []
     spent: dict[str, list[tuple[float, Usage]]] = defaultdict(list)
     for run in project.run_ids()[::-1][:most]:
-        events = read_log(project.journal(run))
-        if not (state := RunState(run, events)).invocation:
+        events = read_events(project, run)
+        if not (state := RunState(run, events)).has_started:
             continue
         for name, (seconds, usage) in state.spent.items():
             spent[name].append((seconds, usage))
         # An approval is no process, so it counts neither as run nor as reused.
-        results = [result for result in _results_of_last_engine(events) if "by" not in result]
-        with_work = {result["stage"] for result in results if _work_ids(result)}
+        results = [result for result in _results_of_last_invocation(events) if not result.by]
+        with_jobs = {result.stage for result in results if _job_ids(result)}
         runs.append(
             {
                 "run": run,
                 "status": state.status,
                 "engine": engine_of(project, state),
-                "partial": state.ending.get("partial", False),
-                "started": state.opening["time"],
+                "partial": state.end.partial,
+                "started": state.created.time,
                 "seconds": round(state.seconds, 3),
                 "usage": state.usage._asdict(),
                 "ran": len(state.spent),
-                "reused": len(with_work - state.spent.keys()),
+                "reused": len(with_jobs - state.spent.keys()),
             }
         )
 
@@ -167,54 +185,60 @@ def history(project: Project, most: int) -> dict[str, Any]:
     return {"runs": runs, "stages": medians}
 
 
-def jobs_of(project: Project, state: RunState, stage: str | None) -> list[tuple[str, str, Record]]:
+def jobs_of(project: Project, state: RunState, stage: str | None) -> list[StageJob]:
     """(stage, work, its record) for each process behind these stages, in every round, in this run or an earlier one."""
-    works = _reused_works(project, state)
+    job_ids = _reused_jobs(project, state)
     for job_id, job in state.jobs.items():
-        works[job["stage"]].append(job_id)
+        job_ids[job.stage].append(job_id)
     # A fan-out may have had more items in an earlier round than it has now.
-    names = [*state.names(), *(name for name in works if name not in state.stages)]
+    names = [*state.names(), *(name for name in job_ids if name not in state.stages)]
     if stage is not None:
         names = [name for name in names if name == stage or name.startswith((f"{stage}.", f"{stage}["))]
         if not names:
             find_stage(state, stage)
-    found = [(name, job_id) for name in names for job_id in works[name]]
-    if stage and not found and not state.stages[stage].get("works") and state.status is not Status.RUNNING:
-        stands = state.stages[stage]["status"]
+    found = [(name, job_id) for name in names for job_id in job_ids[name]]
+    if stage and not found and not state.stages[stage].job_ids and state.status is not Status.RUNNING:
+        stands = state.stages[stage].status
         why = "it ran no process" if stands in (Status.SUCCEEDED, Status.FAILED) else f"it is {stands}"
         raise UsageError(f"{stage} has no logs: {why}")
-    jobs = state.jobs
-    if any(job_id not in jobs for _, job_id in found):
-        jobs = {r["work"]["id"]: r["work"] for r in read_log(project.results) if "work" in r} | jobs
-    return [(name, job_id, jobs.get(job_id, {"kind": None})) for name, job_id in found]
+    records = dict(state.jobs)
+    if reused := {job_id for _, job_id in found} - records.keys():
+        records |= _read_jobs(project, reused)
+    return [StageJob(name, job_id, records.get(job_id), job_id not in state.open_jobs) for name, job_id in found]
 
 
-def _reused_works(project: Project, state: RunState) -> defaultdict[str, list[str]]:
+def _read_jobs(project: Project, job_ids: set[str]) -> dict[str, JobRecord]:
+    """Returns these jobs from the results log. Loading a JobStore would parse those of every run."""
+    stored = (record["work"] for record in read_log(project.results) if "work" in record)
+    return {job["id"]: JobRecord.from_json(job) for job in stored if job["id"] in job_ids}
+
+
+def _reused_jobs(project: Project, state: RunState) -> defaultdict[str, list[str]]:
     """By stage, the works that its results rest on and that this run started no process for."""
-    results = [stage for stage in state.stages.values() if stage.get("event") == "result"]
-    listed = {work for result in results for work in result.get("works", ())}
+    results = [stage.result for stage in state.stages.values() if stage.has_result]
+    listed = {job_id for result in results for job_id in result.job_ids}
     if any("/" in job_id and job_id not in listed and job_id not in state.jobs for job_id in state.used):
         # The state holds only each stage's last result. Those of earlier rounds and revisions are in the journal.
-        results = [*_results_of_last_engine(read_log(project.journal(state.id))), *results]
-    works: defaultdict[str, list[str]] = defaultdict(list)
+        results = [*_results_of_last_invocation(read_events(project, state.id)), *results]
+    job_ids: defaultdict[str, list[str]] = defaultdict(list)
     for result in results:
-        for job_id in _work_ids(result):
-            if job_id not in state.jobs and job_id not in works[result["stage"]]:
-                works[result["stage"]].append(job_id)
-    return works
+        for job_id in _job_ids(result):
+            if job_id not in state.jobs and job_id not in job_ids[result.stage]:
+                job_ids[result.stage].append(job_id)
+    return job_ids
 
 
-def _results_of_last_engine(events: Iterable[Record]) -> list[Record]:
+def _results_of_last_invocation(events: Iterable[Event]) -> list[StageEnded]:
     """The `result` events since the last `up`. Each engine goes through every round again, and reports it."""
-    results: list[Record] = []
+    results: list[StageEnded] = []
     for event in events:
-        if event["event"] == "up":
+        if isinstance(event, InvocationStarted):
             results = []
-        elif event["event"] == "result":
+        elif isinstance(event, StageEnded):
             results.append(event)
     return results
 
 
-def _work_ids(result: Record) -> list[str]:
+def _job_ids(result: StageEnded) -> list[str]:
     """The works that a result lists. A group or a fan-out lists only a digest, so it has none."""
-    return [work for work in result.get("works", ()) if "/" in work]
+    return [job_id for job_id in result.job_ids if "/" in job_id]

@@ -36,9 +36,9 @@ def leaks_in_records(project: Project, exported: RunExport) -> Iterator[str]:
         for name, words in DATA_FIELDS.items():
             if name in record and MASK.within(record[name]) != record[name]:
                 yield f"the {words} of {record['stage']}"
-    for ask, record in exported.state.asks.items():
-        if (answer := read_answer(project, exported.state.id, ask)) and MASK(answer.message) != answer.message:
-            yield f"the answer to {record['stage']}"
+    for ask in exported.state.asks.values():
+        if (answer := read_answer(project, exported.state.id, ask.id)) and MASK(answer.message) != answer.message:
+            yield f"the answer to {ask.stage}"
 
 
 def leaks_in_objects(repo: Repo, exported: RunExport, objects: Mapping[str, str]) -> Iterator[str]:
@@ -51,7 +51,7 @@ def _whose(repo: Repo, exported: RunExport, name: str, path: str) -> str:
     if repo.listing(exported.state.origin.tree).get(path, "").endswith(name):
         how = ", uncommitted," if exported.state.origin.head else ""
         return f"{path}, which was in the checkout{how} when the run began"
-    for work in exported.jobs:
-        if path in (*work["change"].get("paths", ()), *work["change"].get("artifacts", ())):
-            return f"{path}, as {work['stage']} changed it"
+    for job in exported.jobs:
+        if path in (*job["change"].get("paths", ()), *job["change"].get("artifacts", ())):
+            return f"{path}, as {job['stage']} changed it"
     return f"{path or 'a commit message or a file name'} in a snapshot (`git show {name}`)"

@@ -8,6 +8,7 @@ from typing import Any
 from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
 from loomfile.ops.inspect import status
+from loomfile.state.events import RunEnded, from_json
 from loomfile.state.journal import read_run
 from loomfile.state.masks import load_masks
 from loomfile.state.project import Project
@@ -33,24 +34,25 @@ def list_runs(*, ended_too: bool) -> tuple[list[dict[str, Any]], list[str]]:
 
 def _has_ended(project: Project, run: str) -> bool:
     """From the journal's last line, which spares reading the rest."""
-    with suppress(ValueError, OSError, IndexError), project.journal(run).open("rb") as journal:
+    with suppress(ValueError, OSError, LookupError), project.journal(run).open("rb") as journal:
         journal.seek(max(0, os.fstat(journal.fileno()).st_size - TAIL_BYTES))
-        last = json.loads(journal.read().splitlines()[-1])
-        return bool(last.get("event") == "end" and last["status"] in ENDED)
+        last = from_json(json.loads(journal.read().splitlines()[-1]))
+        return isinstance(last, RunEnded) and last.status in ENDED
     return False
 
 
 def _describe(project: Project, run: str) -> dict[str, Any] | None:
-    if not (state := read_run(project, run)).invocation:
+    if not (state := read_run(project, run)).has_started:
         return None
     stands = status(project, state)
-    leaves = {name: stage for name, stage in stands.pop("stages").items() if not state.children(name)}
+    del stands["stages"]
+    leaves = {name: state.stages[name] for name in state.names() if not state.children(name)}
     return stands | {
-        "started": state.opening["time"],
+        "started": state.created.time,
         "folder": str(project.pipeline.parent),
         "pipeline": None if project.dispatched else project.pipeline.name,
         "project": None if project.dispatched else project.name,
-        "name": state.invocation.get("name"),
-        "running": [name for name, stage in leaves.items() if stage["status"] == Status.RUNNING],
-        "waiting": [name for name, stage in leaves.items() if stage["status"] == Status.WAITING],
+        "name": state.invocation.name,
+        "running": [name for name, stage in leaves.items() if stage.status is Status.RUNNING],
+        "waiting": [name for name, stage in leaves.items() if stage.status is Status.WAITING],
     }

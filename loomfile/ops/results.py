@@ -16,31 +16,30 @@ def trees_to_compare(project: Project, state: RunState, stage: str | None) -> tu
         return state.base.tree, result_of(project, state).tree
     name = find_stage(state, stage)
     record = state.stages[name]
-    if "ask" in record and "files" in record:  # what the person is asked about
-        return record["base"], record["files"]["tree"]
-    change = Change.from_json(record["change"]) if record.get("works") else _last_change(project, state, name)
+    if record.ask and record.ask.trees:  # what the person is asked about
+        return record.ask.trees
+    change = record.result.change if record.result.job_ids else _last_change(project, state, name)
     return change.before.tree, change.after.tree
 
 
 def _last_change(project: Project, state: RunState, name: str) -> Change:
     """Of a stage that has no result, such as one that was cancelled."""
     jobs = JobStore(project.results).jobs
-    made = [jobs[job_id] for job_id, job in state.jobs.items() if job["stage"] == name and job_id in jobs]
-    return next((work.change for work in reversed(made) if work.kind != "verify"), Change.none(state.base))
+    made = [jobs[job_id] for job_id, job in state.jobs.items() if job.stage == name and job_id in jobs]
+    return next((job.change for job in reversed(made) if job.kind != "verify"), Change.none(state.base))
 
 
 def result_of(project: Project, state: RunState) -> Snapshot:
     if result := state.result:
         return result
-    why = state.ending.get("error") or f"it is {state.status}"
+    why = state.end.error or f"it is {state.status}"
     raise LoomError(
         f"run {state.id} has no result: {why}", f"`{project.command('diff STAGE')}` shows one stage's changes."
     )
 
 
 def fetch_artifacts(project: Project, state: RunState, stage: str, folder: Path) -> list[str]:
-    record = state.stages[find_stage(state, stage)]
-    change = Change.from_json(record["change"]) if "change" in record else Change.none(state.base)
+    change = state.stages[find_stage(state, stage)].result.change
     made = {path: entry for path, entry in change.after.artifacts.items() if path in change.artifacts}
     if not made:
         raise LoomError(f"{stage} made no artifacts")

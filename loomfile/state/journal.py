@@ -1,140 +1,260 @@
 """A run's journal, and the state that its events add up to. Status, history and the lock derive from it."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar, cast
 
 from loomfile.model.errors import UsageError
-from loomfile.model.snapshot import Snapshot
+from loomfile.model.job import JobRecord
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Status
+from loomfile.model.text import Text
 from loomfile.model.usage import Usage
-from loomfile.state.log import Log, Record, read_log
+from loomfile.state.events import (
+    Answered,
+    Asked,
+    BaseChanged,
+    CardChanged,
+    DownStarted,
+    Event,
+    InvocationStarted,
+    JobEnded,
+    JobStarted,
+    Listener,
+    Notice,
+    RunCreated,
+    RunEnded,
+    StageChanged,
+    StageEnded,
+    StagesDeclared,
+    parse_events,
+    to_json,
+)
+from loomfile.state.log import Log, read_log
 from loomfile.state.project import Project
 
-Listener = Callable[[Record], None]
+SomeEvent = TypeVar("SomeEvent", bound=Event)
+
+# These two stand in until there is a real one, so that a view can read any field without asking first.
+_NO_RESULT = StageEnded("", Status.PENDING, "", Change.none(Snapshot("", "")))
+_NO_END = RunEnded(Status.PENDING)
+
+
+class StageState(NamedTuple):
+    """How one instance stands, by its last `stage`, `ask` or `result` event."""
+
+    status: Status
+    since: float = 0.0
+    why: str | None = None  # it runs, or asks
+    round: int | None = None
+    job_ids: Sequence[str] = ()
+    ask: Asked | None = None
+    result: StageEnded = _NO_RESULT  # empty unless `has_result`
+
+    @property
+    def has_result(self) -> bool:
+        return self.result is not _NO_RESULT
+
+    @property
+    def failed(self) -> bool:
+        """Whether it failed or was rejected."""
+        return self.status in (Status.FAILED, Status.REJECTED)
+
+    def snapshots(self) -> list[Snapshot]:
+        """Returns the snapshots that its result or its question refers to."""
+        if self.has_result:
+            return [self.result.change.before, self.result.change.after]
+        return [self.ask.snapshot] if self.ask and self.ask.snapshot else []
+
+    def cancelled(self) -> "StageState":
+        result = self.result._replace(status=Status.CANCELLED) if self.has_result else self.result
+        return self._replace(status=Status.CANCELLED, result=result)
+
+
+class StageJob(NamedTuple):
+    """A job under the name of the instance that ran or reused it."""
+
+    stage: str
+    id: str
+    record: JobRecord | None  # None if `loom clean` has dropped it
+    ended: bool
+
+    @property
+    def kind(self) -> str | None:
+        return self.record.kind if self.record else None
 
 
 class RunState:
-    def __init__(self, run: str, events: Iterable[Record] = ()) -> None:
+    """What a run's events add up to. The engine and every view read this one model."""
+
+    def __init__(self, run: str, events: Iterable[Event] = ()) -> None:
         self.id = run
         self.status = Status.PENDING
-        self.opening: Record = {}  # the `run` event
-        self.invocation: Record = {}  # the last `up` event
-        self.ending: Record = {}  # the `end` event since then
-        self.stages: dict[str, Record] = {}  # each instance's last `stage` or `result` event
-        self.waits: dict[str, list[str]] = {}  # the instances beside it that each waits for
-        self.jobs: dict[str, Record] = {}  # the intent of every process, by id
+        self.created = RunCreated(run)
+        self.end = _NO_END  # of the last invocation; empty unless `has_ended`
+        self.stages: dict[str, StageState] = {}
+        self.waits: dict[str, Sequence[str]] = {}  # the instances beside it that each waits for
+        self.jobs: dict[str, JobRecord] = {}  # the intent of every process, by id
         self.open_jobs: set[str] = set()
-        self.asks: dict[str, Record] = {}
-        self.open_asks: dict[str, Record] = {}  # by stage
-        self.cards: dict[tuple[str, str], Record] = {}  # the last `card` event, by channel and ask
-        self.used: set[str] = set()  # works that this run made or reused
+        self.asks: dict[str, Asked] = {}  # by id
+        self.closed_asks: set[str] = set()  # the ids of those whose answer an engine has acted on
+        self.open_asks: dict[str, Asked] = {}  # by stage
+        self.cards: dict[tuple[str, str], CardChanged] = {}  # the last one, by channel and ask
+        self.used: set[str] = set()  # the jobs that this run made or reused
         self.usage = Usage()
         self.spent: dict[str, tuple[float, Usage]] = {}  # by each stage's processes
-        self.seconds = 0.0  # with an engine at work
+        self.seconds = 0.0  # with an engine running
         self.updated = 0.0
-        self.setbacks = 0  # how often it has failed or been cancelled
-        self.disturbances = 0  # how often it went on although the checkout had changed
-        self.recent: set[str] = set()  # works made since its command was first given
+        self.failure_count = 0  # how often it has failed or been cancelled
+        self.checkout_change_count = 0  # how often it went on although the checkout had changed
+        self.command_jobs: set[str] = set()  # the jobs made since its command was first given
+        self._invocation: InvocationStarted | None = None
         self._children: dict[str, list[str]] = {}
         for event in events:
             self.apply(event)
 
     @property
+    def has_started(self) -> bool:
+        """Whether it has an invocation. An engine may be killed between creating a run and starting it."""
+        return self._invocation is not None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its last invocation has recorded an end."""
+        return self.end is not _NO_END
+
+    @property
+    def invocation(self) -> InvocationStarted:
+        """The last invocation of a run that `has_started`, with the base that it has now."""
+        assert self._invocation is not None
+        return self._invocation
+
+    @property
     def base(self) -> Snapshot:
-        return Snapshot.from_json(self.invocation["base"])
+        return self.invocation.base
 
     @property
     def origin(self) -> Snapshot:
-        """What the checkout held, which differs from the base once a result has been applied to it."""
-        return Snapshot.from_json(self.invocation["origin"])
+        return self.invocation.origin
 
     @property
     def result(self) -> Snapshot | None:
-        return Snapshot.from_json(self.ending["result"]) if "result" in self.ending else None
+        return self.end.result
 
     @property
-    def again(self) -> str:
-        """The command that goes on from here."""
-        return str(self.ending.get("again") or self.invocation["again"])
+    def finals(self) -> Sequence[str]:
+        """The stages whose handoffs are the run's."""
+        return self.end.finals or ()
+
+    @property
+    def resume_command(self) -> str:
+        """The words after `loom` that go on from here."""
+        return self.end.command or self.invocation.command
 
     def names(self, parent: str = "") -> list[str]:
-        """Every instance, each followed by those inside it."""
+        """Returns every instance, each followed by those inside it."""
         return [name for child in self._children.get(parent, ()) for name in (child, *self.names(child))]
 
     def children(self, parent: str) -> Sequence[str]:
         return self._children.get(parent, ())
 
-    def apply(self, event: Record) -> None:
-        if self.status is Status.RUNNING and event["event"] not in ("up", "down") and "late" not in event:
-            self.seconds += event["time"] - self.updated
-        self.updated = event["time"]
-        match event["event"]:
-            case "run":
-                self.opening = event
-            case "up":
-                self.recent = self.recent if event.get("resumes") else set()
-                self.disturbances += event.get("disturbed", False)
-                self.invocation, self.ending, self.status = event, {}, Status.RUNNING
-            case "base":
-                moved = {name: event[name] for name in ("base", "base_digest")}
-                self.invocation = {**self.invocation, **moved, "applied": [], "expected": [], "replaces": False}
-            case "stages":
-                self._declare(event["parent"], event["names"])
-                self.waits.update({name: event.get("waits", {}).get(name, []) for name in event["names"]})
-            case "stage" | "result":
-                self._move(event)
-            case "job":
-                self.jobs[event["work"]["id"]] = event["work"]
-                self.open_jobs.add(event["work"]["id"])
-                self.used.add(event["work"]["id"])
-                self.recent.add(event["work"]["id"])
-            case "done":
-                self._spend(event)
-            case "ask":
-                self.asks[event["ask"]] = self.open_asks[event["stage"]] = event
-                self._move({**event, "status": Status.WAITING})
-            case "answer":
-                self.recent.update([event["work"]] if "work" in event else ())
-                self.asks[event["ask"]] = {**self.asks[event["ask"]], "closed": True}
-            case "card":
-                self.cards[event["channel"], event["ask"]] = event
-            case "end":
+    def handoff_of(self, name: str) -> Text:
+        """Returns a stage's handoff, which is empty if the run has no such stage or no result of it."""
+        return self.stages[name].result.handoff if name in self.stages else ""
+
+    def snapshots(self) -> Iterator[Snapshot]:
+        """Yields the snapshots of the run and of its stages."""
+        if self.has_started:
+            yield from filter(None, (self.base, self.origin, self.result))
+        for stage in self.stages.values():
+            yield from stage.snapshots()
+
+    def apply(self, event: Event) -> None:
+        """Updates the state by one event."""
+        if self.status is Status.RUNNING and not _follows_a_gap(event):
+            self.seconds += event.time - self.updated
+        self.updated = event.time
+        match event:
+            case StageChanged():
+                self._set(event.stage, StageState(event.status, event.time, event.why, event.round, event.job_ids))
+            case JobStarted(job=job):
+                self.jobs[job.id] = job
+                self.open_jobs.add(job.id)
+                self.used.add(job.id)
+                self.command_jobs.add(job.id)
+            case JobEnded():
+                self._end_job(event)
+            case StageEnded():
+                self._set(event.stage, StageState(event.status, event.time, job_ids=event.job_ids, result=event))
+            case RunCreated():
+                self.created = event
+            case InvocationStarted():
+                self._start(event)
+            case BaseChanged():
+                self._invocation = self.invocation._replace(
+                    base=event.base, base_digest=event.base_digest, applied=[], expected=[], replaces=False
+                )
+            case StagesDeclared():
+                self._declare(event)
+            case Asked():
+                self.asks[event.id] = self.open_asks[event.stage] = event
+                self.closed_asks.discard(event.id)
+                self._set(event.stage, StageState(Status.WAITING, event.time, event.why, ask=event))
+            case Answered():
+                self.closed_asks.add(event.ask_id)
+                if event.job_id:
+                    self.command_jobs.add(event.job_id)
+            case CardChanged():
+                self.cards[event.channel, event.ask_id] = event
+            case RunEnded():
                 self._end(event)
 
-    def _spend(self, event: Record) -> None:
-        self.open_jobs.discard(event["work"])
-        seconds, usage = self.spent.get(event["stage"], (0.0, Usage()))
-        if "usage" in event:
-            usage, self.usage = (total.plus(Usage(**event["usage"])) for total in (usage, self.usage))
-        self.spent[event["stage"]] = (seconds + event["seconds"], usage)
+    def _start(self, event: InvocationStarted) -> None:
+        if not event.resumes_command:
+            self.command_jobs = set()
+        self.checkout_change_count += event.checkout_changed
+        self._invocation, self.end, self.status = event, _NO_END, Status.RUNNING
 
-    def _declare(self, parent: str, names: list[str]) -> None:
-        for name in self.names(parent):
+    def _end_job(self, event: JobEnded) -> None:
+        self.open_jobs.discard(event.job_id)
+        seconds, usage = self.spent.get(event.stage, (0.0, Usage()))
+        if event.usage != Usage():
+            usage = usage.plus(event.usage)
+            self.usage = self.usage.plus(event.usage)
+        self.spent[event.stage] = (seconds + event.seconds, usage)
+
+    def _declare(self, event: StagesDeclared) -> None:
+        for name in self.names(event.parent):
             self._children.pop(name, None)
             self.open_asks.pop(name, None)
             del self.stages[name]
-        self._children[parent] = list(names)
-        self.stages.update({name: {"status": Status.PENDING} for name in names})
+        self._children[event.parent] = list(event.names)
+        self.stages.update(dict.fromkeys(event.names, StageState(Status.PENDING)))
+        waits = event.waits or {}
+        self.waits.update({name: waits.get(name, ()) for name in event.names})
 
-    def _move(self, event: Record) -> None:
-        name = event["stage"]
+    def _set(self, name: str, stage: StageState) -> None:
         if name not in self.stages:  # an agent that settles a conflict is declared by no file
             self._children.setdefault("", []).append(name)
-        self.stages[name] = event
-        self.used.update(event.get("works", ()))
-        if event["status"] != Status.WAITING:
+        self.stages[name] = stage
+        self.used.update(stage.job_ids)
+        if stage.status is not Status.WAITING:
             self.open_asks.pop(name, None)
 
-    def _end(self, event: Record) -> None:
-        self.ending, self.status = event, Status(event["status"])
-        self.setbacks += self.status in (Status.FAILED, Status.CANCELLED)
+    def _end(self, event: RunEnded) -> None:
+        self.end, self.status = event, event.status
+        self.failure_count += self.status in (Status.FAILED, Status.CANCELLED)
         if self.status is Status.CANCELLED:
             self.open_asks.clear()
             for name, stage in self.stages.items():
-                if stage["status"] in (Status.RUNNING, Status.WAITING):
-                    self.stages[name] = {**stage, "status": Status.CANCELLED}
+                if stage.status in (Status.RUNNING, Status.WAITING):
+                    self.stages[name] = stage.cancelled()
+
+
+def _follows_a_gap(event: Event) -> bool:
+    """Whether another process than the last event's wrote it, so that no engine ran in between."""
+    return isinstance(event, (InvocationStarted, DownStarted)) or (isinstance(event, RunEnded) and event.late)
 
 
 class Journal:
@@ -145,19 +265,20 @@ class Journal:
         self._log = Log(path) if path else None
         self._listeners = listeners
 
-    def record(self, event: str, *, sync: bool = False, **fields: Any) -> Record:
-        record = {"event": event, "time": round(time.time(), 3)}
-        record |= {name: value for name, value in fields.items() if value is not None}
+    def record(self, event: SomeEvent, *, sync: bool = False) -> SomeEvent:
+        """Appends the event with the present time, applies it and tells the listeners. Returns it with that time."""
+        timed = cast(SomeEvent, event._replace(time=round(time.time(), 3)))
         if self._log:
-            self._log.append(record, sync=sync)
-        self.state.apply(record)
-        self.tell(record)
-        return record
+            self._log.append(to_json(timed), sync=sync)
+        self.state.apply(timed)
+        self.tell(timed)
+        return timed
 
     def notice(self, message: str, stage: str | None = None) -> None:
-        self.record("notice", message=message, stage=stage)
+        self.record(Notice(message, stage))
 
-    def tell(self, event: Record) -> None:
+    def tell(self, event: Event) -> None:
+        """Passes an event to the listeners without recording it."""
         for listener in self._listeners:
             listener(event)
 
@@ -166,20 +287,24 @@ class Journal:
             self._log.close()
 
 
+def read_events(project: Project, run: str) -> list[Event]:
+    return list(parse_events(read_log(project.journal(run))))
+
+
 def read_run(project: Project, run: str) -> RunState:
-    return RunState(run, read_log(project.journal(run)))
+    return RunState(run, read_events(project, run))
 
 
 def last_run(project: Project) -> RunState | None:
     state = read_run(project, run) if (run := project.current()) else None
-    return state if state and state.invocation else None
+    return state if state and state.has_started else None
 
 
 def find_run(project: Project, wanted: str | None) -> RunState:
-    """The run whose id starts or ends with `wanted`, or else the last."""
+    """Returns the run whose id starts or ends with `wanted`, or else the last."""
     if wanted:
         matches = project.runs_matching(wanted)
-        if len(matches) == 1 and (state := read_run(project, matches[0])).invocation:
+        if len(matches) == 1 and (state := read_run(project, matches[0])).has_started:
             return state
         problem = f"{len(matches)} runs match `{wanted}`" if matches[1:] else f"there is no run `{wanted}`"
         raise UsageError(problem, f"`{project.command('history')}` lists them.")

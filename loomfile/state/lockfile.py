@@ -10,8 +10,9 @@ import yaml
 from loomfile.model.errors import UsageError
 from loomfile.model.secrets import MASK
 from loomfile.state.envelope import dump_yaml
-from loomfile.state.journal import RunState
-from loomfile.state.log import FORMAT, Record, check_format, write_whole
+from loomfile.state.events import StageEnded
+from loomfile.state.journal import RunState, StageState
+from loomfile.state.log import FORMAT, check_format, write_whole
 from loomfile.state.project import Project
 
 HEADER = "# Written by loom. Commit it; `loom check` compares it with the checkout.\n"
@@ -56,34 +57,35 @@ def write_lock(
     `private` has the parts of each stage's key that hold one. A result that holds one, in its text or in
     `secret_files`, can reach any later key or envelope, so then all of those are left out.
     """
-    has_digests = not secret_files and not any(_holds_secret(project, stage) for stage in state.stages.values())
+    has_digests = not secret_files and not any(_holds_secret(project, stage.result) for stage in state.stages.values())
     stages = {name: _entry(state.stages[name], private.get(name, set()), has_digests) for name in state.names()}
-    status = "partial" if state.ending.get("partial") and state.status == "succeeded" else str(state.status)
+    status = "partial" if state.end.partial and state.status == "succeeded" else str(state.status)
     data = (HEADER + dump_yaml({"version": FORMAT, "status": status, **digests, "stages": stages})).encode()
     if not project.lock_file.exists() or project.lock_file.read_bytes() != data:
         write_whole(project.lock_file, data, drafts=project.folder)
 
 
-def _holds_secret(project: Project, stage: Record) -> bool:
+def _holds_secret(project: Project, result: StageEnded) -> bool:
     if not MASK.fingerprints:
         return False
-    texts = [stage.get("text", ""), stage.get("handoff", ""), json.dumps(stage.get("outputs"))]
+    texts = [result.text, result.handoff, json.dumps(result.outputs)]
     return any(
         MASK.finds(project.blobs.chunks(text)) for at, text in enumerate(texts) if text and text not in texts[:at]
     )
 
 
-def _entry(stage: Record, private: set[str], has_digests: bool) -> dict[str, Any]:
-    key = {part: value for part, value in stage.get("key", {}).items() if part not in LOCAL_PARTS | private}
+def _entry(stage: StageState, private: set[str], has_digests: bool) -> dict[str, Any]:
+    result = stage.result
+    key = {part: value for part, value in result.key.items() if part not in LOCAL_PARTS | private}
     entry = {
-        "status": str(stage["status"]),
-        "reason": str(stage.get("reason", "")),
+        "status": str(stage.status),
+        "reason": str(result.reason or ""),
         "key": has_digests and key,
-        "cli": stage.get("cli"),
-        "cli_version": stage.get("version"),
-        "model": stage.get("model") and MASK(stage["model"]),
-        "envelope": has_digests and stage.get("id"),
-        "files": list(stage.get("change", {}).get("paths", ())),
-        "answered_by": stage.get("by"),
+        "cli": result.cli,
+        "cli_version": result.version,
+        "model": result.model and MASK(result.model),
+        "envelope": has_digests and result.id,
+        "files": list(result.change.paths),
+        "answered_by": result.by,
     }
     return {name: value for name, value in entry.items() if value}

@@ -8,6 +8,7 @@ from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.text import Text
 from loomfile.state.archive import DIGEST, RUN, WORK, Unfit
+from loomfile.state.events import parse_events
 from loomfile.state.journal import RunState
 from loomfile.state.log import Record
 
@@ -21,7 +22,7 @@ class RunExport:
     def __init__(self, run: str, events: list[Record], results: list[Record]) -> None:
         self.events = events  # of its journal
         self.results = results  # of the results log
-        self.state = RunState(run, events)
+        self.state = RunState(run, parse_events(events))
         self.jobs: list[Record] = [record["work"] for record in results if "work" in record]
         for record in self.records():
             for name in LOCAL_FIELDS:
@@ -49,9 +50,8 @@ class RunExport:
 
     def snapshots(self) -> list[Snapshot]:
         """Those that reading the run, or going on with it, can ask for."""
-        state = self.state
-        records = (state.invocation, state.ending, *state.stages.values(), *self.jobs, *self._left())
-        return [snapshot for record in records for snapshot in snapshots_in(record)]
+        of_jobs = [snapshot for record in (*self.jobs, *self._left()) for snapshot in _snapshots_in(record)]
+        return [*self.state.snapshots(), *of_jobs]
 
     def _left(self) -> list[Record]:
         return [{"files": record["value"]} for record in self.results if record.get("mark") == "left"]
@@ -61,14 +61,14 @@ class RunExport:
         _require(RUN, self.state.id)
         _require(WORK, *self.job_ids(), *self.used_ids())
         _require(DIGEST, *self.state.asks, *(text["blob"] for text in self.texts() if not isinstance(text, str)))
-        _require(GIT_ID, *(ask["base"] for ask in self.state.asks.values() if "base" in ask))
+        _require(GIT_ID, *(ask.base_tree for ask in self.state.asks.values() if ask.base_tree is not None))
         heads = [record["value"] for record in self.results if record.get("mark") == "head"]
-        _require(GIT_ID, *filter(None, (self.state.opening.get("head"), *heads)))
-        for job in map(JobRecord.from_json, (*self.state.jobs.values(), *self.jobs)):
+        _require(GIT_ID, *filter(None, (self.state.created.head, *heads)))
+        for job in (*self.state.jobs.values(), *map(JobRecord.from_json, self.jobs)):
             _require(WORK, *filter(None, (job.logs, job.call.parent)))
         for record in (*self.records(), *self._left()):
             _require(PATH, *record.get("change", {}).get("paths", ()))
-            for snapshot in snapshots_in(record):
+            for snapshot in _snapshots_in(record):
                 _require(GIT_ID, snapshot.tree, snapshot.commit, *filter(None, (snapshot.head, snapshot.staged)))
                 _require(PATH, *snapshot.folders)
                 for path, artifact in snapshot.artifacts.items():
@@ -79,11 +79,11 @@ class RunExport:
             if "work" not in record and not isinstance(record.get("exhausted"), str):
                 _require(WORK, *record["works"])
                 _require(r"\w+", record["mark"] if "value" in record else None)
-        if self.state.open_jobs or not self.state.invocation:
+        if self.state.open_jobs or not self.state.has_started:
             raise Unfit("holds a run that was under way")
 
 
-def snapshots_in(record: Record) -> Iterator[Snapshot]:
+def _snapshots_in(record: Record) -> Iterator[Snapshot]:
     if "change" in record:
         yield from Change.from_json(record["change"])[:2]
     for name in ("base", "origin", "result", "files"):

@@ -7,8 +7,8 @@ import termios
 
 from loomfile.model.digest import decode
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
+from loomfile.state.events import Asked
 from loomfile.state.journal import RunState
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
 from loomfile.views.progress import Progress
@@ -18,32 +18,33 @@ from loomfile.workspace.repo import Repo
 SHOWN_HANDOFF = 16 * 1024
 
 
-def _diff(project: Project, ask: Record, *options: str) -> str:
-    return decode(Repo.open(project.pipeline.parent).diff_to_show(ask["base"], ask["files"]["tree"], *options)).rstrip()
+def _diff(project: Project, ask: Asked, *options: str) -> str:
+    assert ask.trees
+    return decode(Repo.open(project.pipeline.parent).diff_to_show(*ask.trees, *options)).rstrip()
 
 
-def describe(project: Project, ask: Record) -> str:
-    if "inside" in ask:
-        return f"{ask['stage']} asks: {ask['question']}"
-    sections = [f"From {h['stage']}:\n{indented(project.blobs.cut(h['text'], SHOWN_HANDOFF))}" for h in ask["handoffs"]]
+def describe(project: Project, ask: Asked) -> str:
+    if ask.from_inside:
+        return f"{ask.stage} asks: {ask.question}"
+    sections = [f"From {h.stage}:\n{indented(project.blobs.cut(h.text, SHOWN_HANDOFF))}" for h in ask.handoffs or ()]
     if stat := _diff(project, ask, "--stat=78", "--stat-count=30"):
-        whole = project.command(f"diff {shlex.quote(ask['stage'])}")
+        whole = project.command(f"diff {shlex.quote(ask.stage)}")
         sections.append(f"Changes so far (in full: {whole}):\n{indented(stat)}")
     else:
         sections.append("No file has changed so far.")
     if warning := committed_warning(ask):
         sections[-1] += f"\n{warning}"
-    if "folder" in ask:
-        sections[-1] += f"\nTry it in {ask['folder']}"
-    return "\n\n".join([*sections, f"{ask['stage']} asks: {ask['question'].strip()}"])
+    if ask.folder:
+        sections[-1] += f"\nTry it in {ask.folder}"
+    return "\n\n".join([*sections, f"{ask.stage} asks: {ask.question.strip()}"])
 
 
-def how_to_answer(project: Project, ask: Record) -> str:
+def how_to_answer(project: Project, ask: Asked) -> str:
     """A line for each answer, safe to paste."""
-    name = shlex.quote(ask["stage"])
-    plain_yes = f"approve {name}" + (" -m 'your answer'" if "inside" in ask else "")
-    yeses = [f"approve {name} --choice {shlex.quote(choice)}" for choice in ask["choices"]] or [plain_yes]
-    no = f"reject {name}" + (" -m 'what to change'" if "revise" in ask else "")
+    name = shlex.quote(ask.stage)
+    plain_yes = f"approve {name}" + (" -m 'your answer'" if ask.from_inside else "")
+    yeses = [f"approve {name} --choice {shlex.quote(choice)}" for choice in ask.choices] or [plain_yes]
+    no = f"reject {name}" + (" -m 'what to change'" if ask.revise else "")
     return "\n".join(f"  {project.command(words)}" for words in (*yeses, no))
 
 
@@ -57,40 +58,40 @@ class TerminalAsker:
         """For a terminal that only watches the engine. Each is put once, until someone answers it."""
         import trio
 
-        async def race(ask: Record) -> None:
+        async def race(ask: Asked) -> None:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(until_moot, ask, nursery.cancel_scope)
                 answer = await self(ask)
-                if answer and not leave_answer(self._project, state.id, ask["ask"], answer):
+                if answer and not leave_answer(self._project, state.id, ask.id, answer):
                     say("Someone else answered first.")
                 nursery.cancel_scope.cancel()
 
-        async def until_moot(ask: Record, asking: trio.CancelScope) -> None:
-            while self._project.is_live() and not read_answer(self._project, state.id, ask["ask"]):
+        async def until_moot(ask: Asked, asking: trio.CancelScope) -> None:
+            while self._project.is_live() and not read_answer(self._project, state.id, ask.id):
                 await trio.sleep(0.2)
             asking.cancel()
 
         for ask in list(state.open_asks.values()):
-            if ask["ask"] not in self._offered and not read_answer(self._project, state.id, ask["ask"]):
-                self._offered.add(ask["ask"])
+            if ask.id not in self._offered and not read_answer(self._project, state.id, ask.id):
+                self._offered.add(ask.id)
                 try:
                     trio.run(race, ask)
                 except* KeyboardInterrupt:
                     raise KeyboardInterrupt from None
                 return  # what the others show may have changed meanwhile
 
-    async def __call__(self, ask: Record) -> Answer | None:
+    async def __call__(self, ask: Asked) -> Answer | None:
         """None leaves it waiting. Only an explicit yes, or a choice, is a yes."""
-        choices = {choice.lower(): choice for choice in ask["choices"]}
-        yes = " / ".join(ask["choices"]) or "[y]es"
+        choices = {choice.lower(): choice for choice in ask.choices}
+        yes = " / ".join(ask.choices) or "[y]es"
         with self._progress.paused():
             # What was typed before the question appeared was not an answer to it.
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
             say(f"\n{describe(self._project, ask)}")
-            if "inside" in ask and not choices:
+            if ask.from_inside and not choices:
                 typed = await _read("Your answer (`no` refuses; nothing leaves it for later)")
                 return Answer(typed.lower() != "no", typed * (typed.lower() != "no"), by=this_user()) if typed else None
-            while (typed := await _read(f"{yes} / [n]o{' / [d]iff' * ('files' in ask)} / [l]ater")) is not None:
+            while (typed := await _read(f"{yes} / [n]o{' / [d]iff' * bool(ask.trees)} / [l]ater")) is not None:
                 word, _, message = typed.partition(" ")
                 if typed.lower() in choices:
                     return Answer(True, "", choices[typed.lower()], this_user())
@@ -100,18 +101,18 @@ class TerminalAsker:
                     return Answer(True, by=this_user())
                 if word.lower() in ("n", "no"):
                     return await _rejection(ask, message.strip())
-                if typed.lower() in ("d", "diff") and "files" in ask:
+                if typed.lower() in ("d", "diff") and ask.trees:
                     say(_diff(self._project, ask, "-p") or "No file has changed so far.")
                 elif typed.lower() in ("l", "later"):
                     break
                 elif typed:
-                    say(f"That is none of the answers. To pass, type only: {' or '.join(ask['choices']) or 'y'}")
+                    say(f"That is none of the answers. To pass, type only: {' or '.join(ask.choices) or 'y'}")
         return None
 
 
-async def _rejection(ask: Record, message: str) -> Answer | None:
-    if "revise" in ask and not message:
-        typed = await _read(f"What should {ask['revise']} change? (nothing rejects it for good)")
+async def _rejection(ask: Asked, message: str) -> Answer | None:
+    if ask.revise and not message:
+        typed = await _read(f"What should {ask.revise} change? (nothing rejects it for good)")
         if typed is None:
             return None
         message = typed

@@ -13,7 +13,7 @@ SHOWN_ASKS = 5
 
 
 def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
-    left = [name for name in state.children("") if state.stages[name]["status"] == Status.PENDING]
+    left = [name for name in state.children("") if state.stages[name].status == Status.PENDING]
     if left and state.status is Status.SUCCEEDED:
         say(f"Not current: {', '.join(left[:10])}{', ...' * (len(left) > 10)}. `{project.command('up')}` runs them.")
     if asks := list(state.open_asks.values()):
@@ -23,22 +23,17 @@ def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
             say(f"\n{describe(project, ask)}\n{how_to_answer(project, ask)}")
         if more := asks[SHOWN_ASKS:]:
             say(f"\n{count(len(more), 'more approval')} waiting: see `{project.command('status')}`.")
-        say(f"Then go on with `{project.command(state.again)}`.")
+        say(f"Then go on with `{project.command(state.resume_command)}`.")
     elif state.status is not Status.SUCCEEDED:
-        again = project.command("up --replace" if state.invocation.get("replaces") else "up")
+        again = project.command("up --replace" if state.invocation.replaces else "up")
         say(f"`{again}` continues it; finished work is kept.")
-    elif (
-        state.invocation["mode"] != "in-place"
-        and state.result
-        and state.result.tree != state.origin.tree
-        and not applying
-    ):
+    elif not state.invocation.in_place and state.result and state.result.tree != state.origin.tree and not applying:
         take = "" if project.rehearsal else f", and take them with `{project.command('apply')}`"
         say(f"Your checkout is untouched. See the changes with `{project.command('diff')}`{take}.")
 
 
 def handoffs(project: Project, state: RunState, names: Sequence[str]) -> None:
-    told = [(name, text) for name in names if (text := state.stages.get(name, {}).get("handoff"))]
+    told = [(name, text) for name in names if (text := state.handoff_of(name))]
     for number, (name, text) in enumerate(told):
         if told[1:]:
             emit([b"\n" * bool(number), f"## {name}\n\n".encode()])

@@ -11,11 +11,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from loomfile.model.job import AgentCall
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
-from loomfile.state.journal import RunState
-from loomfile.state.log import Record
+from loomfile.state.events import Event, InvocationStarted, JobStarted, Notice, Output, StageChanged, StageEnded
+from loomfile.state.journal import RunState, StageState
 from loomfile.views.excerpts import safe
 from loomfile.views.progress import Progress
 from loomfile.views.words import COLORS, duration, first_line
@@ -41,38 +42,37 @@ class LiveView(Progress):
         super().__init__()
         self._state = RunState("")
         self._doing: dict[str, str] = {}
-        self._calls: dict[str, Record] = {}  # each stage's last agent call
+        self._calls: dict[str, AgentCall] = {}  # each stage's last agent call
         self._started: dict[str, float] = {}
         self._changing = threading.Lock()  # rich draws from a thread of its own
         self._console = Console(stderr=True, highlight=False)
         self._live: Live | None = None
 
-    def __call__(self, event: Record) -> None:
+    def __call__(self, event: Event) -> None:
         with self._changing:
             self._note(event)
         super().__call__(event)
-        if event["event"] == "up":
+        if isinstance(event, InvocationStarted):
             self._start()
 
-    def _note(self, event: Record) -> None:
-        stage = event.get("stage", "")
-        if "time" in event:
+    def _note(self, event: Event) -> None:
+        if event.time:
             self._state.apply(event)
-        if event["event"] == "output":
-            self._doing[stage] = next(
-                (line for line in event["lines"][::-1] if line.strip()), self._doing.get(stage, "")
-            )
-        elif event["event"] == "job" and event["work"]["kind"] == "agent":
-            self._calls[event["work"]["stage"]] = event["work"]
-        elif event["event"] == "stage" and event["status"] == Status.RUNNING:
-            self._started.setdefault(stage, event["time"])
-            self._doing[stage] = event.get("why", "")
-        elif event["event"] == "result":
-            self._started.pop(stage, None)
+        match event:
+            case Output(stage=stage):
+                if lines := [line for line in event.lines if line.strip()]:
+                    self._doing[stage] = lines[-1]
+            case JobStarted(job=job) if job.kind == "agent":
+                self._calls[job.stage] = job.call
+            case StageChanged(stage=stage, status=Status.RUNNING):
+                self._started.setdefault(stage, event.time)
+                self._doing[stage] = event.why or ""
+            case StageEnded(stage=stage):
+                self._started.pop(stage, None)
 
-    def _show(self, event: Record, text: str) -> None:
+    def _show(self, event: Event, text: str) -> None:
         """The table has the rest."""
-        if event["event"] not in ("up", "notice"):
+        if not isinstance(event, InvocationStarted | Notice):
             return
         if self._live:
             self._console.print(Text.from_ansi(MASK(text)), soft_wrap=True)
@@ -133,46 +133,49 @@ class LiveView(Progress):
 
     def _fitting(self, room: int) -> tuple[list[str], Counter[str]]:
         stages, names = self._state.stages, list(self._visible(""))
-        kept = set(sorted(names, key=lambda name: URGENCY.index(stages[name]["status"]))[:room])
-        return [n for n in names if n in kept], Counter(str(stages[n]["status"]) for n in names if n not in kept)
+        kept = set(sorted(names, key=lambda name: URGENCY.index(stages[name].status))[:room])
+        return [n for n in names if n in kept], Counter(str(stages[n].status) for n in names if n not in kept)
 
     def _visible(self, parent: str) -> Iterator[str]:
         """A fan-out is a bar, and only those of its items that need an eye have rows."""
         for name in self._state.children(parent):
-            if not name.endswith("]") or self._state.stages[name]["status"] in URGENCY[:4]:
+            if not name.endswith("]") or self._state.stages[name].status in URGENCY[:4]:
                 yield name
                 yield from self._visible(name)
 
     def _row(self, name: str) -> list[Text]:
-        stage, call = self._state.stages[name], self._calls.get(name, {})
-        status = str(stage["status"])
+        stage, call = self._state.stages[name], self._calls.get(name, AgentCall())
+        status, result = str(stage.status), stage.result
         color = COLORS.get(status, "dim")
         mark = MARKS.get(status) or SPINNER[int(time.time() * 8) % len(SPINNER)]
-        agent = " ".join(filter(None, (stage.get(key) or call.get(key) for key in ("cli", "model"))))
-        seconds = time.time() - self._started[name] if name in self._started else stage.get("seconds")
-        usage = Usage(**stage["usage"]) if "usage" in stage else self._state.spent.get(name, (0, Usage()))[1]
+        agent = " ".join(filter(None, (result.cli or call.cli, result.model or call.model)))
+        seconds = time.time() - self._started[name] if name in self._started else result.seconds
+        usage = result.usage if result.usage != Usage() else self._state.spent.get(name, (0, Usage()))[1]
         return [
             Text(mark, color),
             _plain("  " * (name.count(".") + name.count("[")) + name.rpartition(".")[2]),
-            Text("reused" if stage.get("reused") and status == "succeeded" else status, color),
+            Text("reused" if result.reused and status == "succeeded" else status, color),
             _plain(agent, "dim"),
             Text(duration(seconds) if seconds else "", "dim"),
             Text(_short(usage), "dim"),
             self._detail(name, stage, call),
         ]
 
-    def _detail(self, name: str, stage: Record, call: Record) -> Text:
+    def _detail(self, name: str, stage: StageState, call: AgentCall) -> Text:
         items = [self._state.stages[item] for item in self._state.children(name) if item.endswith("]")]
         if items and self._state.children(name)[0].startswith(f"{name}["):
-            return _bar([item["status"] for item in items])
-        if stage["status"] == Status.RUNNING:
-            number = stage.get("round") or call.get("round")
-            return _plain(": ".join(filter(None, (number and f"round {number}", self._doing.get(name, "").strip()))))
-        if files := stage["status"] == Status.SUCCEEDED and stage["change"].get("paths"):
-            return _plain(", ".join(files[:5]), "dim")
-        return _plain(
-            first_line(stage.get("question") or stage.get("error") or (stage.get("by") and f"by {stage['by']}") or "")
-        )
+            return _bar([item.status for item in items])
+        if stage.status == Status.RUNNING:
+            number = stage.round or (call.round if call.round > 1 else None)
+            return _plain(
+                ": ".join(filter(None, (f"round {number}" if number else "", self._doing.get(name, "").strip())))
+            )
+        result = stage.result
+        if stage.status is Status.SUCCEEDED and result.change.paths:
+            return _plain(", ".join(result.change.paths[:5]), "dim")
+        if stage.ask:
+            return _plain(first_line(stage.ask.question))
+        return _plain(first_line(result.error or (f"by {result.by}" if result.by else "")))
 
 
 def _plain(text: str, style: str = "") -> Text:
@@ -185,7 +188,7 @@ def _short(usage: Usage) -> str:
     return " ".join([tokens] * bool(usage.tokens) + ([f"${usage.usd:.2f}"] if usage.usd else []))
 
 
-def _bar(statuses: list[str]) -> Text:
+def _bar(statuses: list[Status]) -> Text:
     ended = sum(status not in ("pending", "running", "waiting") for status in statuses)
     failed = sum(status in ("failed", "rejected") for status in statuses)
     full = BAR_WIDTH * ended // len(statuses)

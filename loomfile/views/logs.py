@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
-from loomfile.state.log import Record
+from loomfile.state.journal import StageJob
 from loomfile.state.project import Project
 from loomfile.views.console import emit, say
 
@@ -16,15 +17,15 @@ CHUNK = 1 << 16
 class JobLog:
     """One process's output. Each reading goes on from the last."""
 
-    def __init__(self, project: Project, job_id: str, job: Record, *, raw: bool) -> None:
+    def __init__(self, project: Project, job_id: str, job: JobRecord | None, *, raw: bool) -> None:
         self._folder = project.job(job_id)
         self._read: dict[Path, int] = {}
         self._reader = None
         self._said = ""
-        if job.get("adapter") and not raw:
+        if job and job.call.adapter and job.call.cli and not raw:
             from loomfile.agents.registry import reader_for
 
-            self._reader = reader_for(job["adapter"], job["cli"], Usage(), job.get("schema"))
+            self._reader = reader_for(job.call.adapter, job.call.cli, Usage(), job.call.schema)
 
     def streams(self, *, ended: bool = True) -> Iterator[tuple[str, Iterator[bytes]]]:
         yield "stdout", self._transcript(ended) if self._reader else self._chunks(self._folder / "stdout", ended)
@@ -64,29 +65,30 @@ class JobLog:
             yield f"\n{text}\n".encode(errors="replace")
 
 
-def print_logs(project: Project, jobs: Sequence[tuple[str, str, Record]], stage: str | None, *, raw: bool) -> None:
-    follow_logs(project, [[(*job, True) for job in jobs]], stage, raw=raw)
+def print_logs(project: Project, jobs: Sequence[StageJob], stage: str | None, *, raw: bool) -> None:
+    """Prints all that these jobs have written, the unfinished last line of a running one too."""
+    follow_logs(project, [[job._replace(ended=True) for job in jobs]], stage, raw=raw)
 
 
-def follow_logs(
-    project: Project, looks: Iterable[Sequence[tuple[str, str, Record, bool]]], stage: str | None, *, raw: bool
-) -> None:
-    """Each look lists every process so far: its stage, its id, its record, and whether it has ended."""
-    logs: dict[str, JobLog | None] = {}
-    for jobs in looks:
-        for name, job_id, job, ended in jobs:
-            if job_id not in logs and not project.job(job_id).exists():
-                say(f"loom: the logs of {name} were cleaned away")
-            if log := logs.setdefault(job_id, None if job_id in logs else JobLog(project, job_id, job, raw=raw)):
-                for stream, chunks in log.streams(ended=ended):
-                    words = (
-                        name != stage and name,
-                        stream[:7] == "service" and stream,
-                        job["kind"] == "verify" and "verify",
-                    )
-                    label = " ".join(word for word in words if word)
-                    emit(prefixed(f"{label} | " if label else "", MASK.stream(chunks) if label else chunks))
-                logs[job_id] = None if ended else log
+def follow_logs(project: Project, polls: Iterable[Sequence[StageJob]], stage: str | None, *, raw: bool) -> None:
+    """Prints what is new at each poll, which lists every job so far."""
+    logs: dict[str, JobLog | None] = {}  # None once it is printed to its end
+    for jobs in polls:
+        for job in jobs:
+            if job.id not in logs:
+                if not project.job(job.id).exists():
+                    say(f"loom: the logs of {job.stage} were cleaned away")
+                logs[job.id] = JobLog(project, job.id, job.record, raw=raw)
+            if log := logs[job.id]:
+                _print_new(log, job, named=job.stage != stage)
+                logs[job.id] = None if job.ended else log
+
+
+def _print_new(log: JobLog, job: StageJob, *, named: bool) -> None:
+    for stream, chunks in log.streams(ended=job.ended):
+        words = (named and job.stage, stream.startswith("service") and stream, job.kind == "verify" and "verify")
+        label = " ".join(word for word in words if word)
+        emit(prefixed(f"{label} | " if label else "", MASK.stream(chunks) if label else chunks))
 
 
 def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -100,9 +102,9 @@ def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
         yield b"\n"
 
 
-def as_json(project: Project, stage: str, job_id: str, job: Record, *, raw: bool) -> dict[str, Any]:
-    streams = JobLog(project, job_id, job, raw=raw).streams()
+def as_json(project: Project, job: StageJob, *, raw: bool) -> dict[str, Any]:
+    streams = JobLog(project, job.id, job.record, raw=raw).streams()
     texts = {name: b"".join(chunks).decode(errors="replace") for name, chunks in streams}
-    prompt = project.job(job_id) / "prompt.md"
+    prompt = project.job(job.id) / "prompt.md"
     asked = {"prompt": prompt.read_text(errors="replace")} if prompt.exists() else {}
-    return {"stage": stage, "job": job_id, "kind": job.get("kind"), **asked, **texts}
+    return {"stage": job.stage, "job": job.id, "kind": job.kind, **asked, **texts}

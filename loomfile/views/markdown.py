@@ -77,12 +77,12 @@ def _quoted(project: Project, state: RunState, text: Text, limit: int, command: 
 
 def _opening(project: Project, state: RunState) -> Iterator[Block]:
     stands = {Status.RUNNING: "has not ended", Status.WAITING: "is waiting for a person", Status.PENDING: "stopped"}
-    name = _code(state.invocation.get("name") or project.pipeline.name)
+    name = _code(state.invocation.name or project.pipeline.name)
     what = f"{'Rehearsal of ' * project.rehearsal}{name} {stands.get(state.status, state.status)}"
     yield Block(f"## {SIGNS.get(state.status, '⚪')} {what}")
     if project.rehearsal:
         yield Block("> **This is a rehearsal.** No agent was called: the replies were scripted.")
-    if state.ending.get("partial"):
+    if state.end.partial:
         yield Block("> **Not every stage is current:** this run left some out, or used a stale result.")
     leaves = [box for box in walk(of_run(state)) if not box.inner]
     spending = Spending(state)
@@ -94,34 +94,35 @@ def _opening(project: Project, state: RunState) -> Iterator[Block]:
 def _questions(project: Project, state: RunState) -> Iterator[Block]:
     asks = list(state.open_asks.values())
     for ask in asks[:MOST_EXPLAINED]:
-        choices = f"\nChoices: {', '.join(ask['choices'])}" if ask["choices"] else ""
-        text = f"{ask['question']}{choices}\n{committed_warning(ask)}".rstrip()
-        question = _quoted(project, state, text, EVIDENCE_BYTES, "show", ask["stage"])
-        yield _fenced(f"### {_code(ask['stage'])} asks", question)
+        choices = f"\nChoices: {', '.join(ask.choices)}" if ask.choices else ""
+        text = f"{ask.question}{choices}\n{committed_warning(ask)}".rstrip()
+        question = _quoted(project, state, text, EVIDENCE_BYTES, "show", ask.stage)
+        yield _fenced(f"### {_code(ask.stage)} asks", question)
     if more := asks[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more approval')} waiting: see the table.")
 
 
 def _failures(project: Project, state: RunState) -> Iterator[Block]:
     def failed(name: str) -> bool:
-        return state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)
+        return state.stages[name].failed
 
     causes = [name for name in state.names() if failed(name) and not any(map(failed, state.children(name)))]
-    causes.sort(key=lambda name: not state.stages[name].get("blocks"))
+    causes.sort(key=lambda name: not state.stages[name].result.blocks)
     spending = Spending(state)
     for name in causes[:MOST_EXPLAINED]:
-        stage = state.stages[name]
-        parts = ("error", "text", "stderr") if "exit_code" in stage and "cli" not in stage else ("error",)
-        said = [_quoted(project, state, stage[part], EVIDENCE_BYTES, "logs", name) for part in parts if part in stage]
-        allowed = "" if stage.get("blocks") else ", which `allow_failure` allows"
+        result = state.stages[name].result
+        is_script = result.exit_code is not None and not result.cli
+        parts = (result.error, result.text, result.stderr) if is_script else (result.error,)
+        said = [_quoted(project, state, part, EVIDENCE_BYTES, "logs", name) for part in parts if part]
+        allowed = "" if result.blocks else ", which `allow_failure` allows"
         yield _fenced(f"### {_code(name)} {_standing(state, spending, name)}{allowed}", "\n\n".join(said))
-        if stage.get("reason") == Reason.REQUIRE and "cli" in stage:  # a reviewer's objection is the run's result
-            objection = _quoted(project, state, stage["handoff"], HANDOFF_BYTES, "show", name)
+        if result.reason == Reason.REQUIRE and result.cli:  # a reviewer's objection is the run's result
+            objection = _quoted(project, state, result.handoff, HANDOFF_BYTES, "show", name)
             yield _fenced(f"### From {_code(name)}", objection)
     if more := causes[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more stage')} failed: see the table.")
-    if "error" in state.ending:
-        yield _fenced("### The run has no result", state.ending["error"])
+    if state.end.error is not None:
+        yield _fenced("### The run has no result", state.end.error)
 
 
 def _graph(project: Project, state: RunState) -> Iterator[Block]:
@@ -142,28 +143,28 @@ def _changes(project: Project, state: RunState) -> Iterator[Block]:
 
 
 def _results(project: Project, state: RunState) -> Iterator[Block]:
-    for name in state.ending.get("finals", ()):
-        if (stage := state.stages.get(name, {})).get("handoff") and stage["status"] == Status.SUCCEEDED:
-            yield _fenced(
-                f"### From {_code(name)}", _quoted(project, state, stage["handoff"], HANDOFF_BYTES, "show", name)
-            )
+    for name in state.finals:
+        if (handoff := state.handoff_of(name)) and state.stages[name].status is Status.SUCCEEDED:
+            yield _fenced(f"### From {_code(name)}", _quoted(project, state, handoff, HANDOFF_BYTES, "show", name))
 
 
 def _standing(state: RunState, spending: Spending, name: str) -> str:
     stage = state.stages[name]
-    notes = [note for note in (stage.get("reason"), spending.was_reused(name) and "reused") if note]
-    return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
+    notes = [note for note in (stage.result.reason, spending.was_reused(name) and "reused") if note]
+    return f"{stage.status} ({', '.join(notes)})" if notes else str(stage.status)
 
 
 def _table(project: Project, state: RunState) -> Iterator[Block]:
     rows, spending = [], Spending(state)
     for box in walk(of_run(state)):
         stage = state.stages[box.name]
-        note = _code(first_line(safe(stage.get("error") or stage.get("question", "")))) or _code(", ".join(box.notes))
-        if "by" in stage and box.status == Status.SUCCEEDED:
-            note = f"approved by {_code(stage['by'])}"
+        note = _code(first_line(safe(stage.ask.question if stage.ask else stage.result.error))) or _code(
+            ", ".join(box.notes)
+        )
+        if stage.result.by and box.status == Status.SUCCEEDED:
+            note = f"approved by {_code(stage.result.by)}"
         seconds, usage = spending.on(box.name)
-        standing = f"{SIGNS.get(stage['status'], '⚪')} {_standing(state, spending, box.name)}"
+        standing = f"{SIGNS.get(stage.status, '⚪')} {_standing(state, spending, box.name)}"
         cells = (_code(box.name), standing, duration(seconds) if seconds else "", ", ".join(cost(usage)), note)
         rows.append(f"| {' | '.join(cells)} |")
     head = "| Stage | Status | Time | Usage | Detail |\n|---|---|--:|--:|---|\n"

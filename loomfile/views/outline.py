@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from loomfile.model.job import AgentCall
 from loomfile.model.names import containers_of
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
@@ -92,25 +93,26 @@ def _written_notes(node: Node) -> Iterator[str]:
 
 
 def of_run(state: RunState) -> list[Box]:
-    jobs = {job["stage"]: job for job in state.jobs.values() if job["kind"] != "verify"}
-    gates = {ask["stage"]: ask for ask in state.asks.values() if "inside" not in ask}
+    jobs = {job.stage: job for job in state.jobs.values() if job.kind != "verify"}
+    approvals = {ask.stage: ask for ask in state.asks.values() if not ask.from_inside}
 
     def box(name: str, parent: str, waits: list[str]) -> Box:
         stage, inner = state.stages[name], inside(name)
-        agent = stage if "cli" in stage else jobs.get(name, {})
+        result = stage.result
+        agent = jobs[name].call if name in jobs and not result.cli else AgentCall(cli=result.cli, model=result.model)
         fans_out = bool(inner) and inner[0].name == f"{name}[0]"
         if inner:
             kind = inner[0].kind if fans_out else "group"
-        elif name in gates or "by" in stage:
+        elif name in approvals or result.by:
             kind = "approval"
         else:
-            kind = "agent" if "cli" in agent else "shell" if agent or "exit_code" in stage else None
-        notes = [" ".join(agent[key] for key in ("cli", "model") if key in agent)]
-        notes += [f"round {stage['round']}"] if "round" in stage else []
+            kind = "agent" if agent.cli else "shell" if name in jobs or result.exit_code is not None else None
+        notes = [" ".join(filter(None, (agent.cli, agent.model)))]
+        notes += [f"round {stage.round}"] if stage.round is not None else []
         label = name.removeprefix(f"{parent}.") if name.startswith(f"{parent}.") else name.rpartition(".")[2]
-        revise = gates.get(name, {}).get("revise")
+        revise = approvals[name].revise if name in approvals else None
         revise = revise and name.removesuffix(label) + revise
-        return Box(name, label, kind, waits, list(filter(None, notes)), stage["status"], revise, fans_out, inner)
+        return Box(name, label, kind, waits, list(filter(None, notes)), stage.status, revise, fans_out, inner)
 
     def inside(parent: str) -> list[Box]:
         waits = _direct({name: state.waits.get(name, ()) for name in state.children(parent)})
@@ -129,15 +131,15 @@ class Spending:
             for name in (stage, *containers_of(stage)):
                 seconds_so_far, usage_so_far = self.on(name)
                 self._totals[name] = (seconds_so_far + seconds, usage_so_far.plus(usage))
-        gates = {ask["stage"] for ask in state.asks.values()}
-        self._asked = gates.union(*map(containers_of, gates))
+        asking = {ask.stage for ask in state.asks.values()}
+        self._asked = asking.union(*map(containers_of, asking))
 
     def on(self, name: str) -> tuple[float, Usage]:
         return self._totals.get(name, (0.0, Usage()))
 
     def was_reused(self, name: str) -> bool:
         """From an earlier run. A run that is continued also reuses its own work, which is no news in a report."""
-        return bool(self._state.stages[name].get("reused")) and name not in self._totals and name not in self._asked
+        return self._state.stages[name].result.reused and name not in self._totals and name not in self._asked
 
 
 def tally(boxes: Sequence[Box]) -> str:

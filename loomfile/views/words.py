@@ -10,6 +10,7 @@ from loomfile.model.secrets import MASK
 from loomfile.model.snapshot import some_of
 from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
+from loomfile.state.events import Asked
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 RUNNER_COMMANDS = re.compile(r"^((?:[^\S\n]|\ufeff)*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
@@ -71,8 +72,8 @@ def failed_merge(reason: str) -> str:
     return f"The stages' changes {'cannot be merged' if reason == 'conflict' else 'fail their checks once merged'}"
 
 
-def committed_warning(ask: Mapping[str, Any]) -> str:
+def committed_warning(ask: Asked) -> str:
     """Names the user's uncommitted files that stages have committed, if there are any."""
-    if not (paths := ask.get("committed")):
+    if not ask.committed:
         return ""
-    return f"A stage has committed uncommitted work of yours, which a push would publish: {some_of(paths, 30)}"
+    return f"A stage has committed uncommitted work of yours, which a push would publish: {some_of(ask.committed, 30)}"

@@ -1,9 +1,10 @@
 import pytest
 
 from loomfile.integrations.channels.signals import Signal, read_signals
+from loomfile.state.events import Asked
 
 UP, DOWN = Signal("ann", thumb=True), Signal("bob", thumb=False)
-REVISE, CHOICES, INSIDE = {"revise": "plan"}, {"choices": ["ship", "no"]}, {"inside": True}
+REVISE, CHOICES, INSIDE = {"revise": "plan"}, {"choices": ["ship", "no"]}, {"from_inside": True}
 
 
 def bob(text):
@@ -33,5 +34,5 @@ def bob(text):
     ],
 )
 def test_what_signals_add_up_to(ask, signals, expected):
-    answer = read_signals(ask, signals).answer
+    answer = read_signals(Asked("id", "review", "review", "", "Ship it?", **ask), signals).answer
     assert (answer and answer[:3]) == expected

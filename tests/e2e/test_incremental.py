@@ -152,8 +152,8 @@ def ending(root, project_name, in_place):
     state = last_run(ProjectState(root / "loom.yaml", project_name))
     # In place a file that is written again as it was is no change, so the ids depend on what the folder held.
     fields = ("status", "reason", "text", "handoff") + (() if in_place else ("id", "parents"))
-    stages = {name: {field: stage.get(field) for field in fields} for name, stage in state.stages.items()}
-    return {"status": state.status, "files": state.ending.get("digest"), **stages}
+    stages = {name: {field: getattr(stage.result, field) for field in fields} for name, stage in state.stages.items()}
+    return {"status": state.status, "files": state.end.digest, **stages}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -10,10 +10,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from loomfile.state.events import parse_events
 from loomfile.state.journal import RunState, last_run
 from loomfile.state.log import Log, read_log
 from loomfile.state.project import Project as ProjectState
-from loomfile.state.store import Store
+from loomfile.state.store import JobStore
 from tests.e2e.project import Project, until
 
 KILLS = int(os.environ.get("SOAK_KILLS", "4"))
@@ -103,9 +104,9 @@ def outcome(project):
     return {
         "calls": Counter((call["stage"], call["prompt"]) for call in project.calls()),
         "scripts": Counter((project.outside / "scripts").read_text().split()),
-        "envelopes": {name: (stage["status"], stage["id"]) for name, stage in state.stages.items()},
-        "text": state.stages["ship"]["text"],
-        "files": state.ending["digest"],
+        "envelopes": {name: (stage.status, stage.result.id) for name, stage in state.stages.items()},
+        "text": state.stages["ship"].result.text,
+        "files": state.end.digest,
     }
 
 
@@ -141,8 +142,11 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(chunk, 
 def test_the_logs_cut_at_every_byte_still_load(tmp_path, undisturbed):
     line = ProjectState(undisturbed("worktree").root / "loom.yaml")
     copy = tmp_path / "log.jsonl"
-    for path, load in ((line.journal(line.current()), lambda: RunState("run", read_log(copy))), (line.results, None)):
-        load = load or (lambda: Store(copy))
+    for path, load in (
+        (line.journal(line.current()), lambda: RunState("run", parse_events(read_log(copy)))),
+        (line.results, None),
+    ):
+        load = load or (lambda: JobStore(copy))
         data, records = path.read_bytes(), read_log(path)
         copy.write_bytes(data)
         for size in range(len(data), -1, -1):

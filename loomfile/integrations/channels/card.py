@@ -16,22 +16,22 @@ from loomfile.integrations.channels.signals import Signal, read_signals
 from loomfile.integrations.channels.transport import Trouble
 from loomfile.model.digest import digest
 from loomfile.state.answers import leave_answer, read_answer
-from loomfile.state.log import Record
+from loomfile.state.events import Asked, CardChanged
 
 LONGEST_BACKOFF = 120
 CLOSING_TRIES = 3
 
 
 class Card:
-    def __init__(self, channel: Channel, chat: Chat, run: str, ask: Record, known: Record) -> None:
+    def __init__(self, channel: Channel, chat: Chat, run: str, ask: Asked, known: CardChanged | None) -> None:
         self.ask = ask
         self._channel = channel
         self._context = channel.context
         self._chat = chat
         self._run = run
-        self._key = f"loom-{digest(run, ask['ask'], channel.name)}"[:50]
-        self._ref: Json | None = known.get("ref")
-        self._unsure_since: float | None = known["since"] if known.get("state") == "posting" else None
+        self._key = f"loom-{digest(run, ask.id, channel.name)}"[:50]
+        self._ref: Json | None = known.ref if known else None
+        self._unsure_since: float | None = known.since if known and known.state == "posting" else None
         self._lacking: str | None = ""  # as the card shows it; None if the card may say that it is closed
         self._open = False
         self._closing: str | None = None
@@ -112,9 +112,9 @@ class Card:
         signals = [*await self._chat.reactions(ref), *await self._replies(ref)]
         approvers = self._channel.settings.approvers
         answer, lacking = read_signals(self.ask, [signal for signal in signals if signal.person in approvers])
-        if answer and time.time() <= self.ask.get("deadline", float("inf")):
+        if answer and (self.ask.deadline is None or time.time() <= self.ask.deadline):
             answer = answer._replace(by=f"{answer.by} in {self._channel.name}")
-            leave_answer(self._context.project, self._run, self.ask["ask"], answer)
+            leave_answer(self._context.project, self._run, self.ask.id, answer)
             self._open = False
         elif lacking != self._lacking:
             await self._chat.update(ref, await self._context.wording.card(self.ask, lacking))
@@ -147,7 +147,7 @@ class Card:
             if self._ref is None and self._unsure_since:
                 self._ref = await self._chat.recover(self._key, self._unsure_since)
             if self._ref:
-                answer = read_answer(self._context.project, self._run, self.ask["ask"])
+                answer = read_answer(self._context.project, self._run, self.ask.id)
                 self._lacking = None
                 await self._chat.update(self._ref, await self._context.wording.closed_card(self.ask, answer, why))
                 if self._run == self._context.journal.state.id:

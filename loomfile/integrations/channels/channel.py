@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import trio
 
-from loomfile.integrations.channels.message import Message, cut
+from loomfile.integrations.channels.message import Json, Message, cut
 from loomfile.integrations.channels.service import Outlet
 from loomfile.integrations.channels.transport import Trouble
 from loomfile.integrations.channels.wording import Wording
 from loomfile.spec.models import ChannelDef
+from loomfile.state.events import Asked, CardChanged, CardState, Notice
 from loomfile.state.journal import Journal
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 
 LONGEST_HOLD = 90
@@ -32,12 +31,12 @@ class ChannelContext:
     @property
     def ended(self) -> bool:
         """Nothing is recorded after a run's `end`."""
-        return bool(self.journal.state.ending)
+        return self.journal.state.has_ended
 
     def say(self, message: str) -> None:
         message = cut(" ".join(self.wording.safe(message).split()), 400)
         if self.ended:
-            self.journal.tell({"event": "notice", "message": message})
+            self.journal.tell(Notice(message))
         else:
             self.journal.notice(message)
 
@@ -52,14 +51,14 @@ class Channel:
         self._outlet = outlet
         self._said: set[str] = set()
         self._holds: set[trio.Event] = set()
-        self._unannounced: dict[str, Record] = {}
+        self._unannounced: dict[str, Asked] = {}
 
-    def recalled(self, ask: Record) -> Record:
-        return self.context.journal.state.cards.get((self.name, ask["ask"]), {})
+    def recalled(self, ask: Asked) -> CardChanged | None:
+        return self.context.journal.state.cards.get((self.name, ask.id))
 
-    def remember(self, ask: Record, state: str, **fields: Any) -> None:
+    def remember(self, ask: Asked, state: CardState, *, ref: Json | None = None, since: float | None = None) -> None:
         if not self.context.ended:
-            self.context.journal.record("card", sync=True, channel=self.name, ask=ask["ask"], state=state, **fields)
+            self.context.journal.record(CardChanged(self.name, ask.id, state, ref, since), sync=True)
 
     def say_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -89,9 +88,10 @@ class Channel:
             self._holds.remove(released)
             released.set()
 
-    def announce(self, ask: Record) -> None:
-        if self.recalled(ask).get("state", "unsent") == "unsent":
-            self._unannounced[ask["ask"]] = ask
+    def announce(self, ask: Asked) -> None:
+        known = self.recalled(ask)
+        if known is None or known.state == "unsent":
+            self._unannounced[ask.id] = ask
             self.context.nursery.start_soon(self._announce)
 
     async def _announce(self) -> None:
@@ -107,8 +107,8 @@ class Channel:
                     for each in asks:
                         self.remember(each, "unsent")
 
-    def forget(self, ask: Record) -> None:
-        self._unannounced.pop(ask["ask"], None)
+    def forget(self, ask_id: str) -> None:
+        self._unannounced.pop(ask_id, None)
 
     async def notify(self, message: Message) -> bool:
         """False if it certainly did not arrive."""

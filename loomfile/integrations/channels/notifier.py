@@ -20,8 +20,8 @@ from loomfile.model.status import Status
 from loomfile.spec.models import ChannelDef
 from loomfile.spec.notify import CREDENTIALS, channel_settings
 from loomfile.spec.pipeline import Pipeline
+from loomfile.state.events import Answered, Asked, CardChanged, Event, RunEnded, StageEnded
 from loomfile.state.journal import Journal, RunState, read_run
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 
 PARTING_SECONDS = 5.0
@@ -53,17 +53,17 @@ class Notifier:
         self._journal = journal
         self._mask = mask
         self._busy = busy
-        self._carried = {ask["ask"] for ask in journal.state.open_asks.values()}
-        self._inbox, self._events = trio.open_memory_channel[Record](math.inf)
+        self._carried = {ask.id for ask in journal.state.open_asks.values()}
+        self._inbox, self._events = trio.open_memory_channel[Asked | Answered | StageEnded | RunEnded](math.inf)
         self._transport = Transport()
         self._credentials: list[str] = []
         self._channels: dict[str, Channel] = {}
         self._chats: dict[str, Chat] = {}
-        self._asks: dict[str, Record] = {}  # the open one of each stage
+        self._asks: dict[str, Asked] = {}  # the open one of each stage
         self._cards: dict[str, dict[str, Card]] = {}  # by ask, then channel
 
-    def __call__(self, event: Record) -> None:
-        if event["event"] in ("ask", "answer", "result", "end"):
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Asked | Answered | StageEnded | RunEnded):
             self._inbox.send_nowait(event)
 
     async def serve(self) -> None:
@@ -75,10 +75,10 @@ class Notifier:
                 context = ChannelContext(self._project, self._journal, wording, self._busy, nursery)
                 self._connect(context)
                 self._take_over()
-                while (event := await self._events.receive())["event"] != "end":
+                while not isinstance(event := await self._events.receive(), RunEnded):
                     self._hear(event, context)
                 self._end(event, context)
-                cancelled = event["status"] == Status.CANCELLED
+                cancelled = event.status is Status.CANCELLED
                 nursery.cancel_scope.relative_deadline = PARTING_SECONDS_IF_CANCELLED if cancelled else PARTING_SECONDS
             for channel in self._channels.values():
                 if channel.unfinished:
@@ -114,75 +114,76 @@ class Notifier:
         state = self._journal.state
         for name, ask, known in self._left_open(state):
             card = self._card(name, ask, known)
-            if ask.get("closed"):
+            if ask.id in state.closed_asks:
                 card.close("it was answered")
             else:
-                self._asks[ask["stage"]] = ask
+                self._asks[ask.stage] = ask
         earlier = [run for run in self._project.run_ids() if run < state.id] if self._chats else []
-        if earlier and not state.invocation.get("continues"):
+        if earlier and not state.invocation.previous_status:
             last = read_run(self._project, earlier[-1])
             for name, ask, known in self._left_open(last):
-                if not ask.get("closed"):
+                if ask.id not in last.closed_asks:
                     Card(self._channels[name], self._chats[name], last.id, ask, known).close("a new run has begun")
 
-    def _left_open(self, state: RunState) -> list[tuple[str, Record, Record]]:
+    def _left_open(self, state: RunState) -> list[tuple[str, Asked, CardChanged]]:
         return [
             (name, state.asks[ask], known)
             for (name, ask), known in state.cards.items()
-            if name in self._chats and known["state"] in ("posting", "posted")
+            if name in self._chats and known.state in ("posting", "posted")
         ]
 
-    def _card(self, name: str, ask: Record, known: Record) -> Card:
-        cards = self._cards.setdefault(ask["ask"], {})
+    def _card(self, name: str, ask: Asked, known: CardChanged | None) -> Card:
+        cards = self._cards.setdefault(ask.id, {})
         if name not in cards:
             cards[name] = Card(self._channels[name], self._chats[name], self._journal.state.id, ask, known)
         cards[name].ask = ask
         return cards[name]
 
-    def _hear(self, event: Record, context: ChannelContext) -> None:
-        current = self._asks.get(event["stage"])
-        if event["event"] == "ask":
-            if current and current["ask"] != event["ask"]:
-                self._close(current, "a newer question has taken its place")
-            self._asks[event["stage"]] = event
-            if not event.get("answered"):
+    def _hear(self, event: Asked | Answered | StageEnded, context: ChannelContext) -> None:
+        current = self._asks.get(event.stage)
+        if isinstance(event, Asked):
+            if current and current.id != event.id:
+                self._close(current.stage, current.id, "a newer question has taken its place")
+            self._asks[event.stage] = event
+            if not event.answered:
                 self._ask(event, context)
-        elif event["event"] == "answer":
-            self._close(event, "it was answered")
-        elif current and event["status"] not in _UNDER_WAY:
-            self._close(current, f"the stage ended as {event['status']}")
+        elif isinstance(event, Answered):
+            self._close(event.stage, event.ask_id, "it was answered")
+        elif current and event.status not in _UNDER_WAY:
+            self._close(current.stage, current.id, f"the stage ended as {event.status}")
 
-    def _ask(self, ask: Record, context: ChannelContext) -> None:
-        via = ask.get("via") or ()
+    def _ask(self, ask: Asked, context: ChannelContext) -> None:
+        via = ask.via or ()
         for name in via:
             if name not in self._source.file.notify:
-                context.say(f"{ask['stage']} cannot ask in `{name}`: there is no such channel")
+                context.say(f"{ask.stage} cannot ask in `{name}`: there is no such channel")
         for name, channel in self._channels.items():
             if name in via and name in self._chats:
-                self._card(name, ask, channel.recalled(ask)).open(redraw=ask["ask"] not in self._carried)
+                self._card(name, ask, channel.recalled(ask)).open(redraw=ask.id not in self._carried)
                 continue
             if name in via:
                 channel.say_once("via", "it cannot take answers, which needs `chat` and `approvers`")
             if Status.WAITING in channel.settings.events:
                 channel.announce(ask)
 
-    def _close(self, ask: Record, why: str) -> None:
-        if self._asks.get(ask["stage"], {}).get("ask") == ask["ask"]:
-            del self._asks[ask["stage"]]
+    def _close(self, stage: str, ask_id: str, why: str) -> None:
+        if stage in self._asks and self._asks[stage].id == ask_id:
+            del self._asks[stage]
         for channel in self._channels.values():
-            channel.forget(ask)
-        for card in self._cards.get(ask["ask"], {}).values():
+            channel.forget(ask_id)
+        for card in self._cards.get(ask_id, {}).values():
             card.close(why)
 
-    def _end(self, end: Record, context: ChannelContext) -> None:
-        status = end["status"]
+    def _end(self, end: RunEnded, context: ChannelContext) -> None:
+        status = end.status
         for channel in self._channels.values():
             if status != Status.WAITING and status in channel.settings.events:
                 context.nursery.start_soon(channel.notify, context.wording.ending(end))
-        waiting = {ask["ask"] for ask in self._journal.state.open_asks.values()}
+        waiting = {ask.id for ask in self._journal.state.open_asks.values()}
         for ask in [*self._asks.values(), *(card.ask for cards in self._cards.values() for card in cards.values())]:
-            if ask["ask"] not in waiting:
-                self._close(ask, "the run was cancelled" if status == Status.CANCELLED else "the run has gone on")
+            if ask.id not in waiting:
+                why = "the run was cancelled" if status is Status.CANCELLED else "the run has gone on"
+                self._close(ask.stage, ask.id, why)
         for cards in self._cards.values():
             for card in cards.values():
                 card.leave()

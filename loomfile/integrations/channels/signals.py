@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from loomfile.state.answers import Answer
-from loomfile.state.log import Record
+from loomfile.state.events import Asked
 
 _YES = ("yes", "y", "approve", "approved", "lgtm", "同意", "批准")
 _NO = re.compile(r"(?:(?:no|n|reject|rejected)(?![\w'/-])|拒绝|不同意)[\s:,.!：，。！–—-]*(.*)", re.I | re.S)
@@ -23,12 +23,12 @@ class Reading(NamedTuple):
     lacking: str = ""  # why what was said is not an answer yet
 
 
-def read_signals(ask: Record, signals: Sequence[Signal]) -> Reading:
-    choices = ask.get("choices") or ()
+def read_signals(ask: Asked, signals: Sequence[Signal]) -> Reading:
+    choices = ask.choices
     replies = [signal for signal in signals if signal.text]
     against = [signal.person for signal in signals if signal.thumb is False]
     thumbs_up = [signal.person for signal in signals if signal.thumb]
-    if ask.get("inside") and not choices and not against:
+    if ask.from_inside and not choices and not against:
         if replies:
             return Reading(Answer(True, replies[0].text, by=replies[0].person))
         return Reading(lacking="A reaction does not answer this. Reply in words." if thumbs_up else "")
@@ -64,10 +64,10 @@ def _passing(reply: Signal, choices: Sequence[str]) -> Answer | None:
     return None
 
 
-def _rejection(ask: Record, against: Sequence[str], remarks: Sequence[Signal]) -> Reading:
+def _rejection(ask: Asked, against: Sequence[str], remarks: Sequence[Signal]) -> Reading:
     reasons = [remark for remark in remarks if remark.text and remark.person in against]
     if reasons:
         return Reading(Answer(False, "\n".join(reason.text for reason in reasons), by=reasons[0].person))
-    if "revise" in ask:  # with no message it would end the run, and the reason is probably being typed
+    if ask.revise:  # with no message it would end the run, and the reason is probably being typed
         return Reading(lacking=f"{against[0]} said no. Reply with what to change, or with stop to reject it for good.")
     return Reading(Answer(False, by=against[0]))

@@ -119,7 +119,7 @@ class Tools:
         """A stage's envelope (status, text, outputs, handoff, files changed, usage), or the question that it asks."""
         project, state = self._read(run)
         if stage in state.open_asks:
-            return text_page(describe(project, state.stages[stage]), offset)
+            return text_page(describe(project, state.open_asks[stage]), offset)
         return json_page(inspect.show(project, state, stage), offset)
 
     async def diff(self, run: Run = None, stage: str | None = None, stat: bool = False, offset: Offset = 0) -> str:
@@ -164,7 +164,7 @@ class Tools:
         project = self._target(run=run).live_project()
         goes_on = "The run goes on." if project.is_live() else "Call start to go on."
         ask, _ = decide.answer(project, stage, **given)
-        return json_page({"stage": ask["stage"], "approved": given["approved"], "next": goes_on})
+        return json_page({"stage": ask.stage, "approved": given["approved"], "next": goes_on})
 
 
 def _goes_on_by_itself(status: dict[str, Any]) -> bool:
@@ -173,11 +173,11 @@ def _goes_on_by_itself(status: dict[str, Any]) -> bool:
 
 
 def _printed(project: Project, state: RunState, stage: str | None) -> Iterator[bytes]:
-    for name, job_id, job in inspect.jobs_of(project, state, stage):
-        if not project.job(job_id).exists():
-            yield f"--- {name}: its logs were cleaned away\n".encode()
-        for stream, chunks in JobLog(project, job_id, job, raw=False).streams(ended=job_id not in state.open_jobs):
-            heading = f"--- {name}: {job['kind']} {stream}\n".encode()
+    for job in inspect.jobs_of(project, state, stage):
+        if not project.job(job.id).exists():
+            yield f"--- {job.stage}: its logs were cleaned away\n".encode()
+        for stream, chunks in JobLog(project, job.id, job.record, raw=False).streams(ended=job.ended):
+            heading = f"--- {job.stage}: {job.kind} {stream}\n".encode()
             for chunk in prefixed("", chunks):
                 yield heading + chunk
                 heading = b""

@@ -14,8 +14,8 @@ from loomfile.ops.inspect import jobs_of
 from loomfile.ops.results import trees_to_compare
 from loomfile.state.answers import Answer, read_answer
 from loomfile.state.envelope import envelope
+from loomfile.state.events import Asked, Event, Notice, StageEnded
 from loomfile.state.journal import RunState
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
 from loomfile.views.excerpts import excerpt, safe
@@ -47,56 +47,56 @@ def _verdict(answer: Answer) -> Part:
 class Details:
     """`limit` is the most bytes of any one text."""
 
-    def __init__(self, project: Project, state: RunState, events: Sequence[Record], limit: int) -> None:
+    def __init__(self, project: Project, state: RunState, events: Sequence[Event], limit: int) -> None:
         self._project, self._state, self._limit = project, state, limit
         self._spending = Spending(state)
         self._notices: dict[str | None, list[str]] = defaultdict(list)
         for event in events:
-            if event["event"] == "notice":
-                self._notices[event.get("stage")].append(event["message"])
+            if isinstance(event, Notice):
+                self._notices[event.stage].append(event.message)
 
     def of_run(self) -> dict[str, Any]:
         state = self._state
         handoffs = (
             self._text(f"From {name}", self._project.blobs.chunks(text), "show", name, "prose")
-            for name in state.ending.get("finals", ())
-            if (text := state.stages.get(name, {}).get("handoff"))
+            for name in state.finals
+            if (text := state.handoff_of(name))
         )
         general = [said for name, notices in self._notices.items() if name not in state.stages for said in notices]
         tabs = _tabs(
-            StageResult=handoffs,
+            Result=handoffs,
             Diff=self._diff("All changes", None) if state.result else (),
-            Usage=self._usage([job for jobs in self._works.values() for job in jobs if job.run == state.id]),
+            Usage=self._usage([job for jobs in self._jobs.values() for job in jobs if job.run == state.id]),
             Notices=self._noticed(general),
         )
         return {"facts": [], "problem": "", "tabs": tabs}
 
     def of_stage(self, name: str) -> dict[str, Any]:
-        stage, jobs = self._state.stages[name], self._works[name]
+        stage, jobs = self._state.stages[name], self._jobs[name]
         ask = self._state.open_asks.get(name)
         replies = [job for job in jobs if job.kind in ("agent", "shell")]
-        ended = "id" in stage and stage["status"] not in (Status.PENDING, Status.WAITING)
+        ended = stage.has_result and stage.status not in (Status.PENDING, Status.WAITING)
         tabs = _tabs(
             Question=self._question(ask) if ask else (),
-            Envelope=self._envelope(stage) if ended else (),
+            Envelope=self._envelope(stage.result) if ended else (),
             Prompt=self._prompts([job for job in replies if job.kind == "agent"]),
             Transcript=self._outputs(replies),
             Checks=self._outputs([job for job in jobs if job.kind == "verify"]),
-            Diff=self._diff("Changes", name) if stage.get("change", {}).get("paths") else (),
+            Diff=self._diff("Changes", name) if stage.result.change.paths else (),
             Usage=self._usage(jobs),
             Approvals=self._approvals(name),
             Notices=self._noticed(self._notices.get(name, [])),
         )
-        problem = "\n".join(stage[key] for key in ("error", "hint") if key in stage)
+        problem = "\n".join(filter(None, (stage.result.error, stage.result.hint)))
         found: dict[str, Any] = {
             "facts": self._facts(name),
             "problem": excerpt(self._project.blobs.chunks(problem), self._limit),
         }
-        if ask and not read_answer(self._project, self._state.id, ask["ask"]):
+        if ask and not read_answer(self._project, self._state.id, ask.id):
             found["ask"] = {
-                "ask": ask["ask"],
-                "choices": list(map(safe, ask["choices"])),
-                "revise": safe(ask.get("revise", "")),
+                "ask": ask.id,
+                "choices": list(map(safe, ask.choices)),
+                "revise": safe(ask.revise or ""),
             }
         return found | {"tabs": tabs}
 
@@ -105,13 +105,12 @@ class Details:
         return JobStore(self._project.results).jobs
 
     @cached_property
-    def _works(self) -> dict[str, list[JobRecord]]:
+    def _jobs(self) -> dict[str, list[JobRecord]]:
         """By stage, reused ones too. One that has not ended is there as its intent."""
         jobs = defaultdict(list)
-        for name, job_id, job in jobs_of(self._project, self._state, None):
-            if job_id in self._recorded or job["kind"]:
-                found = self._recorded.get(job_id) or JobRecord.from_json(job)
-                jobs[name].append(found._replace(stage=name))  # a reused item may have had another index
+        for job in jobs_of(self._project, self._state, None):
+            if found := self._recorded.get(job.id) or job.record:
+                jobs[job.stage].append(found._replace(stage=job.stage))  # a reused item may have had another index
         return jobs
 
     @cached_property
@@ -126,32 +125,32 @@ class Details:
         stage = self._state.stages[name]
         seconds, usage = self._spending.on(name)
         facts = [
-            "reused from an earlier run" if self._spending.was_reused(name) else stage.get("why"),
-            " ".join(stage[key] for key in ("cli", "model") if key in stage),
+            "reused from an earlier run" if self._spending.was_reused(name) else stage.why,
+            " ".join(filter(None, (stage.result.cli, stage.result.model))),
             seconds and duration(seconds),
             *cost(usage),
-            "item" in stage and f"item: {safe(str(stage['item']))[:200]}",
+            stage.result.item and f"item: {safe(str(stage.result.item))[:200]}",
         ]
         return [safe(fact) for fact in facts if fact]
 
-    def _envelope(self, stage: Record) -> Iterator[Part]:
+    def _envelope(self, result: StageEnded) -> Iterator[Part]:
         blobs = self._project.blobs
-        front = next(envelope(stage, blobs, self._state.invocation["prefix"]))
-        if "handoff" in stage:
-            yield self._text("Handoff", blobs.chunks(stage["handoff"]), "show", stage["stage"], "prose")
-        yield self._text("Front matter", [front.removeprefix(b"---\n").removesuffix(b"---\n")], "show", stage["stage"])
+        front = next(envelope(result, blobs, self._state.invocation.prefix))
+        if result.handoff:
+            yield self._text("Handoff", blobs.chunks(result.handoff), "show", result.stage, "prose")
+        yield self._text("Front matter", [front.removeprefix(b"---\n").removesuffix(b"---\n")], "show", result.stage)
 
-    def _question(self, ask: Record) -> Iterator[Part]:
+    def _question(self, ask: Asked) -> Iterator[Part]:
         chunks = self._project.blobs.chunks
-        yield self._text("", chunks(ask["question"]), "show", ask["stage"], "question")
-        for handoff in ask.get("handoffs", ()):
-            yield self._text(f"From {handoff['stage']}", chunks(handoff["text"]), "show", handoff["stage"], "prose")
-        if "files" in ask:
-            yield from self._diff("Changes so far", ask["stage"], (ask["base"], ask["files"]["tree"]))
+        yield self._text("", chunks(ask.question), "show", ask.stage, "question")
+        for handoff in ask.handoffs or ():
+            yield self._text(f"From {handoff.stage}", chunks(handoff.text), "show", handoff.stage, "prose")
+        if ask.trees:
+            yield from self._diff("Changes so far", ask.stage, ask.trees)
         if warning := committed_warning(ask):
             yield _part("Uncommitted work of yours", warning, "prose")
-        if "folder" in ask:
-            yield _part("Try it in", ask["folder"])
+        if ask.folder:
+            yield _part("Try it in", ask.folder)
 
     def _diff(self, title: str, name: str | None, trees: tuple[str, str] | None = None) -> Iterator[Part]:
         try:
@@ -194,7 +193,7 @@ class Details:
                     if job.outcome.reason == "exit"
                     else f": {job.outcome.reason}"
                 )
-            log = JobLog(self._project, job.logs or job.id, job._asdict(), raw=False)
+            log = JobLog(self._project, job.logs or job.id, job, raw=False)
             for stream, chunks in log.streams(ended=ended):
                 part = self._text(title if stream == "stdout" else stream, chunks, "logs", job.stage)
                 if stream == "stdout" or part["text"]:
@@ -227,7 +226,7 @@ class Details:
 
     def _approvals(self, name: str) -> Iterator[Part]:
         state = self._state
-        for job in self._works[name]:
+        for job in self._jobs[name]:
             if job.kind == "approval" and job.run != state.id:
                 yield _part(
                     f"Answered by {job.decision.by} in run {job.run}",
@@ -235,8 +234,8 @@ class Details:
                     "prose",
                 )
         for ask in state.asks.values():
-            if ask["stage"] == name and (answer := read_answer(self._project, state.id, ask["ask"])):
-                yield self._text("Asked", self._project.blobs.chunks(ask["question"]), "show", name, "prose")
+            if ask.stage == name and (answer := read_answer(self._project, state.id, ask.id)):
+                yield self._text("Asked", self._project.blobs.chunks(ask.question), "show", name, "prose")
                 yield _verdict(answer)
 
     def _noticed(self, notices: Sequence[str]) -> Iterator[Part]:

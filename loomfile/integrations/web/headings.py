@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from loomfile.integrations.web.overview import heading
+from loomfile.state.events import parse_events
 from loomfile.state.journal import RunState, read_run
 from loomfile.state.log import FORMAT
 from loomfile.state.project import Project
@@ -17,7 +18,7 @@ ASK = b'\n{"event":"ask",'
 
 def read_heading(project: Project, run: str) -> dict[str, Any] | None:
     state = _in_outline(project, run) or read_run(project, run)
-    return heading(project, state) if state.invocation else None
+    return heading(project, state) if state.has_started else None
 
 
 def _in_outline(project: Project, run: str) -> RunState | None:
@@ -25,5 +26,5 @@ def _in_outline(project: Project, run: str) -> RunState | None:
     journal = project.journal(run).read_bytes()
     if journal.startswith(HEADER) and not (project.current() == run and ASK in journal):
         with suppress(ValueError):  # reading all of it names the damaged line
-            return RunState(run, map(json.loads, MILESTONES.findall(journal)))
+            return RunState(run, parse_events(map(json.loads, MILESTONES.findall(journal))))
     return None

@@ -7,8 +7,8 @@ from typing import Any
 from loomfile.model.digest import digest
 from loomfile.model.status import Status
 from loomfile.ops import inspect
+from loomfile.state.events import Answered, Asked, Event, JobEnded, JobStarted, RunEnded, StageChanged, StageEnded
 from loomfile.state.journal import RunState
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 from loomfile.views.excerpts import safe
 from loomfile.views.outline import Box, Spending, of_run, tally, walk
@@ -29,17 +29,17 @@ def heading(project: Project, state: RunState) -> dict[str, Any]:
     flag = f" -p {project.name}" if project.name and not project.dispatched else ""
     return {
         "run": state.id,
-        "title": safe((state.invocation.get("name") or folder) + flag),
+        "title": safe((state.invocation.name or folder) + flag),
         "status": "interrupted" if stands["engine"] == "dead" else stands["status"],
         "rehearsal": project.rehearsal,
-        "started": state.opening["time"],
+        "started": state.created.time,
         "open": project.current() == state.id and (state.status is Status.RUNNING or bool(state.open_asks)),
     }
 
 
-def overview(project: Project, state: RunState, events: Sequence[Record]) -> dict[str, Any]:
+def overview(project: Project, state: RunState, events: Sequence[Event]) -> dict[str, Any]:
     boxes, spans, spending = of_run(state), _spans(events), Spending(state)
-    rounds = {event["stage"]: event["round"] for event in events if event["event"] == "stage" and "round" in event}
+    rounds = {event.stage: event.round for event in events if isinstance(event, StageChanged) and event.round}
 
     def drawn(box: Box) -> dict[str, Any]:
         stage = state.stages[box.name]
@@ -51,7 +51,7 @@ def overview(project: Project, state: RunState, events: Sequence[Record]) -> dic
             "kind": box.kind,
             "status": box.status,
             "reused": spending.was_reused(box.name),
-            "note": safe(stage.get("reason") or ", ".join(notes)),
+            "note": safe(stage.result.reason or ", ".join(notes)),
             "waits": list(map(stage_id, box.waits)),
             "revise": box.revise and stage_id(box.revise),
             "fansOut": box.fans_out,
@@ -61,9 +61,9 @@ def overview(project: Project, state: RunState, events: Sequence[Record]) -> dic
 
     leaves = [box for box in walk(boxes) if not box.inner]
     asks = [
-        {"id": stage_id(name), "name": safe(name), "question": first_line(safe(ask["question"]))[:QUESTION_LENGTH]}
+        {"id": stage_id(name), "name": safe(name), "question": first_line(safe(ask.question))[:QUESTION_LENGTH]}
         for name, ask in state.open_asks.items()
-        if not project.answer(state.id, ask["ask"]).exists()
+        if not project.answer(state.id, ask.id).exists()
     ]
     return heading(project, state) | {
         "facts": [fact for fact in (f"{duration(state.seconds)} at work", *cost(state.usage), tally(leaves)) if fact],
@@ -78,8 +78,8 @@ def _warnings(project: Project, state: RunState, *, answered: bool) -> list[str]
     engine, last = inspect.engine_of(project, state), project.current() == state.id
     warnings = {
         "This is a rehearsal. No agent was called: the replies were scripted.": project.rehearsal,
-        "Not every stage is current: this run left some out, or used a stale result.": state.ending.get("partial"),
-        f"The run has no result: {state.ending.get('error')}": "error" in state.ending,
+        "Not every stage is current: this run left some out, or used a stale result.": state.end.partial,
+        f"The run has no result: {state.end.error}": state.end.error is not None,
         "Its engine has died. `loom up` takes its stages over.": engine == "dead" and last,
         "A newer run has taken its place, so its questions are closed.": state.open_asks and not last,
         "An answer is recorded. No engine is running, so the next `loom up` acts on it.": answered
@@ -89,7 +89,7 @@ def _warnings(project: Project, state: RunState, *, answered: bool) -> list[str]
     return [safe(text) for text, holds in warnings.items() if holds]
 
 
-def _spans(events: Sequence[Record]) -> dict[str, list[dict[str, Any]]]:
+def _spans(events: Sequence[Event]) -> dict[str, list[dict[str, Any]]]:
     """By stage: each process, and each wait for a person. One that goes on has no `end`."""
     spans: dict[str, list[dict[str, Any]]] = defaultdict(list)
     going: dict[str, dict[str, Any]] = {}  # by job, or by the stage that asks
@@ -100,16 +100,18 @@ def _spans(events: Sequence[Record]) -> dict[str, list[dict[str, Any]]]:
             spans[stage].append(going[key])
 
     for event in events:
-        match event["event"]:
-            case "job":
-                begin(event["work"]["id"], event["work"]["stage"], event["work"]["kind"], event["time"])
-            case "ask":
-                begin(event["stage"], event["stage"], "approval", event["time"])
-            case "done" if span := going.pop(event["work"], None):
-                span["end"] = span["start"] + event["seconds"]  # a later engine may record it long after
-            case "answer" | "result" | "stage" if event.get("status") != Status.WAITING:
-                going.pop(event["stage"], {})["end"] = event["time"]
-            case "end" if event["status"] == Status.CANCELLED:
+        match event:
+            case JobStarted(job=job):
+                begin(job.id, job.stage, job.kind, event.time)
+            case Asked():
+                begin(event.stage, event.stage, "approval", event.time)
+            case JobEnded() if span := going.pop(event.job_id, None):
+                span["end"] = span["start"] + event.seconds  # a later engine may record it long after
+            case Answered():
+                going.pop(event.stage, {})["end"] = event.time
+            case StageChanged() | StageEnded() if event.status is not Status.WAITING:
+                going.pop(event.stage, {})["end"] = event.time
+            case RunEnded(status=Status.CANCELLED):
                 while going:
-                    going.popitem()[1]["end"] = event["time"]
+                    going.popitem()[1]["end"] = event.time
     return spans

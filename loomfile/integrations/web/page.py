@@ -9,8 +9,7 @@ from pathlib import Path
 from loomfile.integrations.web.details import Details
 from loomfile.integrations.web.overview import WHOLE_RUN, overview, stage_id
 from loomfile.model.errors import UsageError
-from loomfile.state.journal import RunState
-from loomfile.state.log import read_log
+from loomfile.state.journal import RunState, read_events
 from loomfile.state.project import Project
 
 SCRIPTS = ("dom.js", "graph.js", "timeline.js", "panel.js", "main.js")
@@ -42,7 +41,7 @@ def document(report: object = None) -> tuple[bytes, str]:
 
 
 def write_report(project: Project, run: str, path: Path) -> None:
-    events = read_log(project.journal(run))
+    events = read_events(project, run)
     state = RunState(run, events)
     limit = max(LEAST_TEXT_BYTES, min(TEXT_BYTES, SHARED_BYTES // max(1, len(state.stages))))
     details = Details(project, state, events, limit)

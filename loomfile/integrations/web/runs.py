@@ -14,8 +14,8 @@ from loomfile.model.errors import LoomError, UsageError
 from loomfile.ops import decide
 from loomfile.ops.down import down
 from loomfile.ops.target import Target
-from loomfile.state.journal import RunState, read_run
-from loomfile.state.log import Record, read_log
+from loomfile.state.events import Event
+from loomfile.state.journal import RunState, read_events, read_run
 from loomfile.state.masks import load_masks
 from loomfile.state.project import Project
 from loomfile.state.registry import entries
@@ -37,9 +37,9 @@ def _heading(project: Project, run: str, version: str) -> dict[str, Any] | None:
 
 
 @lru_cache(maxsize=4)
-def _read(project: Project, run: str, version: str) -> tuple[RunState, list[Record], Details]:
-    events = read_log(project.journal(run))
-    if not (state := RunState(run, events)).invocation:
+def _read(project: Project, run: str, version: str) -> tuple[RunState, list[Event], Details]:
+    events = read_events(project, run)
+    if not (state := RunState(run, events)).has_started:
         raise UsageError(f"run {run} has not begun")
     return state, events, Details(project, state, events, TEXT_BYTES)
 
@@ -117,8 +117,8 @@ class Runs:
                 ask = None
         if ask is None:
             raise UsageError("that is no answer to a question of this run")
-        choice = dict(enumerate(ask["choices"])).get(at) if approved and at is not None else None
-        decide.answer(project, ask["stage"], approved=approved, message=message, choice=choice, shown=(run, ask_id))
+        choice = dict(enumerate(ask.choices)).get(at) if approved and at is not None else None
+        decide.answer(project, ask.stage, approved=approved, message=message, choice=choice, shown=(run, ask_id))
 
 
 def cancel(project: Project, run: str) -> None:
