@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from loomfile.cache.keys import Key, differences, make_key
 from loomfile.model.job import JobRecord
 from loomfile.model.secrets import SECRET_LENGTH
-from loomfile.state.journal import RunState
-from loomfile.state.log import read_log
+from loomfile.state.events import StageEnded
+from loomfile.state.journal import RunState, read_events
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
 
@@ -58,9 +58,9 @@ def keep_replies_current(store: JobStore, project: Project, last: RunState) -> N
 
     More files count now, and one that changed before the upgrade would otherwise outdate them.
     """
-    if "keys" in last.invocation or last.invocation["mode"] != "worktree" or last.ending.get("partial"):
+    if last.invocation.key_version is not None or last.invocation.mode != "worktree" or last.end.partial:
         return
-    for event in read_log(project.journal(last.id)):
-        if event["event"] == "result" and event.get("reused") and event.get("cli"):
-            jobs = [store.jobs[work] for work in event.get("works", ()) if work in store.jobs]
-            store.mark("left", (job for job in jobs if job.kind == "agent"), event["change"]["before"])
+    for event in read_events(project, last.id):
+        if isinstance(event, StageEnded) and event.reused and event.cli:
+            jobs = [store.jobs[work] for work in event.job_ids if work in store.jobs]
+            store.mark("left", (job for job in jobs if job.kind == "agent"), event.change.before.to_json())

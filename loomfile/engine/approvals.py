@@ -11,21 +11,21 @@ from loomfile.engine.run import Run
 from loomfile.model.digest import digest
 from loomfile.model.status import Status
 from loomfile.state.answers import Answer, leave_answer, read_answer
-from loomfile.state.log import Record
+from loomfile.state.events import Answered, Asked, StageChanged
 from loomfile.state.mailbox import Mailbox, Question
 
 ANSWER_LOOK_SECONDS = 30  # the bell is the usual way to hear of one; a laptop's sleep stops trio's clock
 QUESTION_LOOK_SECONDS = 0.2
 
 
-async def await_answer(run: Run, ask: Record, *, at_terminal: bool, give_up: Callable[[], Awaitable[None]]) -> None:
+async def await_answer(run: Run, ask: Asked, *, at_terminal: bool, give_up: Callable[[], Awaitable[None]]) -> None:
     """Until there is an answer from anywhere, its time has run out, or `give_up` returns."""
 
     async def watch_file() -> None:
-        while read_answer(run.project, run.id, ask["ask"]) is None:
-            left = ask["deadline"] - time.time() if "deadline" in ask else ANSWER_LOOK_SECONDS
+        while read_answer(run.project, run.id, ask.id) is None:
+            left = ask.deadline - time.time() if ask.deadline is not None else ANSWER_LOOK_SECONDS
             if left <= 0:
-                leave_answer(run.project, run.id, ask["ask"], Answer(False, timed_out=True))
+                leave_answer(run.project, run.id, ask.id, Answer(False, timed_out=True))
             with trio.move_on_after(max(0, min(left, ANSWER_LOOK_SECONDS))):
                 await run.approvals.rung.wait()
         nursery.cancel_scope.cancel()
@@ -38,13 +38,13 @@ async def await_answer(run: Run, ask: Record, *, at_terminal: bool, give_up: Cal
                 answer = await run.approvals.asker(ask)
         if answer is None:
             await give_up()
-        elif not leave_answer(run.project, run.id, ask["ask"], answer):
-            run.journal.notice("someone else answered first", ask["stage"])
+        elif not leave_answer(run.project, run.id, ask.id, answer):
+            run.journal.notice("someone else answered first", ask.stage)
         nursery.cancel_scope.cancel()
 
 
 def close_ask(run: Run, ask: str, stage: str, answer: Answer, job_id: str | None = None) -> None:
-    run.journal.record("answer", ask=ask, stage=stage, work=job_id, **answer._asdict(), sync=True)
+    run.journal.record(Answered(ask, stage, *answer, job_id=job_id), sync=True)
 
 
 async def hear_questions(run: Run) -> None:
@@ -76,16 +76,15 @@ async def _answer(run: Run, question: Question, stage: str, instance_id: str) ->
     for attempt in count():
         ask_id = digest(instance_id, question.id, attempt)
         answer = read_answer(run.project, run.id, ask_id)
-        if not (answer and run.journal.state.asks.get(ask_id, {}).get("closed")):
+        if not (answer and ask_id in run.journal.state.closed_asks):
             break
         if not answer.timed_out:
             return answer
-    ask = run.journal.record(
-        "ask",
-        ask=ask_id,
+    ask = Asked(
+        id=ask_id,
         stage=stage,
-        slot=instance_id,
-        inside=True,
+        instance_id=instance_id,
+        from_inside=True,
         why="it asks",
         question=question.text,
         choices=question.choices,
@@ -93,11 +92,12 @@ async def _answer(run: Run, question: Question, stage: str, instance_id: str) ->
         deadline=question.deadline,
         answered=answer is not None,
     )
+    run.journal.record(ask)
     if answer is None:
         await await_answer(run, ask, at_terminal=True, give_up=trio.sleep_forever)
         answer = read_answer(run.project, run.id, ask_id)
     assert answer
     close_ask(run, ask_id, stage, answer)
     said = "nobody answered in time" if answer.timed_out else f"{answer.by} answered"
-    run.journal.record("stage", stage=stage, status=Status.RUNNING, why=said)
+    run.journal.record(StageChanged(stage, Status.RUNNING, why=said))
     return answer

@@ -15,7 +15,7 @@ from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.process.jobs import End
-from loomfile.state.journal import Listener
+from loomfile.state.events import Listener, Output
 from loomfile.state.project import Project
 
 LOOK_SECONDS = 0.1
@@ -119,7 +119,7 @@ class Follower:
 
     def look(self, *, last: bool) -> None:
         if lines := [line for source in self._sources for line in source.lines(last=last)]:
-            self._tell({"event": "output", "stage": self._intent.stage, "lines": lines})
+            self._tell(Output(self._intent.stage, lines))
 
     async def until_nothing_is_to_come(self) -> None:
         """Returns only for a CLI that is retrying in vain, or that stays on after its verdict."""

@@ -9,6 +9,7 @@ from loomfile.engine.scheduler import Scheduler
 from loomfile.engine.stage import run_stage
 from loomfile.model.result import StageResult
 from loomfile.model.status import Status
+from loomfile.state.events import StageChanged, StagesDeclared
 
 
 async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[StageResult]]:
@@ -16,7 +17,7 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[StageResult]]:
     scheduler = Scheduler(scope.graph)
     scope = scope._replace(results=scheduler.results)
     waits = {scope.instance(name): list(map(scope.instance, node.waits)) for name, node in scope.graph.nodes.items()}
-    run.journal.record("stages", parent=scope.group, names=list(waits), waits=waits)
+    run.journal.record(StagesDeclared(parent=scope.group, names=list(waits), waits=waits))
     running: dict[str, trio.CancelScope] = {}
     send, receive = trio.open_memory_channel[tuple[str, StageResult | None]](math.inf)
 
@@ -46,7 +47,7 @@ async def run_graph(run: Run, scope: Scope) -> tuple[Scope, list[StageResult]]:
                 ready = [name for name in ready if name not in undone] + again
                 for name in undone:
                     with run.jobs.guarded():
-                        run.journal.record("stage", stage=scope.instance(name), status=Status.PENDING)
+                        run.journal.record(StageChanged(scope.instance(name), Status.PENDING))
                     if name in running:
                         running[name].cancel()
     return scope, [scheduler.results[name] for name in scheduler.finals()]

@@ -14,6 +14,7 @@ from loomfile.model.status import Status
 from loomfile.model.text import Text
 from loomfile.state.blobs import Blobs
 from loomfile.state.envelope import envelope
+from loomfile.state.events import result_event
 
 AUTOMATIC_LIMIT = 64 * 1024
 INTRODUCTION = "Earlier stages handed on the following."
@@ -126,7 +127,7 @@ def inputs_folder(run: Run, needs: Sequence[StageResult]) -> Path:
                 # A process that was taken over may be reading the one that is there.
                 draft = folder / ".draft"
                 with draft.open("wb") as file:
-                    file.writelines(envelope(result.to_json(), run.project.blobs, run.workspace.repo.prefix))
+                    file.writelines(envelope(result_event(result), run.project.blobs, run.workspace.repo.prefix))
                 draft.replace(folder / f"{short_name(result)}.md")
         run.input_folders[name] = folder
     return run.input_folders[name]

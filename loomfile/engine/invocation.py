@@ -16,6 +16,7 @@ from loomfile.engine.run import Run
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Mode, Status
 from loomfile.state.answers import read_answer
+from loomfile.state.events import RunEnded
 from loomfile.state.project import STOP
 
 
@@ -89,7 +90,7 @@ async def _go_as_far_as_possible(run: Run, continued: bool) -> dict[str, Any]:
     while True:
         outcome = await _walk(run, continued)
         asks = run.journal.state.open_asks.values()
-        answered_meanwhile = any(read_answer(run.project, run.id, ask["ask"]) for ask in asks)
+        answered_meanwhile = any(read_answer(run.project, run.id, ask.id) for ask in asks)
         if outcome["status"] is not Status.WAITING or not answered_meanwhile:
             return outcome
 
@@ -136,12 +137,12 @@ def _close(run: Run, ending: dict[str, Any]) -> None:
     result: Snapshot | None = ending.get("result")
     workspace.pins.add([*run.snapshots, *([result] if result else [])])
     if result:
-        ending |= {"result": result.to_json(), "digest": workspace.content_digest(result.tree)}
+        ending |= {"digest": workspace.content_digest(result.tree)}
     if ending["status"] is Status.SUCCEEDED and not ending.get("partial"):
         _retire_overtaken(run)
     waiting = () if ending["status"] is Status.CANCELLED else state.open_asks.values()
-    workspace.release_claims(keep=[run.project.ask_marker(run.id, ask["ask"]) for ask in waiting])
-    run.journal.record("end", **ending, sync=True)
+    workspace.release_claims(keep=[run.project.ask_marker(run.id, ask.id) for ask in waiting])
+    run.journal.record(RunEnded(**ending), sync=True)
 
 
 def _retire_overtaken(run: Run) -> None:

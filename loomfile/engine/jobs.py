@@ -20,10 +20,10 @@ from loomfile.executors.machine import Machine
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
 from loomfile.model.status import Reason
-from loomfile.model.usage import Usage
 from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
 from loomfile.process.slots import CliPermit
+from loomfile.state.events import JobEnded, JobStarted
 from loomfile.state.journal import Journal
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
@@ -103,13 +103,13 @@ class Jobs:
     async def execute(self, intent: JobRecord, executor: Executor, timeout: float | None) -> JobRecord:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.workspace.pins.add([intent.change.before, intent.change.after])
-        self.journal.record("job", work=intent.to_json(), sync=intent.kind == "agent")
+        self.journal.record(JobStarted(intent), sync=intent.kind == "agent")
         await executor.start(timeout)
         return await self._conclude(intent, executor)
 
     def adopt_open_jobs(self, nursery: trio.Nursery) -> None:
         state = self.journal.state
-        for intent in [JobRecord.from_json(state.jobs[job_id]) for job_id in sorted(state.open_jobs)]:
+        for intent in [state.jobs[job_id] for job_id in sorted(state.open_jobs)]:
             executor: Executor
             held = ExitStack()
             if intent.placement.remote:
@@ -239,10 +239,7 @@ class Jobs:
         return not differences(self.store.key_of(one), self.store.key_of(other), ("prompt files", "linked files"))
 
     async def _done(self, job: JobRecord, executor: Executor) -> None:
-        usage = job.outcome.usage._asdict() if job.outcome.usage != Usage() else None
-        self.journal.record(
-            "done", work=job.id, stage=job.stage, kind=job.kind, seconds=job.outcome.seconds, usage=usage
-        )
+        self.journal.record(JobEnded(job.id, job.stage, job.kind, job.outcome.seconds, job.outcome.usage))
         await executor.done(job.id)
 
 

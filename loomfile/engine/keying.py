@@ -49,7 +49,7 @@ def want(visit: StageRun, kind: JobKind, parts: Mapping[str, object], scripts: S
         "head": "git" in words and [snapshot.head, snapshot.staged],
         "after": visit.always
         and not cached
-        and [run.journal.state.setbacks, [result.job_ids for result in visit.inputs.waited]],
+        and [run.journal.state.failure_count, [result.job_ids for result in visit.inputs.waited]],
         "reads": run.in_place and reads is not None and [reads],
         "named files": run.workspace.own_files_named(snapshot, [*scripts, *(reads or ())]),
         **{keys.NEED + path_of(need.stage): need.id for need in visit.inputs.needs},

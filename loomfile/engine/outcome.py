@@ -26,12 +26,12 @@ async def outcome_of(run: Run, results: Mapping[str, StageResult], *, continued:
     if partial and status in (Status.PENDING, Status.SUCCEEDED):
         # A run that was under way stays open for the rest of its stages.
         status = Status.PENDING if continued else Status.SUCCEEDED
-    outcome: dict[str, Any] = {"status": status, "partial": partial or None, "finals": [r.stage for r in finals]}
+    outcome: dict[str, Any] = {"status": status, "partial": partial, "finals": [r.stage for r in finals]}
     stages, targets = run.journal.state.stages, run.selection.targets
     if run.selection.fresh and all(
-        stages.get(name, {}).get("status") not in (None, "pending", "waiting") for name in targets
+        name in stages and stages[name].status not in (Status.PENDING, Status.WAITING) for name in targets
     ):
-        outcome["again"] = "up"  # `loom run` once more would pay for them again
+        outcome["command"] = "up"  # `loom run` once more would pay for them again
     complete = status in (Status.SUCCEEDED, Status.PENDING)
     sides = [result.snapshot for result in finals]
     parts = [snapshot for result in in_order for snapshot in result.finished_parts]
@@ -75,7 +75,7 @@ def _for_apply(run: Run, result: Snapshot) -> dict[str, Any]:
             named.update(_named_by_writes(run, writer))
         if run.workspace.repo.leaves_history(change.before.head, change.after.head):
             strayed[writer.result.stage] = change.paths
-    return {"replies": replies, "named": sorted(named) or None, "strayed": strayed or None}
+    return {"replies": replies, "named_by_writes": sorted(named), "left_history": strayed}
 
 
 def _named_by_writes(run: Run, writer: Writer) -> list[str]:

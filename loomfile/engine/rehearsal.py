@@ -26,11 +26,14 @@ class Rehearsal:
         self._calls: Counter[str] = Counter()
 
     def resume(self, state: RunState) -> None:
-        calls = [job["stage"] for job in state.jobs.values() if job["kind"] != "verify"]
+        calls = [job.stage for job in state.jobs.values() if job.kind != "verify"]
         self._calls.update(
             map(
                 self._key,
-                [*calls, *(ask["stage"] for ask in state.asks.values() if ask.get("closed") and "inside" not in ask)],
+                [
+                    *calls,
+                    *(ask.stage for ask in state.asks.values() if ask.id in state.closed_asks and not ask.from_inside),
+                ],
             )
         )
 

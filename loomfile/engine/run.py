@@ -27,7 +27,7 @@ from loomfile.spec.pipeline import Graph, Pipeline
 from loomfile.spec.runs_on import RunsOn
 from loomfile.spec.settings import Limits, WorkspaceSettings
 from loomfile.state.answers import Answer
-from loomfile.state.log import Record
+from loomfile.state.events import Asked, BaseChanged, result_event
 from loomfile.state.masks import hide_secrets, learn_secrets
 from loomfile.workspace.steps import Step
 
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from loomfile.engine.rehearsal import Rehearsal
 
 Action = Literal["reuse", "maybe", "run"]
-Asker = Callable[[Record], Awaitable[Answer | None]]
+Asker = Callable[[Asked], Awaitable[Answer | None]]
 
 
 class PlanEntry(NamedTuple):
@@ -51,7 +51,7 @@ class Approvals:
     wait: bool = False
     in_advance: list[tuple[str, str | None]] = field(default_factory=list)  # (stage, choice)
     channels: Sequence[str] = ()  # those that can take an answer
-    carried: Mapping[str, Record] = field(default_factory=dict)  # asks that were open when this engine began
+    carried: Mapping[str, Asked] = field(default_factory=dict)  # asks that were open when this engine began
     must_ask: dict[str, PlanEntry] = field(default_factory=dict)  # gates whose earlier yes will not do, by slot
     would_ask: bool = False  # in a plan: a gate has no answer
     rung: trio.Event = field(default_factory=trio.Event)
@@ -134,7 +134,7 @@ class Run:
         self.environment = cache.environment
         self.private_parts: dict[str, set[str]] = defaultdict(set)  # of each stage's key: those that hold a secret
         self.untimed_ids: dict[str, str] = {}  # by envelope id
-        self.open_instances = {self.journal.state.jobs[job_id]["slot"] for job_id in self.journal.state.open_jobs}
+        self.open_instances = {self.journal.state.jobs[job_id].instance_id for job_id in self.journal.state.open_jobs}
 
         self.forecasts: dict[str, PlanEntry] = {}
         self.used: dict[str, JobRecord] = {}  # everything that this engine's results rest on
@@ -176,7 +176,7 @@ class Run:
     def report(self, result: StageResult) -> None:
         if result.status is Status.WAITING and result.stage in self.journal.state.open_asks:
             return  # its `ask` event says more
-        self.journal.record("result", **result.to_json())
+        self.journal.record(result_event(result))
         if result.change.digest:
             self.snapshots += [result.change.before, result.change.after]
 
@@ -198,7 +198,7 @@ class Run:
         self.approvals.must_ask.clear()
         self.workspace.start_from(base)
         self.journal.notice(why)
-        self.journal.record("base", base=base.to_json(), base_digest=self.workspace.content_digest(base.tree), why=why)
+        self.journal.record(BaseChanged(base, self.workspace.content_digest(base.tree), why))
 
     def forecast(self, stage: str, forecast: PlanEntry) -> None:
         """A stage is met once in each round; the costliest meeting counts."""

@@ -25,6 +25,7 @@ from loomfile.model.result import StageResult
 from loomfile.model.status import Mode, Reason, Status
 from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import flow
+from loomfile.state.events import StageChanged
 
 LOST_NODE_RETRIES = 2
 LEAVES: dict[str, Callable[[StageRun], Awaitable[StageResult]]] = {
@@ -133,7 +134,7 @@ async def _instance(visit: StageRun, run_graph: RunGraph) -> StageResult:
             return result
         visit.use(rejection)
         # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
-        run.journal.record("stage", stage=visit.name, status=Status.RUNNING, works=[rejection.id])
+        run.journal.record(StageChanged(visit.name, Status.RUNNING, job_ids=[rejection.id]))
         revisions = (*attempt.revisions, Revision(run.project.blobs.read(rejection.outcome.text), result))
         attempt = visit.another(instance_id=f"{instance_id}~{len(revisions)}", revisions=revisions)
 

@@ -21,6 +21,7 @@ from loomfile.model.usage import Usage
 from loomfile.spec.pipeline import Node
 from loomfile.spec.runs_on import Demands, RunsOn
 from loomfile.spec.settings import Flow, Settings, settings
+from loomfile.state.events import StageChanged
 
 
 class Revision(NamedTuple):
@@ -136,7 +137,7 @@ class StageRun:
     def start(self, why: str) -> None:
         if not self.forecast:
             self.forecast = PlanEntry("run", why)
-            self.run.journal.record("stage", stage=self.name, status=Status.RUNNING, why=why)
+            self.run.journal.record(StageChanged(self.name, Status.RUNNING, why=why))
 
     def require_go_ahead(self, why: str, *, paid: bool = False) -> None:
         """Raises unless the stage may run now. Nothing runs, and nobody is asked, on a yes from an earlier run."""

@@ -76,16 +76,3 @@ class StageResult:
             self.change.digest,
         )
         return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))
-
-    def to_json(self) -> dict[str, Any]:
-        named = ("reason", "error", "hint", "text", "outputs", "handoff", "stderr", "reused", "key")
-        facts = ("parents", "cli", "version", "model", "by", "seconds", "item", "blocks")
-        data = {name: value for name in named + facts if (value := getattr(self, name))}
-        data |= {"stage": self.stage, "status": self.status, "id": self.id, "change": self.change.to_json()}
-        if self.job_ids:
-            data["works"] = self.job_ids
-        if self.exit_code is not None:
-            data["exit_code"] = self.exit_code
-        if self.usage != Usage():
-            data["usage"] = self.usage._asdict()
-        return data

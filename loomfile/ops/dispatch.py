@@ -129,9 +129,9 @@ def _relayed(run: str) -> dict[str, bytes]:
         raise UsageError(
             f"run {state.id} is {what}, so it has no result to pass on", f"See `{project.command('status')}`."
         )
-    handoffs = [state.stages[name].get("handoff", "") for name in state.ending["finals"]]
+    handoffs = [state.handoff_of(name) for name in state.finals]
     carried = {HANDOFF: b"\n\n".join(b"".join(project.blobs.chunks(text)) for text in handoffs if text)}
-    if state.invocation["mode"] != "in-place" and state.result and state.result.tree != state.base.tree:
+    if not state.invocation.in_place and state.result and state.result.tree != state.base.tree:
         carried[PATCH] = Repo.open(project.pipeline.parent).diff(state.base.tree, state.result.tree)
     return carried
 

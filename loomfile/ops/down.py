@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from loomfile.model.errors import LoomError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
-from loomfile.state.journal import Journal, Listener, RunState, last_run
+from loomfile.state.events import DownStarted, Listener, Notice, RunEnded
+from loomfile.state.journal import Journal, RunState, last_run
 from loomfile.state.project import STOP, Project
 
 if TYPE_CHECKING:
@@ -47,30 +48,30 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
     from loomfile.workspace.repo import Repo
     from loomfile.workspace.worktrees import Worktrees
 
-    kind = InPlace if state.invocation["mode"] == "in-place" else Worktrees
+    kind = InPlace if state.invocation.in_place else Worktrees
     workspace = kind(Repo.open(project.pipeline.parent), project.folder)
-    so_far = {name: state.ending[name] for name in ("result", "digest") if name in state.ending}
-    listeners: list[Listener] = [lambda event: say(event["message"]) if event["event"] == "notice" else None]
+    end = RunEnded(Status.CANCELLED, result=state.end.result, digest=state.end.digest)
+    listeners: list[Listener] = [lambda event: say(event.message) if isinstance(event, Notice) else None]
     with closing(Journal(state, project.journal(state.id), listeners)) as journal:
         channels = _channels(project, journal)
         listeners += [channels] if channels else []
-        journal.record("down")
+        journal.record(DownStarted())
         with closing(JobStore(project.results, writable=True)) as store:
             trio.run(stop_open_jobs, Jobs(project, journal, store, workspace, Keeper(os.environ), JobLimiter(1)))
         workspace.release_claims()
-        if workspace.mode == "in-place" and "result" not in so_far:
+        if workspace.mode == "in-place" and end.result is None:
             # The next `loom up` tells the user's edits from the stages' by comparing with this.
             left = workspace.checkout()
             workspace.pins.add([left])
-            so_far["result"] = left.to_json()
-        journal.record("end", status=Status.CANCELLED, **so_far, sync=True)
+            end = end._replace(result=left)
+        journal.record(end, sync=True)
         if channels:
             trio.run(channels.serve)
 
 
 def _channels(project: Project, journal: Journal) -> Notifier | None:
     """To close the run's cards. A run can be stopped even when its pipeline no longer loads."""
-    if project.rehearsal or not journal.state.invocation.get("notifies"):
+    if project.rehearsal or not journal.state.invocation.notifies:
         return None
     from loomfile.integrations.channels.notifier import Notifier
     from loomfile.ops.target import Target
@@ -80,7 +81,7 @@ def _channels(project: Project, journal: Journal) -> Notifier | None:
     try:
         pipeline = Target(run=journal.state.id).load()
         env = {**os.environ, **load_env_files(pipeline)}
-        names = {"vars": bind_vars(pipeline.graph.source, journal.state.invocation["vars"], env), "env": env}
+        names = {"vars": bind_vars(pipeline.graph.source, journal.state.invocation.vars, env), "env": env}
         env |= file_env(pipeline.graph.source, names)
     except LoomError as error:
         journal.notice(f"its channels were not told: {error.message}")

@@ -12,8 +12,8 @@ from loomfile.model.names import path_of
 from loomfile.ops.preparation import Preparation
 from loomfile.ops.resume import Options
 from loomfile.ops.target import Target
-from loomfile.state.journal import Journal, Listener, RunState, read_run
-from loomfile.state.log import Record
+from loomfile.state.events import BaseChanged, Event, JobStarted, Listener
+from loomfile.state.journal import Journal, RunState, read_run
 from loomfile.state.store import JobStore
 
 
@@ -23,16 +23,16 @@ def plan(target: Target, options: Options) -> tuple[dict[str, PlanEntry], list[s
     prepared = Preparation(target.load(), project, options, dry=True)
     notes = prepared.notes + prepared.opening.notes
 
-    def note(event: Record) -> None:
-        if event["event"] == "base":
-            notes.append(event["why"])
+    def note(event: Event) -> None:
+        if isinstance(event, BaseChanged):
+            notes.append(event.why)
 
     return forecast(prepared, [note]), notes
 
 
 def forecast(prepared: Preparation, listeners: Sequence[Listener] = ()) -> dict[str, PlanEntry]:
     project, last = prepared.project, prepared.opening.continues
-    inherited = ({"event": "job", "time": 0, "work": job} for job in prepared.inherited_jobs())
+    inherited = (JobStarted(job) for job in prepared.inherited_jobs())
     state = read_run(project, last.id) if last else RunState("plan", inherited)
     run = prepared.run(Journal(state, None, listeners), JobStore(project.results), Approvals(), dry=True)
     trio.run(foresee_all, run)

@@ -9,6 +9,7 @@ from loomfile.engine.rehearsal import Rehearsal
 from loomfile.engine.run import Approvals, Run
 from loomfile.engine.selection import Selection
 from loomfile.model.errors import TemplateError, UsageError
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Mode, Status
 from loomfile.ops.own_files import own_files
@@ -18,7 +19,6 @@ from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env, run_limits, workspace_settings
 from loomfile.spec.variables import load_env_files
 from loomfile.state.journal import Journal, last_run
-from loomfile.state.log import Record
 from loomfile.state.masks import hide_secrets
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
@@ -93,14 +93,14 @@ class Preparation:
             keys.append("merge: false")
         self.notes += [f"`{key}` does not apply in place" for key in keys]
 
-    def inherited_jobs(self) -> list[Record]:
+    def inherited_jobs(self) -> list[JobRecord]:
         """The intents that a new run takes over from the last."""
         return [self.last.jobs[job_id] for job_id in sorted(self.last.open_jobs)] if self.last else []
 
     def run(self, journal: Journal, store: JobStore, approvals: Approvals, *, dry: bool) -> Run:
         options, state, opening = self.options, journal.state, self.opening
-        force = options.force or self.rehearsal is not None or state.opening.get("force", False)
-        keep = opening.keep or state.opening.get("keep", False)
+        force = options.force or self.rehearsal is not None or state.created.force
+        keep = opening.keep or state.created.keep
         environment = Environment(self.project.environments, self.env, self.pipeline.secret_names, record=not dry)
         cache = JobCache(store, self.workspace, environment, state.id, state.used, force, keep)
         if self.last:
@@ -113,9 +113,12 @@ class Preparation:
                 used = {job_id for job_id in used if job_id in store.jobs and store.jobs[job_id].kind == "agent"}
                 cache.unsettled.update(used)
             cache.trusted.update(used)
-        if opening.continues and opening.continues.invocation["again"] == opening.continues.again == options.again:
-            cache.fresh.update(state.recent if state.status in (Status.WAITING, Status.RUNNING) else ())
-        approvals.carried = {ask["ask"]: ask for ask in state.open_asks.values()}
+        if (
+            opening.continues
+            and opening.continues.invocation.command == opening.continues.resume_command == options.again
+        ):
+            cache.fresh.update(state.command_jobs if state.status in (Status.WAITING, Status.RUNNING) else ())
+        approvals.carried = {ask.id: ask for ask in state.open_asks.values()}
         run = Run(
             self.pipeline,
             Jobs(self.project, journal, store, self.workspace, self.keeper, JobLimiter(options.jobs)),

@@ -82,12 +82,12 @@ def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options
     source, given = pipeline.graph.source, dict(options.variables)
     unfinished = last is not None and last.status is not Status.SUCCEEDED and not (options.restart or options.force)
     if last and (unfinished or options.fresh):
-        earlier = {name: value for name, value in last.invocation["vars"].items() if name in source.file.vars}
+        earlier = {name: value for name, value in last.invocation.vars.items() if name in source.file.vars}
         try:
             values = bind_vars(source, earlier | given, env)
             # A var that the pipeline has gained since is no change to the run's own.
             old = bind_vars(
-                source, {n: v for n, v in given.items() if n not in last.opening["declared"]} | earlier, env
+                source, {n: v for n, v in given.items() if n not in last.created.declared_vars} | earlier, env
             )
         except UsageError:
             if not given:
@@ -98,7 +98,7 @@ def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options
     try:
         return Variables(given, bind_vars(source, given, env), False)
     except UsageError as error:
-        if last and not given and (earlier := last.invocation["vars"]):
+        if last and not given and (earlier := dict(last.invocation.vars)):
             flags = shlex.join(word for name, value in earlier.items() for word in ("--var", f"{name}={value}"))
             error.hint += f"\nThe last run had: {flags}" if len(flags) < 2000 else ""
         raise
@@ -114,12 +114,12 @@ def decide(
     changed = _changed_since(workspace, last, now) if last else []
     if last and last.status is not Status.SUCCEEDED:
         paused = last.status in (Status.WAITING, Status.RUNNING)
-        anew = options.restart or options.force or (options.replace and not last.invocation.get("replaces"))
+        anew = options.restart or options.force or (options.replace and not last.invocation.replaces)
         if anew or (options.rehearse and not paused):
             notes.append(f"run {last.id} is left unfinished")
         elif not variables.as_before:
             notes.append(f"the vars differ from those of run {last.id}, which is left unfinished")
-        elif last.invocation["mode"] != workspace.mode or not workspace.pins.holds(last.base):
+        elif last.invocation.mode != workspace.mode or not workspace.pins.holds(last.base):
             notes.append(f"the workspace of run {last.id} is gone, so it is left unfinished")
         elif paused:
             if changed:
@@ -130,10 +130,10 @@ def decide(
                 )
                 notes.append(f"{files_changed(changed)} in the checkout; {where} (--restart takes up the change)")
             return ResumeDecision(
-                last, _start_of(last), last.origin, last.invocation["base_digest"], notes, keep, bool(changed)
+                last, _start_of(last), last.origin, last.invocation.base_digest, notes, keep, bool(changed)
             )
         elif not changed and in_place:
-            return ResumeDecision(last, Start(last.base), last.base, last.invocation["base_digest"], notes, keep)
+            return ResumeDecision(last, Start(last.base), last.base, last.invocation.base_digest, notes, keep)
         elif not changed:
             start = _start_for(project, workspace, now, last, variables, options, continuing=True, notes=[])
             return ResumeDecision(last, start, now, workspace.content_digest(start.base.tree), notes, keep)
@@ -143,30 +143,32 @@ def decide(
                 _has_replies(last) and options.offer_keep and options.offer_keep(files_changed(changed))
             )
     if in_place:  # what the last run left stands for its base, so that the lock file stays as it is
-        same = last and not changed and last.invocation["mode"] == workspace.mode
-        base_digest = last.invocation["base_digest"] if last and same else workspace.content_digest(now.tree)
+        same = last and not changed and last.invocation.mode == workspace.mode
+        base_digest = last.invocation.base_digest if last and same else workspace.content_digest(now.tree)
         return ResumeDecision(None, Start(now), now, base_digest, notes, keep)
     start = _start_for(project, workspace, now, last, variables, options, continuing=False, notes=notes)
     return ResumeDecision(None, start, now, workspace.content_digest(start.base.tree), notes, keep)
 
 
 def _changed_since(workspace: Workspace, last: RunState, now: Snapshot) -> list[str]:
-    if last.invocation["mode"] == "in-place":
-        then, content = last.result, last.ending.get("digest")
+    if last.invocation.in_place:
+        then, content = last.result, last.end.digest
     else:
-        then, content = last.origin, last.invocation["origin_digest"]
+        then, content = last.origin, last.invocation.origin_digest
     if then is None or then.tree == now.tree or content == workspace.content_digest(now.tree):
         return []
     return workspace.changed(then.tree, now.tree) if workspace.pins.holds(then) else ["files"]
 
 
 def _has_replies(state: RunState) -> bool:
-    return any(stage.get("cli") for stage in state.stages.values()) or any("cli" in j for j in state.jobs.values())
+    return any(stage.result.cli for stage in state.stages.values()) or any(j.call.cli for j in state.jobs.values())
 
 
 def _start_of(state: RunState) -> Start:
-    applied, expected = ([Step(*step) for step in state.invocation.get(name, ())] for name in ("applied", "expected"))
-    return Start(state.base, applied, expected, state.invocation.get("replaces", False))
+    applied, expected = (
+        [Step(*step) for step in steps or ()] for steps in (state.invocation.applied, state.invocation.expected)
+    )
+    return Start(state.base, applied, expected, state.invocation.replaces)
 
 
 def _start_for(
@@ -192,13 +194,13 @@ def _start_for(
     if last and not options.replace and (continuing or _is_unchanged_since(workspace, last, now, variables)):
         # Agents were paid on the files that the last run chose, so that choice holds.
         if last.base.tree == last.origin.tree:
-            if _has_replies(last) or (continuing and last.opening.get("force")):
+            if _has_replies(last) or (continuing and last.created.force):
                 return Start(now)
-        elif continuing and last.invocation.get("replaces"):
+        elif continuing and last.invocation.replaces:
             pass  # its inputs may be the next ticket's, so --replace has to be given again
-        elif last.invocation.get("replaces") or last.invocation.get("expected") != last.invocation.get("applied", []):
+        elif last.invocation.replaces or last.invocation.expected != (last.invocation.applied or []):
             made = sorted(steps_of(workspace.repo, last.result)) if last.result and not continuing else ()
-            start = start._replace(expected=made, replaces=last.invocation.get("replaces", False))
+            start = start._replace(expected=made, replaces=last.invocation.replaces)
     then = "and the result will replace it" if options.replace else "while their results are current"
     notes.append(f"the checkout holds the result of run {run}, so stages start from where that run did, {then}")
     return start
@@ -206,7 +208,7 @@ def _start_for(
 
 def _is_unchanged_since(workspace: Workspace, last: RunState, now: Snapshot, variables: Variables) -> bool:
     """Whether the vars and every file, the pipeline's too, are as the last run found them."""
-    if last.invocation["vars_digest"] != digest(variables.values) or last.invocation["mode"] != workspace.mode:
+    if last.invocation.vars_digest != digest(variables.values) or last.invocation.mode != workspace.mode:
         return False
     held = all(map(workspace.pins.holds, filter(None, (last.origin, last.result))))
     return held and all(map(is_looms_own, workspace.repo.differences(last.origin.tree, now.tree)))
@@ -240,10 +242,10 @@ def _known_results(project: Project, last: RunState | None) -> Iterator[tuple[Ap
     """
     for applied in reversed(read_applied(project)):
         yield applied, ()
-    if last is None or last.invocation["mode"] == "in-place":
+    if last is None or last.invocation.in_place:
         return
-    of_last = Applied(last.id, "", last.base, vars=last.invocation["vars_digest"])
-    if last.status is Status.SUCCEEDED and last.result and last.ending["digest"] != last.invocation["base_digest"]:
-        yield of_last._replace(result=last.result, digest=last.ending["digest"]), ()
+    of_last = Applied(last.id, "", last.base, vars=last.invocation.vars_digest)
+    if last.status is Status.SUCCEEDED and last.result and last.end.digest != last.invocation.base_digest:
+        yield of_last._replace(result=last.result, digest=last.end.digest or ""), ()
     if steps := _start_of(last).applied:
-        yield of_last._replace(result=last.origin, digest=last.invocation["origin_digest"]), steps
+        yield of_last._replace(result=last.origin, digest=last.invocation.origin_digest), steps

@@ -1,7 +1,6 @@
 """Looking for secrets in the files that stages made and that the run's result lacks, such as artifacts."""
 
 from loomfile.model.secrets import MASK
-from loomfile.model.snapshot import Change
 from loomfile.state.journal import RunState
 from loomfile.workspace.repo import SUBMODULE, Repo
 
@@ -13,7 +12,7 @@ def secret_in_side_files(repo: Repo, state: RunState) -> bool:
         return False
     landed = repo.differences(state.base.tree, state.result.tree) if state.result else {}
     blobs: set[str] = set()
-    for change in (Change.from_json(stage["change"]) for stage in state.stages.values() if "change" in stage):
+    for change in (stage.result.change for stage in state.stages.values()):
         blobs.update(change.after.artifacts[path].blob for path in change.artifacts if path in change.after.artifacts)
         if any(path not in landed for path in change.paths):
             entries = repo.differences(change.before.tree, change.after.tree).values()

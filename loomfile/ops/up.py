@@ -30,7 +30,8 @@ from loomfile.ops.target import Target
 from loomfile.spec.notify import answering_channels
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.runs_on import Demands
-from loomfile.state.journal import Journal, Listener, RunState
+from loomfile.state.events import InvocationStarted, JobStarted, Listener, Notice, RunCreated, RunEnded
+from loomfile.state.journal import Journal, RunState
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
 from loomfile.state.project import Project
 from loomfile.state.registry import register
@@ -74,13 +75,13 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             options.opened(state.id, project.runs / state.id / "engine.log")
         trio.run(lambda: sit(run, continued=prepared.opening.continues is not None, beside=channels))
         for stage, _ in approvals.in_advance:
-            journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
+            journal.tell(Notice(f"--approve {stage} was not used: it did not ask"))
         if writes_lock:
-            digests = {"pipeline": pipeline.digest, "base": state.invocation["base_digest"]}
+            digests: dict[str, str | None] = {"pipeline": pipeline.digest, "base": state.invocation.base_digest}
             secret_files = secret_in_side_files(prepared.workspace.repo, state)
-            digests |= {"result": state.ending.get("digest")}
+            digests |= {"result": state.end.digest}
             write_lock(project, state, digests, run.private_parts, secret_files=secret_files)
-        finished = Finished(project, state, state.ending.get("finals", []), _exit_code(state, prepared.selection))
+        finished = Finished(project, state, list(state.finals), _exit_code(state, prepared.selection))
         if len(project.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune
 
@@ -142,17 +143,18 @@ def _open_run(prepared: Preparation, listeners: Sequence[Listener]) -> Journal:
     project, last, opening = prepared.project, prepared.last, prepared.opening
     if opening.continues:
         return Journal(opening.continues, project.journal(opening.continues.id), listeners)
-    if last and last.open_jobs and last.invocation["mode"] != prepared.workspace.mode:
+    if last and last.open_jobs and last.invocation.mode != prepared.workspace.mode:
         raise UsageError("stages of the last run are still open in another kind of workspace", "Run `loom down` first.")
     run = project.new_run()
     journal = Journal(RunState(run), project.journal(run), listeners)
     declared = list(prepared.variables.values)
-    flags = {"force": prepared.options.force, "keep": opening.keep, "rehearsal": project.rehearsal}
     repo = prepared.workspace.repo
     head = repo.head() or "" if repo.git_dir and prepared.workspace.mode == "in-place" else None  # else in the base
-    journal.record("run", run=run, declared=declared, head=head, **flags)
+    journal.record(
+        RunCreated(run, declared, head, force=prepared.options.force, keep=opening.keep, rehearsal=project.rehearsal)
+    )
     for job in prepared.inherited_jobs():
-        journal.record("job", work=job)
+        journal.record(JobStarted(job))
     return journal
 
 
@@ -161,34 +163,34 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
     project, last, opening, workspace = prepared.project, prepared.last, prepared.opening, prepared.workspace
     workspace.pins.add([opening.base, opening.origin])
     was = last.status if last and opening.continues else None
-    journal.record(
-        "up",
+    started = InvocationStarted(
         run=journal.state.id,
-        continues=was,
-        notifies=bool(prepared.pipeline.graph.source.file.notify) or None,
-        resumes=bool(run.cache.fresh) or None,
-        disturbed=opening.disturbed or None,
-        again=prepared.options.again,
-        keys=keys.VERSION,
+        previous_status=was,
+        notifies=bool(prepared.pipeline.graph.source.file.notify),
+        resumes_command=bool(run.cache.fresh),
+        checkout_changed=opening.disturbed,
+        command=prepared.options.again,
+        key_version=keys.VERSION,
         rehearsal=project.rehearsal,
         mode=workspace.mode,
         prefix=workspace.repo.prefix,
-        base=opening.base.to_json(),
+        base=opening.base,
         base_digest=opening.base_digest,
         applied=opening.start.applied,
         expected=opening.start.expected,
         replaces=opening.start.replaces,
-        origin=opening.origin.to_json(),
+        origin=opening.origin,
         origin_digest=workspace.content_digest(opening.origin.tree),
         vars=prepared.variables.given,
         vars_digest=digest(prepared.variables.values),
         name=prepared.pipeline.graph.source.file.name,
     )
+    journal.record(started)
     if not opening.continues:
         project.make_current(journal.state.id)
         if last and last.status in (Status.WAITING, Status.RUNNING):
             with closing(Journal(last, project.journal(last.id))) as old:
-                old.record("end", status=Status.CANCELLED, error=f"run {journal.state.id} took its place", late=True)
+                old.record(RunEnded(Status.CANCELLED, error=f"run {journal.state.id} took its place", late=True))
     try:
         register(project, target.files)
     except OSError as error:
@@ -200,14 +202,14 @@ def _begin(prepared: Preparation, run: Run, target: Target) -> None:
             if node.kind == "agent" and not rehearsal.script_for(path):
                 journal.notice("the rehearsal says `real`, so this agent is really called", path)
     for job_id in sorted(journal.state.open_jobs):
-        journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id]["stage"])
+        journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id].stage)
 
 
 def _exit_code(state: RunState, selection: Selection) -> int:
-    if not selection.targets or state.status is Status.CANCELLED or "reason" in state.ending:
+    if not selection.targets or state.status is Status.CANCELLED or state.end.reason is not None:
         return EXIT_CODES.get(state.status, 0)
     # The stages that the command was not about may stand as they will.
     asked = [stage for name, stage in state.stages.items() if selection.mode(name) is not selection.others]
-    if state.status is Status.FAILED and any(stage.get("blocks") for stage in asked):
+    if state.status is Status.FAILED and any(stage.result.blocks for stage in asked):
         return 1
-    return 3 if any("ask" in stage for stage in asked) else 0
+    return 3 if any(stage.ask for stage in asked) else 0

@@ -21,6 +21,7 @@ from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Change
 from loomfile.model.status import Mode, Reason, Status
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
+from loomfile.state.events import Asked, Handoff
 
 
 async def run_approval(visit: StageRun) -> StageResult:
@@ -35,7 +36,7 @@ async def run_approval(visit: StageRun) -> StageResult:
     if answered and not run.cache.disallowed(answered, visit.mode):
         if answered.id in run.cache.made or (answered.decision.approved and answered.run == run.id):
             return _verdict(visit, answered)
-        asked = any(ask["slot"] == visit.instance_id for ask in run.journal.state.asks.values())
+        asked = any(ask.instance_id == visit.instance_id for ask in run.journal.state.asks.values())
         if answered.decision.approved and not asked and visit.instance_id not in run.approvals.must_ask:
             return replace(
                 _verdict(visit, answered), cached_approvals=visit.inputs.cached_approvals | {visit.instance_id}
@@ -91,10 +92,8 @@ def _committed_work(visit: StageRun) -> list[str]:
     run, repo = visit.run, visit.run.workspace.repo
     if not run.in_place:
         return repo.committed_work(run.base, visit.inputs.snapshot.head)
-    opening = run.journal.state.opening
-    return (
-        repo.committed_work(run.base._replace(head=opening["head"] or None), repo.head()) if "head" in opening else []
-    )
+    head = run.journal.state.created.head
+    return repo.committed_work(run.base._replace(head=head or None), repo.head()) if head is not None else []
 
 
 def _has_other_needs(visit: StageRun, key: keys.Key) -> bool:
@@ -120,9 +119,9 @@ def _why_ask(visit: StageRun, key: dict[str, str]) -> str:
 
 
 def _ask_id(visit: StageRun, key: keys.Key) -> str:
-    asks, attempt = visit.run.journal.state.asks, 0
-    edits = visit.run.journal.state.disturbances if visit.run.in_place else 0  # the user's, while it waited
-    while asks.get(ask_id := digest(visit.instance_id, key, attempt, edits), {}).get("closed"):
+    closed, attempt = visit.run.journal.state.closed_asks, 0
+    edits = visit.run.journal.state.checkout_change_count if visit.run.in_place else 0  # the user's, while it waited
+    while (ask_id := digest(visit.instance_id, key, attempt, edits)) in closed:
         attempt += 1
     return ask_id
 
@@ -132,33 +131,34 @@ async def _ask(visit: StageRun, ask_id: str, why: str, committed: list[str]) -> 
     carried = run.approvals.carried.get(ask_id)
     asks = run.journal.state.asks
     if not carried and any(
-        asks[old]["slot"] == visit.instance_id and "closed" not in asks[old] for old in run.approvals.carried
+        asks[old].instance_id == visit.instance_id and old not in run.journal.state.closed_asks
+        for old in run.approvals.carried
     ):
         visit.say("what it shows has changed since it asked, so it asks again; no earlier answer counts")
     if not read_answer(run.project, run.id, ask_id) and (in_advance := _answer_in_advance(visit)):
         leave_answer(run.project, run.id, ask_id, in_advance)
     answer = read_answer(run.project, run.id, ask_id)
-    folder = carried.get("folder") if carried else None if answer else await _folder_to_try(visit, ask_id)
+    folder = carried.folder if carried else None if answer else await _folder_to_try(visit, ask_id)
     shown = run.workspace.current(visit.inputs.snapshot)
     run.snapshots.append(shown)
-    ask = run.journal.record(
-        "ask",
-        ask=ask_id,
+    ask = Asked(
+        id=ask_id,
         stage=visit.name,
-        slot=visit.instance_id,
+        instance_id=visit.instance_id,
         why=why,
         question=own.question,
         choices=own.choices,
         via=own.via,
         revise=visit.node.revise if _revisable(visit) else None,
-        handoffs=[{"stage": need.stage, "text": need.handoff} for need in visit.inputs.needs if need.handoff],
-        base=run.base.tree,
-        files=shown.to_json(),
-        committed=[run.workspace.from_folder(path) for path in committed] or None,
+        handoffs=[Handoff(need.stage, need.handoff) for need in visit.inputs.needs if need.handoff],
+        base_tree=run.base.tree,
+        snapshot=shown,
+        committed=[run.workspace.from_folder(path) for path in committed],
         folder=folder,
-        deadline=carried.get("deadline") if carried else own.timeout and time.time() + own.timeout,
+        deadline=carried.deadline if carried else own.timeout and time.time() + own.timeout,
         answered=answer is not None,
     )
+    run.journal.record(ask)
     if answer is None:
         give_up = trio.sleep_forever if run.approvals.wait else run.jobs.limiter.idle
         await await_answer(run, ask, at_terminal=visit.mode is not Mode.PASSIVE, give_up=give_up)

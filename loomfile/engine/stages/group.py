@@ -22,6 +22,7 @@ from loomfile.model.status import Mode, Reason, Status
 from loomfile.model.usage import Usage
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars
+from loomfile.state.events import StageChanged, StagesDeclared
 
 RunGraph = Callable[[Run, Scope], Awaitable[tuple[Scope, list[StageResult]]]]
 RunInstance = Callable[[StageRun], Awaitable[StageResult]]
@@ -86,7 +87,7 @@ async def run_group(visit: StageRun, run_graph: RunGraph) -> StageResult:
         if until is not None:
             names = {**scope.names, "round": number, "previous": previous}
             this = scope._replace(instance_id=f"{scope.instance_id}#{number}", names=names)
-        run.journal.record("stage", stage=visit.name, status=Status.RUNNING, round=None if until is None else number)
+        run.journal.record(StageChanged(visit.name, Status.RUNNING, round=None if until is None else number))
         this, finals = await run_graph(run, this)
         results = [this.results[name] for name in this.graph.nodes]
         parts += results
@@ -231,8 +232,8 @@ async def fan_out(visit: StageRun, run_instance: RunInstance) -> StageResult:
         run.store.mark(
             "retired", (w for instance_id in gone if (w := run.store.latest(instance_id)) and w.kind == "shell")
         )
-    run.journal.record("stage", stage=visit.name, status=Status.RUNNING, items=len(items))
-    run.journal.record("stages", parent=visit.name, names=[one.name for one in visits])
+    run.journal.record(StageChanged(visit.name, Status.RUNNING, item_count=len(items)))
+    run.journal.record(StagesDeclared(parent=visit.name, names=[one.name for one in visits]))
     if flow.sequential:
         each, snapshot = await _one_by_one(visits, visit.inputs, run_instance)
     else:
