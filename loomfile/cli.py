@@ -90,7 +90,7 @@ def main() -> None:
 
 
 def _restart_if_ascii() -> None:
-    """Start again in Python's UTF-8 mode if this Python can pass only ASCII in paths, arguments and variables.
+    """Starts again in Python's UTF-8 mode if this Python can pass only ASCII in paths, arguments and variables.
 
     That happens under the C locale with PYTHONUTF8=0. An option, unlike a variable, is not inherited by stages.
     """

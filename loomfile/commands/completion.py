@@ -38,7 +38,7 @@ def _candidates(ctx: click.Context, param: click.Parameter) -> Iterable[str]:
     from loomfile.state.journal import find_run
 
     def given(name: str) -> list[Any]:
-        """Before the command, and after it."""
+        """Returns an option's values from before the command and after it."""
         values = (level.params.get(name) for level in (ctx.find_root(), ctx))
         return [value for value in values if isinstance(value, str | tuple | bool) and value]
 
@@ -69,7 +69,7 @@ def _read(path: Path) -> Any:
 
 
 def _merged(written: Any) -> dict[str, Any]:
-    """A map with its `<<` worked in, which the base loader leaves undone."""
+    """Returns a map with its `<<` keys merged in, which the base loader does not do."""
     if isinstance(written, list):
         return {key: value for each in reversed(written) for key, value in _merged(each).items()}
     if not isinstance(written, dict):
@@ -78,7 +78,7 @@ def _merged(written: Any) -> dict[str, Any]:
 
 
 def _stages(group: Any, prefix: str, files: tuple[Path, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`files` ends in the one being read, and holds those that use it."""
+    """Yields each stage in a group, with its path. `files` ends in the one being read, after those that use it."""
     for name, written in _merged(_merged(group).get("stages")).items():
         if not name.startswith("x-") and (stage := _merged(written)):
             yield prefix + name, stage

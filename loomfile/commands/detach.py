@@ -1,4 +1,4 @@
-"""Leaving a run to go on by itself."""
+"""Running a command in the background."""
 
 import os
 import sys
@@ -8,8 +8,8 @@ from pathlib import Path
 Opened = Callable[[str, Path], None]
 
 
-def detached(work: Callable[[Opened], int], announce: Callable[[str], None]) -> int:
-    """Do the work in a session of its own. Until it has opened a run its messages and exit code are ours.
+def detached(body: Callable[[Opened], int], announce: Callable[[str], None]) -> int:
+    """Calls `body` in a session of its own. Until that has opened a run, its messages and exit code are ours.
 
     This forks before any thread has started, which is the only safe time.
     """
@@ -34,4 +34,4 @@ def detached(work: Callable[[Opened], int], announce: Callable[[str], None]) -> 
 
     os.close(heard)
     os.setsid()
-    return work(opened)
+    return body(opened)

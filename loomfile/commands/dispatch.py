@@ -37,7 +37,7 @@ def dispatch(prompt: str | None, wait: bool, dry_run: bool, as_json: bool, **giv
     sources = {name: given.pop(name) for name in ("relay", "replay")}
     fields: dict[str, Any] = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
 
-    def work(opened: Opened | None) -> int:
+    def send(opened: Opened | None) -> int:
         from loomfile.ops.dispatch import Task, discard, prepare, preview
         from loomfile.views.console import say
 
@@ -49,7 +49,7 @@ def dispatch(prompt: str | None, wait: bool, dry_run: bool, as_json: bool, **giv
         finally:
             discard(target.open_project())
 
-    return work(None) if wait or dry_run else detached(work, announce_run(as_json))
+    return send(None) if wait or dry_run else detached(send, announce_run(as_json))
 
 
 def _show_preview(preview: dict[str, Any], as_json: bool) -> int:

@@ -56,7 +56,7 @@ def remember_target(files: tuple[str, ...], project: str | None) -> None:
 
 
 def command(name: str) -> Callable[[Callback], click.Command]:
-    """The callback gets a Target first; `-f` and `-p` work before the command or after it."""
+    """Makes a command whose callback gets a Target first. `-f` and `-p` work before the command or after it."""
 
     def decorate(callback: Callback) -> click.Command:
         @wraps(callback)
@@ -78,7 +78,7 @@ def command(name: str) -> Callable[[Callback], click.Command]:
 
 
 def at_terminal() -> bool:
-    """A job in the background of a shell would be stopped for reading it."""
+    """Whether a person can be asked. A background job of a shell would be stopped for reading the terminal."""
     import os
 
     try:

@@ -33,7 +33,7 @@ HELD_LINES = 2000
 
 
 def on_runner() -> bool:
-    """A loom inside a stage writes to that stage's log, which no runner reads."""
+    """Whether a runner reads this output. A loom inside a stage writes to that stage's log instead."""
     return os.environ.get("GITHUB_ACTIONS") == "true" and "LOOM_STAGE" not in os.environ
 
 
@@ -42,7 +42,7 @@ def wrap(listener: Listener) -> Listener:
 
 
 class Groups:
-    """Groups cannot overlap, so one stage's output is live, and the others' is held until there is a turn for it."""
+    """Wraps each stage's output in a log group. Groups cannot overlap, so one is live and the others are held."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -83,7 +83,7 @@ class Annotation(NamedTuple):
     level: str
     title: str
     message: str
-    mistake: Diagnostic | None = None  # its place
+    location: Diagnostic | None = None
 
 
 def _escaped(text: str, also: str = "") -> str:
@@ -110,13 +110,13 @@ def _annotate(annotations: Sequence[Annotation]) -> None:
 
 def annotate_error(error: LoomError) -> None:
     if on_runner():
-        mistakes: Sequence[Diagnostic] = getattr(error, "diagnostics", ())
-        found = [Annotation("error", "loom", f"{one.message}\n{one.hint}".strip(), one) for one in mistakes]
+        diagnostics: Sequence[Diagnostic] = getattr(error, "diagnostics", ())
+        found = [Annotation("error", "loom", f"{one.message}\n{one.hint}".strip(), one) for one in diagnostics]
         _annotate(found or [Annotation("error", "loom", str(error))])
 
 
 def finish(project: Project, state: RunState, load: Callable[[], Pipeline]) -> None:
-    """At the end of `loom up`. A file that cannot be written is no reason to change the run's exit code."""
+    """Writes the annotations, outputs and summary. A file that cannot be written does not change the exit code."""
     if not on_runner():
         return
     annotations = list(_annotations(state, load))
@@ -133,15 +133,15 @@ def finish(project: Project, state: RunState, load: Callable[[], Pipeline]) -> N
 def _annotations(state: RunState, load: Callable[[], Pipeline]) -> Iterator[Annotation]:
     from loomfile.model.names import path_of
 
-    places = {}
+    locations = {}
     with suppress(LoomError):  # in place, a stage may have spoilt the file
         nodes = load().nodes
         for path, node in nodes.items():
             group = nodes.get(path.rpartition(".")[0])
             around = group.written if group and "stages" in group.written else node.source.written
-            places[path] = around["stages"].key_location(node.name).diagnostic("")
+            locations[path] = around["stages"].key_location(node.name).diagnostic("")
     for name in state.names():
-        stage, at = state.stages[name], places.get(path_of(name))
+        stage, at = state.stages[name], locations.get(path_of(name))
         failed = [state.stages[one].failed for one in state.children(name)]
         if name in state.open_asks:
             yield Annotation("notice", f"{name} is waiting for a person", state.open_asks[name].question, at)

@@ -57,7 +57,7 @@ def preview(project: Project, state: RunState, repo: Repo, now: Snapshot | None 
 
 
 def _takes_back_applied(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
-    """A run that began from before an applied result takes back whatever of it that it has not made again."""
+    """Refuses a run that began from before an applied result and has not made all of that again."""
     base, origin, result = state.base, state.origin, result_of(project, state)
     is_whole = state.status is Status.SUCCEEDED and not _left_out(state, state.names())
     if base.tree == origin.tree or (state.invocation.replaces and is_whole):
@@ -111,7 +111,10 @@ def apply(
     force: bool = False,
     say: Say = lambda said: None,
 ) -> list[str]:
-    """Returns the paths that changed, from the pipeline's folder."""
+    """Merges a run's result into the checkout or a new branch.
+
+    Returns the changed paths, from the pipeline's folder.
+    """
     find_run(project, run)
     with project.locked(), closing(JobStore(project.results, writable=True)) as store:
         state = find_run(project, run)
@@ -201,7 +204,7 @@ def undo(project: Project, run: str | None, say: Say) -> tuple[Applied, list[str
 
 
 def _later_apply(project: Project, applied: Applied) -> Applied | None:
-    """Returns the last apply of another pipeline or `-p` name in this folder, if it came after this one."""
+    """Returns the last apply of another project in this folder, if it came after this one."""
     others = (one for log in project.home.glob(f"*/{project.applied.name}") for one in read_applied_log(log))
     later = [one for one in others if one.time > applied.time and (one.after or one.branch) and not one.started]
     return max(later, key=lambda one: one.time, default=None)
@@ -250,11 +253,11 @@ def _delete_branch(repo: Repo, applied: Applied) -> list[str]:
 @contextmanager
 def _writing(project: Project, repo: Repo, say: Say) -> Iterator[int]:
     """Takes the checkout's lock, and first puts back what an interrupted apply left."""
-    way_back = Undo(repo)
+    undo_log = Undo(repo)
     (link := project.folder / "applying").unlink(missing_ok=True)
-    link.symlink_to(way_back.plan)  # for `loom status`, which does not open the repository
-    with way_back.locked() as lock:
-        if way_back.recover():
+    link.symlink_to(undo_log.plan)  # for `loom status`, which does not open the repository
+    with undo_log.locked() as lock:
+        if undo_log.recover():
             say("An earlier apply was interrupted half-way, so your files were first put back as they were.")
         yield lock
 
@@ -264,7 +267,7 @@ def _checkout(project: Project, repo: Repo) -> Snapshot:
 
 
 def ignored_applied(project: Project, repo: Repo) -> list[str]:
-    """The files that applies have written although git ignores them. They count as files of the checkout."""
+    """Returns the files that applies have written although git ignores them. They count as part of the checkout."""
     if not (log := read_applied(project)):
         return []
     last = log[-1]
@@ -275,7 +278,7 @@ def ignored_applied(project: Project, repo: Repo) -> list[str]:
 
 
 def replies_in(state: RunState, store: JobStore) -> list[str]:
-    """The agents' works whose changes are in the run's result. Version 1 did not say, so there all that passed."""
+    """Returns the agent jobs whose changes are in the run's result; for version 1, all that passed."""
     if state.end.replies is not None:
         return [job_id for job_id in state.end.replies if job_id in store.jobs]
     used = (store.jobs[job_id] for job_id in sorted(state.used) if job_id in store.jobs)

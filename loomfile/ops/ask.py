@@ -15,7 +15,10 @@ LONGEST_QUESTION = 16_000
 
 
 def ask(text: str, choices: Sequence[str], seconds: float, patience: float | None = None) -> Answer | None:
-    """None only if `patience` runs out first; the question then stays open, to be asked again."""
+    """Asks from inside a stage, and waits for the answer.
+
+    Returns None only if `patience` runs out first; the question then stays open, to be asked again.
+    """
     if VARIABLE not in os.environ:
         raise UsageError("`loom ask` works only inside a running stage")
     if not text.strip() or len(text) > LONGEST_QUESTION or not all(choice.strip() for choice in choices):

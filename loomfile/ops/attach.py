@@ -19,7 +19,10 @@ LOOK_SECONDS = 0.1
 def follow(
     project: Project, run: str | None, listener: Listener, ask: Callable[[RunState], None] | None = None
 ) -> RunState:
-    """With no run named, that of an engine that is just starting is followed rather than the one before it."""
+    """Passes a run's events and output to the listener until its engine ends.
+
+    With no run named, that of an engine that is just starting is followed rather than the one before it.
+    """
     from loomfile.engine.follow import Follower
 
     if not run and _is_starting(project):
@@ -43,7 +46,7 @@ def follow(
 
 
 def growing_logs(project: Project, state: RunState, stage: str | None) -> Iterator[list[StageJob]]:
-    """Again and again: the processes so far, each with whether it has ended. Stops after the stage's end."""
+    """Yields the jobs so far at each poll, until the stage or the run has ended."""
     state = RunState(state.id)
     for events in _new_events(project, state):
         if stage in state.stages or stage is None or state.status is not Status.RUNNING:
@@ -61,7 +64,7 @@ def _has_ended(state: RunState, stage: str) -> bool:
 
 
 def _new_events(project: Project, state: RunState) -> Iterator[list[Event]]:
-    """What has been added since the last look, applied to `state`, for as long as the engine lives."""
+    """Yields the new events at each poll, applied to `state`, for as long as the engine lives."""
     with project.journal(state.id).open("rb", buffering=0) as journal:
         at = len(journal.readline())
         while True:

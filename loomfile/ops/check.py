@@ -9,7 +9,7 @@ from loomfile.workspace.scan import with_files
 
 
 def check(target: Target) -> str | None:
-    """Returns what is amiss."""
+    """Returns why the lock file does not match the checkout, or None if it does."""
     pipeline, project = target.load(), target.open_project()
     lock, name = read_lock(project.lock_file), project.lock_file.name
     if lock is None:

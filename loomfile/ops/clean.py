@@ -1,4 +1,4 @@
-"""Dropping old runs, with the recorded work, text and snapshots that only they needed."""
+"""Dropping old runs, with the jobs, texts and snapshots that only they needed."""
 
 import os
 import re
@@ -50,7 +50,7 @@ def prune(
     replies: int = KEPT_REPLIES,
     may_lose: Callable[[list[str]], bool] = lambda runs: False,
 ) -> Cleaned:
-    """Keeps the newest `keep` runs, and the last one while it has processes open."""
+    """Drops all but the newest `keep` runs, and the last one while it has processes open."""
     states = [read_run(project, run) for run in project.run_ids()]
     recent = {state.id for state in states[::-1][:keep]}
     recent |= {state.id for state in states if state.id == project.current() and (keep or state.open_jobs)}
@@ -84,14 +84,14 @@ def prune(
 
 
 def _applies_to_keep(project: Project, recent: set[str]) -> list[Applied]:
-    """Those of the recent runs, the last one, and the last that can serve as a base or be taken back."""
+    """Returns the applies of recent runs, the last one, and the last that can be a base or be taken back."""
     log = read_applied(project)
     lasts = [log[-1:], [one for one in log if one.base][-1:], [one for one in log if one.after or one.branch][-1:]]
     return [one for one in log if one.run in recent or [one] in lasts]
 
 
 def _unapplied(project: Project, store: JobStore, states: list[RunState], recent: set[str]) -> list[str]:
-    """Runs with an agent's changes, checked or not, that are in no newer run, no checkout and no branch.
+    """Returns the runs with an agent's changes, checked or not, that are in no newer run, checkout or branch.
 
     A run whose apply was forced counts too, since it holds what that took from the user.
     """
@@ -162,7 +162,7 @@ def _drop_blobs(project: Project, kept: list[RunState]) -> None:
 
 
 def _drop_objects(project: Project, repo: Repo) -> None:
-    """Outside git the object store is loom's own, shared by the folder's lines, and no `git gc` ever comes by."""
+    """Prunes loom's own object store, which the projects of a folder outside git share and no `git gc` sees."""
     if repo.git_dir or any(is_live(folder) for folder in project.home.glob("*/") if folder != project.folder):
         return
     with suppress(GitError):  # the next time will do

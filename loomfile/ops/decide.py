@@ -1,4 +1,4 @@
-"""`loom approve` and `loom reject`, with or without a live engine."""
+"""Answering a question, with or without a live engine, and asking one from inside a stage."""
 
 import os
 import time
@@ -24,7 +24,7 @@ def answer(
     choice: str | None = None,
     shown: tuple[str, str] | None = None,
 ) -> tuple[Asked, str]:
-    """Returns the question that was answered, and the command that goes on from there.
+    """Leaves an answer. Returns the question, and the command that goes on from there.
 
     `shown` is the run and the ask that the person saw; then no other is answered.
     """

@@ -1,4 +1,7 @@
-"""`loom export`: one run, with the recorded work that it rests on, in one file."""
+"""`loom export`: one run, with the jobs that it rests on, in one file.
+
+Logs are masked. Results cannot be, since later stages need them exact, so a secret in one stops the export.
+"""
 
 import os
 import re
@@ -68,7 +71,7 @@ def export(project: Project, wanted: str | None, path: Path) -> RunState:
 
 
 def _results(project: Project, state: RunState, events: list[Event], repo: Repo) -> Iterator[Record]:
-    """The part of the results log that this run made or used."""
+    """Yields the records of the results log that this run made or used."""
     store, head = JobStore(project.results), state.origin.head
     envelopes = {event.id for event in events if isinstance(event, StageEnded)}
 
@@ -81,21 +84,21 @@ def _results(project: Project, state: RunState, events: list[Event], repo: Repo)
     chosen = {reply.id for job in filter(is_needed, store.jobs.values()) for reply in store.conversation(job)}
     heads = {state.base.head, state.origin.head}
     heads |= {snapshot.head for stage in state.stages.values() for snapshot in stage.snapshots()}
-    travels = cache(lambda commit: commit in heads or not (commit and head) or repo.descends(commit, head))
+    is_exported = cache(lambda commit: commit in heads or not (commit and head) or repo.descends(commit, head))
     for record in read_log(project.results):
         if "exhausted" in record:
             yield record
         elif "mark" in record:
             if job_ids := [job_id for job_id in record["works"] if job_id in chosen]:
                 value = record["value"]
-                moved = record["mark"] == "left" and not travels(value.get("head"))
+                moved = record["mark"] == "left" and not is_exported(value.get("head"))
                 yield {**record, "works": job_ids, "value": {**value, "head": head} if moved else value}
         elif record["work"]["id"] in chosen:
-            # Work from before the last commit names a HEAD that a shallow clone lacks. That HEAD matters
-            # only to work that commits, which cannot be reused on another one anyway.
+            # A job from before the last commit names a HEAD that a shallow clone lacks. That HEAD matters
+            # only to a job that commits, which cannot be reused on another one anyway.
             change = record["work"]["change"]
             sides = [change[side] for side in ("before", "after") if side in change]
-            if travels(sides[0].get("head")):
+            if is_exported(sides[0].get("head")):
                 yield record
             elif sides[0]["head"] == sides[-1].get("head"):
                 for side in sides:

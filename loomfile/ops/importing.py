@@ -1,4 +1,4 @@
-"""`loom import`: make an exported run the last of this line. All is checked in a scratch folder first."""
+"""`loom import`: make an exported run the project's last. All is checked in a scratch folder first."""
 
 import hashlib
 import json
@@ -46,11 +46,11 @@ def import_run(target: Target, path: Path) -> Imported:
             repo, pack = Repo.open(project.pipeline.parent), (folder / archive.PACK).read_bytes()
             if manifest.get("pipeline") != (here := repo.prefix + project.pipeline.name):
                 raise Unfit(f"holds a run of {manifest.get('pipeline')}, not of {here}")
-            notes = _try(bundles.on_trial(repo, folder / "objects"), exported, pack, path)
+            notes = _check_base(bundles.on_trial(repo, folder / "objects"), exported, pack, path)
         except Unfit as why:
             raise UsageError(f"{path} {why}", "Nothing was imported.") from None
         with project.locked():
-            known = _make_room(project, exported)
+            known = _known_events(project, exported)
             bundles.unpack(repo, pack)
             Pins(repo, project.folder).add(exported.snapshots())
             _copy_files(project, exported, folder)
@@ -80,7 +80,7 @@ def _open(folder: Path, manifest: Record) -> tuple[RunExport, dict[str, Answer]]
     return exported, {ask: answer for ask, answer in answers.items() if ask in exported.state.asks}
 
 
-def _try(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
+def _check_base(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
     """Refuses unless the run can go on from this checkout. Returns notices."""
     state, now = exported.state, snapshot_checkout(repo)
     head = state.origin.head
@@ -109,8 +109,8 @@ def _try(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
     return notes * bool(carried) + inside * (itself in repo.differences(then.tree, now.tree))
 
 
-def _make_room(project: Project, exported: RunExport) -> list[Record]:
-    """Refuses to put anything aside. Returns the run's events that are here already."""
+def _known_events(project: Project, exported: RunExport) -> list[Record]:
+    """Refuses an import that would displace a run or its later events. Returns the events that are here already."""
     run, last = exported.state.id, last_run(project)
     hint = "Nothing was imported. `-p NAME` imports it into a line of its own."
     if last and last.id != run and (last.open_jobs or last.status in (Status.RUNNING, Status.WAITING)):
@@ -125,7 +125,7 @@ def _make_room(project: Project, exported: RunExport) -> list[Record]:
 
 
 def _copy_files(project: Project, exported: RunExport, folder: Path) -> None:
-    """What is here already is exact, and the archive's logs are masked."""
+    """Copies the logs and texts that are missing here. Those that are here are exact, and the archive's masked."""
     (project.runs / exported.state.id).mkdir(exist_ok=True)
     for job_id in exported.job_ids():  # an engine takes the first number that has no folder
         project.job(job_id).mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ def find_stage(state: RunState, name: str) -> str:
 
 
 def last_stage(state: RunState) -> str:
-    """The stage of the pipeline file that nothing waits for."""
+    """Returns the one stage of the pipeline file that nothing waits for."""
     # An agent that settled a conflict is listed beside them, but has no entry in `waits`.
     declared = [name for name in state.children("") if name in state.waits]
     waited = {name for stage in declared for name in state.waits[stage]}
@@ -141,7 +141,7 @@ def show(project: Project, state: RunState, name: str) -> dict[str, Any]:
 
 
 def history(project: Project, most: int) -> dict[str, Any]:
-    """Newest first. Medians are of the times that a stage ran, so reuse does not pull them down."""
+    """Returns the runs, newest first, and each stage's medians over the times that it ran rather than was reused."""
     from statistics import median
 
     runs = []
@@ -186,7 +186,7 @@ def history(project: Project, most: int) -> dict[str, Any]:
 
 
 def jobs_of(project: Project, state: RunState, stage: str | None) -> list[StageJob]:
-    """(stage, work, its record) for each process behind these stages, in every round, in this run or an earlier one."""
+    """Returns the jobs behind a stage or all stages, in every round, from this run or an earlier one."""
     job_ids = _reused_jobs(project, state)
     for job_id, job in state.jobs.items():
         job_ids[job.stage].append(job_id)
@@ -214,7 +214,7 @@ def _read_jobs(project: Project, job_ids: set[str]) -> dict[str, JobRecord]:
 
 
 def _reused_jobs(project: Project, state: RunState) -> defaultdict[str, list[str]]:
-    """By stage, the works that its results rest on and that this run started no process for."""
+    """Returns, by stage, the jobs that its results rest on and that this run started no process for."""
     results = [stage.result for stage in state.stages.values() if stage.has_result]
     listed = {job_id for result in results for job_id in result.job_ids}
     if any("/" in job_id and job_id not in listed and job_id not in state.jobs for job_id in state.used):
@@ -229,7 +229,7 @@ def _reused_jobs(project: Project, state: RunState) -> defaultdict[str, list[str
 
 
 def _results_of_last_invocation(events: Iterable[Event]) -> list[StageEnded]:
-    """The `result` events since the last `up`. Each engine goes through every round again, and reports it."""
+    """Returns the results since the last `up` event. Each invocation reports every round again."""
     results: list[StageEnded] = []
     for event in events:
         if isinstance(event, InvocationStarted):
@@ -240,5 +240,5 @@ def _results_of_last_invocation(events: Iterable[Event]) -> list[StageEnded]:
 
 
 def _job_ids(result: StageEnded) -> list[str]:
-    """The works that a result lists. A group or a fan-out lists only a digest, so it has none."""
+    """Returns the jobs that a result lists. A group or a fan-out lists only a digest, so it has none."""
     return [job_id for job_id in result.job_ids if "/" in job_id]

@@ -22,7 +22,7 @@ DATA_FIELDS = {
 
 
 def log_fields(record: Record) -> list[str]:
-    """Those that are there for people to read, and are masked like any log."""
+    """Returns the names of a record's fields that are only for people to read, and are masked like any log."""
     names = ("stderr", "error", "hint", "why", "message", *(["text"] if record.get("kind") == "verify" else []))
     return [name for name in names if name in record]
 

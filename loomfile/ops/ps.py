@@ -19,7 +19,7 @@ TAIL_BYTES = 4096
 
 
 def list_runs(*, ended_too: bool) -> tuple[list[dict[str, Any]], list[str]]:
-    """Newest first, and what could not be read."""
+    """Returns the runs, newest first, and a message for each project that could not be read."""
     runs, problems = list[dict[str, Any]](), []
     for project, _ in entries():
         try:
@@ -33,7 +33,7 @@ def list_runs(*, ended_too: bool) -> tuple[list[dict[str, Any]], list[str]]:
 
 
 def _has_ended(project: Project, run: str) -> bool:
-    """From the journal's last line, which spares reading the rest."""
+    """Whether the journal's last line ends the run, which spares reading the rest."""
     with suppress(ValueError, OSError, LookupError), project.journal(run).open("rb") as journal:
         journal.seek(max(0, os.fstat(journal.fileno()).st_size - TAIL_BYTES))
         last = from_json(json.loads(journal.read().splitlines()[-1]))

@@ -1,4 +1,4 @@
-"""A run's file changes and artifacts, as they were recorded."""
+"""A run's file changes and artifacts, for `loom diff`, `loom show` and the page."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def trees_to_compare(project: Project, state: RunState, stage: str | None) -> tu
 
 
 def _last_change(project: Project, state: RunState, name: str) -> Change:
-    """Of a stage that has no result, such as one that was cancelled."""
+    """Returns the last change of a stage that has no result, such as one that was cancelled."""
     jobs = JobStore(project.results).jobs
     made = [jobs[job_id] for job_id, job in state.jobs.items() if job.stage == name and job_id in jobs]
     return next((job.change for job in reversed(made) if job.kind != "verify"), Change.none(state.base))

@@ -1,4 +1,4 @@
-"""Which pipeline, and which of its lines of runs, a command is about."""
+"""Which pipeline, and which of its projects, a command is about."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Target:
             return False
 
     def _elsewhere(self, run: str) -> Entry | None:
-        """A run's id names it from any folder. Part of one is first looked for among this pipeline's runs."""
+        """Finds a run's project in the registry. Part of an id is first looked for among this pipeline's runs."""
         found = [entry for entry in entries() if entry.project.runs_matching(run)]
         if self._has(run):
             return next((entry for entry in found if entry.project.folder == self.project_to_read().folder), None)
@@ -75,12 +75,12 @@ class Target:
         return project
 
     def project_to_read(self) -> Project:
-        """Rehearsals are read when asked for, or when there is nothing else."""
+        """Returns the real project, or the rehearsal if that was asked for or there is nothing else."""
         real, rehearsed = self.open_project(), self.open_project(rehearsal=True)
         return rehearsed if self.rehearsal or (real.current() is None and rehearsed.current()) else real
 
     def live_project(self) -> Project:
-        """For a command that acts on a run, which only a line's last run can take."""
+        """Returns the project for a command that acts on a run, and refuses any run but the last."""
         project = self.project_to_read()
         if self.run and project.runs_matching(self.run) != [project.current()]:
             raise UsageError(

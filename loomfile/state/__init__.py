@@ -1,1 +1,1 @@
-"""What loom keeps on disk: journals, recorded work and the lock file."""
+"""What loom keeps on disk: journals, recorded jobs and the lock file."""

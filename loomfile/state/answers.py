@@ -1,4 +1,4 @@
-"""A person's answer to a gate. Any process may leave one; the engine alone journals it."""
+"""A person's answer to a question. Any process may leave one; the engine alone journals it."""
 
 import getpass
 import json
@@ -32,7 +32,7 @@ def read_answer(project: Project, run: str, ask: str) -> Answer | None:
 
 
 def leave_answer(project: Project, run: str, ask: str, answer: Answer) -> bool:
-    """False if another answer came first."""
+    """Stores an answer and wakes the engine. Returns False if another answer came first."""
     try:
         write_whole(project.answer(run, ask), json.dumps(answer._asdict()).encode(), exclusive=True)
     except FileExistsError:

@@ -42,7 +42,7 @@ class Applied(NamedTuple):
 
 
 def read_applied(project: Project) -> list[Applied]:
-    """Those that were started and never ended are in it too."""
+    """Returns the project's applies, including those that were started and never ended."""
     return read_applied_log(project.applied)
 
 

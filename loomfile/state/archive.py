@@ -16,21 +16,21 @@ from loomfile.state.log import FORMAT, Record, check_format
 MANIFEST = "manifest.json"
 JOURNAL, RESULTS, PACK = "journal.jsonl", "results.jsonl", "snapshots.pack"
 RUN = r"\d{8}-\d{6}-[0-9a-f]{4}"
-WORK = rf"{RUN}/\d{{1,9}}"
+JOB = rf"{RUN}/\d{{1,9}}"
 DIGEST = r"[0-9a-f]{20}"
 LOG = r"(service-[^/\0]{1,200}/)?(stdout|stderr|prompt\.md)"
-ENTRY = re.compile(rf"{MANIFEST}|{JOURNAL}|{RESULTS}|{PACK}|(blobs|answers)/{DIGEST}|logs/{WORK}/{LOG}")
+ENTRY = re.compile(rf"{MANIFEST}|{JOURNAL}|{RESULTS}|{PACK}|(blobs|answers)/{DIGEST}|logs/{JOB}/{LOG}")
 MOST_ENTRIES = 200_000
 MOST_BYTES = 2 << 30
 MOST_RECORD_BYTES = 256 << 20  # of a file that is parsed in memory
 
 
 class Unfit(Exception):
-    """Why an archive cannot be taken, in words that follow its name."""
+    """Raised for an archive that cannot be used. The message is worded to follow the archive's name."""
 
 
 def may_replace(path: Path) -> bool:
-    """An empty file, or an earlier export."""
+    """Whether the path is an empty file or an earlier export."""
     if not zipfile.is_zipfile(path):
         return path.is_file() and not path.stat().st_size
     with zipfile.ZipFile(path) as archive:
@@ -38,7 +38,7 @@ def may_replace(path: Path) -> bool:
 
 
 def write_archive(folder: Path, streams: Mapping[str, Iterable[bytes]], manifest: Record, path: Path) -> None:
-    """The folder's files, and further entries by name. `path` is replaced whole, or not at all."""
+    """Zips the folder's files and the named streams. `path` is replaced whole, or not at all."""
     files = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
     names = [*files, *streams]
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
@@ -59,7 +59,7 @@ def write_archive(folder: Path, streams: Mapping[str, Iterable[bytes]], manifest
 
 
 def read_archive(path: Path, folder: Path) -> Record:
-    """Unpacks it into `folder`, and returns its manifest."""
+    """Unpacks an archive into `folder`, and returns its manifest."""
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()

@@ -33,7 +33,7 @@ class Blobs:
         return self._store(chunk for text in texts for chunk in self.chunks(text))
 
     def take(self, path: Path) -> Text:
-        """A process's output, less its final newlines."""
+        """Stores a process's output file, less its final newlines, and returns it as a text."""
         try:
             file = path.open("rb", buffering=0)
         except FileNotFoundError:
@@ -71,7 +71,10 @@ class Blobs:
                 yield chunk
 
     def cut(self, text: Text, limit: int) -> str:
-        """Head and tail, around a marker that says where the whole is. No secret is halved, to slip past the mask."""
+        """Returns the head and tail of a long text, around a marker that says where the whole is.
+
+        No cut falls inside a secret, whose halves the mask would miss.
+        """
         if isinstance(text, str) or text["size"] <= limit:
             return self.read(text)
         with self.path(text).open("rb") as file:
@@ -101,7 +104,7 @@ class Blobs:
     def _store(self, chunks: Iterable[bytes]) -> Text:
         self.folder.mkdir(exist_ok=True)
         draft, content = self.folder / f"{os.urandom(6).hex()}.tmp", hashlib.sha256()
-        alike = content  # the same hash, until a place turns up
+        alike = content  # the same hash, until a path that varies by chance turns up
         try:
             with draft.open("wb") as file:
                 for chunk in chunks:

@@ -26,7 +26,7 @@ def front_matter(result: StageEnded, prefix: str) -> dict[str, Any]:
 
 
 class _Dumper(yaml.CSafeDumper):
-    """YAML cannot hold a file name that is not UTF-8, so its odd bytes are spelled out."""
+    """Escapes the bytes of a file name that is not UTF-8, which YAML cannot hold."""
 
 
 _Dumper.add_representer(str, lambda dumper, text: dumper.represent_str(text.encode(errors="backslashreplace").decode()))

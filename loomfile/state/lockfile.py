@@ -37,7 +37,7 @@ def read_lock(path: Path) -> dict[str, Any] | None:
 
 
 def refuse_newer_lock(path: Path) -> None:
-    """Look at its first lines only: a large lock takes longer to parse than a run takes to start."""
+    """Raises if the lock file cannot be replaced. A large one is slow to parse, so its first lines usually decide."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder, so the lock file cannot be written")
     if path.exists() and not path.read_bytes().startswith(f"{HEADER}version: {FORMAT}\n".encode()):
@@ -52,7 +52,7 @@ def write_lock(
     *,
     secret_files: bool,
 ) -> None:
-    """Writes it, less the digests from which a secret could be guessed.
+    """Writes the lock file, less the digests from which a secret could be guessed.
 
     `private` has the parts of each stage's key that hold one. A result that holds one, in its text or in
     `secret_files`, can reach any later key or envelope, so then all of those are left out.

@@ -47,7 +47,7 @@ def read_log(path: Path) -> list[Record]:
 
 
 def write_whole(path: Path, data: bytes, *, exclusive: bool = False, drafts: Path | None = None) -> None:
-    """Readers see all of it or none. With `exclusive` the first writer wins: others get FileExistsError."""
+    """Writes a file atomically. With `exclusive` the first writer wins, and others get FileExistsError."""
     draft = (drafts or path.parent) / f".{path.name}.{os.getpid()}.tmp"
     try:
         with draft.open("wb") as file:
@@ -73,7 +73,7 @@ def _line(record: Record) -> bytes:
 
 
 class Log:
-    """The single writer. The caller holds the line's lock."""
+    """Appends to a log as its only writer. The caller holds the project's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

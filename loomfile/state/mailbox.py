@@ -37,13 +37,13 @@ class Mailbox:
         return cls(job / "mailbox")
 
     def post(self, question: Question) -> None:
-        """Asking it again changes nothing."""
+        """Leaves a question for the engine. Posting the same one again changes nothing."""
         self.folder.mkdir(exist_ok=True)
         with suppress(FileExistsError):
             write_whole(self.folder / f"{question.id}.question", json.dumps(question).encode(), exclusive=True)
 
     def unanswered(self) -> Question | None:
-        """The one whose time runs out first."""
+        """Returns the unanswered question whose time runs out first."""
         names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
         questions = []
         for name in names:
@@ -65,7 +65,7 @@ class Mailbox:
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        """The keeper puts off the job's deadline for as long as this lock is held."""
+        """Pauses the job's timeout: the keeper puts off the deadline for as long as this lock is held."""
         with self.pause_file.open("ab") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             yield

@@ -23,16 +23,16 @@ def _stored(file: str, changed: int) -> frozenset[Fingerprint]:
 
 
 def load_masks(project: Project) -> frozenset[Fingerprint]:
-    """Those that its runs have had."""
-    return _recall(project.folder)
+    """Adds the secrets of the project's earlier runs to MASK, and returns their fingerprints."""
+    return _load(project.folder)
 
 
 def load_masks_of_job(job: Path) -> None:
-    """For a process of loom's own that runs as a stage, and knows only its folder: LINE/runs/RUN/N."""
-    _recall(job.parent.parent.parent)
+    """Loads the masks in a process of loom's own that runs as a stage and knows only PROJECT/runs/RUN/N."""
+    _load(job.parent.parent.parent)
 
 
-def _recall(folder: Path) -> frozenset[Fingerprint]:
+def _load(folder: Path) -> frozenset[Fingerprint]:
     file = f"{folder}/masks.json"
     try:
         known = _stored(file, os.stat(file).st_mtime_ns)
@@ -43,13 +43,13 @@ def _recall(folder: Path) -> frozenset[Fingerprint]:
 
 
 def hide_secrets(values: Iterable[str]) -> set[Fingerprint]:
-    """In this process only."""
+    """Masks these values in this process only, and returns their fingerprints."""
     MASK.add(new := Mask(values).fingerprints)
     return new
 
 
 def learn_secrets(project: Project, values: Iterable[str]) -> None:
-    """In later commands too."""
+    """Masks these values in this process and in the project's later commands."""
     learn_fingerprints(project, hide_secrets(values))
 
 

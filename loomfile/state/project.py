@@ -1,4 +1,4 @@
-"""A line of runs: the folder under `.loom/` of one pipeline file and one `-p` name."""
+"""A project: the runs of one pipeline file under one `-p` name, and their folder in `.loom/`."""
 
 import fcntl
 import os
@@ -34,7 +34,7 @@ class Project:
         self.environments = self.folder / "environments"
         self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
         self.bell = self.folder / "bell"  # a FIFO that a live engine listens to
-        self.job = lru_cache(maxsize=64)(self.runs.joinpath)  # a work's folder, by its id
+        self.job = lru_cache(maxsize=64)(self.runs.joinpath)  # a job's folder, by its id
         self.blobs = Blobs(self.folder / "blobs")
 
     @property
@@ -43,7 +43,7 @@ class Project:
         return self.pipeline.with_name("loom.lock" if stem == "loom" else f"{stem}.loom.lock")
 
     def command(self, words: str) -> str:
-        """What to type to reach this line again."""
+        """Returns the `loom` command line for these words, with the options that select this project."""
         import shlex
 
         parts = ["loom", words]
@@ -82,11 +82,11 @@ class Project:
         draft.replace(self.folder / "current")
 
     def run_ids(self) -> list[str]:
-        """Oldest first. A run that was dropped may have left a folder, for logs that later runs reuse."""
+        """Returns the runs that have a journal, oldest first. A dropped run may keep a folder, for reused logs."""
         return [run for run in self.run_folders() if self.journal(run).exists()]
 
     def runs_matching(self, part: str) -> list[str]:
-        """Those whose id starts or ends with it."""
+        """Returns the runs whose id starts or ends with `part`."""
         found = [run for run in self.run_folders() if run.startswith(part) or run.endswith(part)]
         return [run for run in found if self.journal(run).exists()]
 
@@ -100,7 +100,7 @@ class Project:
         return self.runs / run / f"answer-{ask}.json"
 
     def ask_marker(self, run: str, ask: str) -> Path:
-        """While it exists, the folder in which to try that change stays as it is."""
+        """Returns the file whose existence reserves the folder in which to try an approval's change."""
         return self.runs / run / f"asking-{ask}"
 
     def is_live(self) -> bool:
@@ -108,7 +108,7 @@ class Project:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the line's only writer."""
+        """Holds the lock that makes this process the project's only writer."""
         self.create()
         with (self.folder / "lock").open("ab") as file:
             while True:
@@ -125,7 +125,7 @@ class Project:
             yield
 
     def ring(self, message: bytes) -> bool:
-        """Tell the live engine, if there is one."""
+        """Sends a message to the live engine. Returns False if there is none."""
         try:
             fd = os.open(self.bell, os.O_WRONLY | os.O_NONBLOCK)
         except OSError:

@@ -35,7 +35,7 @@ def register(project: Project, files: Sequence[str]) -> None:
 
 
 def entries() -> Iterator[Entry]:
-    """Forgets those whose state has been deleted."""
+    """Yields every registered project, and forgets those whose state has been deleted."""
     for path in _folder().glob("*.json"):
         try:
             found = json.loads(path.read_bytes())

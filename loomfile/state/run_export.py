@@ -7,7 +7,7 @@ from typing import Any
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.text import Text
-from loomfile.state.archive import DIGEST, RUN, WORK, Unfit
+from loomfile.state.archive import DIGEST, JOB, RUN, Unfit
 from loomfile.state.events import parse_events
 from loomfile.state.journal import RunState
 from loomfile.state.log import Record
@@ -29,17 +29,17 @@ class RunExport:
                 record.pop(name, None)
 
     def records(self) -> Iterator[Record]:
-        """Events and works, which name their common fields alike."""
+        """Yields the stored events and jobs, which name their common fields alike."""
         yield from (event["work"] if event["event"] == "job" else event for event in self.events)
         yield from self.jobs
 
     def job_ids(self) -> set[str]:
-        return {*self.state.jobs, *(work["id"] for work in self.jobs)}
+        return {*self.state.jobs, *(job["id"] for job in self.jobs)}
 
     def used_ids(self) -> set[str]:
-        """The works that its results rest on.
+        """Returns the jobs that the run's results rest on.
 
-        The result of a group or a fan-out lists one digest in place of its parts' works. Those are left out.
+        The result of a group or a fan-out lists one digest in place of its parts' jobs. Those are left out.
         """
         return {job_id for job_id in self.state.used if not re.fullmatch(DIGEST, job_id)}
 
@@ -49,7 +49,7 @@ class RunExport:
                 yield from (holder[name] for name in ("text", "handoff", "stderr") if name in holder)
 
     def snapshots(self) -> list[Snapshot]:
-        """Those that reading the run, or going on with it, can ask for."""
+        """Returns the snapshots that reading the run, or going on with it, can ask for."""
         of_jobs = [snapshot for record in (*self.jobs, *self._left()) for snapshot in _snapshots_in(record)]
         return [*self.state.snapshots(), *of_jobs]
 
@@ -57,15 +57,15 @@ class RunExport:
         return [{"files": record["value"]} for record in self.results if record.get("mark") == "left"]
 
     def check(self) -> None:
-        """Ids become paths and arguments of git, so each must have its shape."""
+        """Raises Unfit unless every id and path has its shape, since they become file names and arguments of git."""
         _require(RUN, self.state.id)
-        _require(WORK, *self.job_ids(), *self.used_ids())
+        _require(JOB, *self.job_ids(), *self.used_ids())
         _require(DIGEST, *self.state.asks, *(text["blob"] for text in self.texts() if not isinstance(text, str)))
         _require(GIT_ID, *(ask.base_tree for ask in self.state.asks.values() if ask.base_tree is not None))
         heads = [record["value"] for record in self.results if record.get("mark") == "head"]
         _require(GIT_ID, *filter(None, (self.state.created.head, *heads)))
         for job in (*self.state.jobs.values(), *map(JobRecord.from_json, self.jobs)):
-            _require(WORK, *filter(None, (job.logs, job.call.parent)))
+            _require(JOB, *filter(None, (job.logs, job.call.parent)))
         for record in (*self.records(), *self._left()):
             _require(PATH, *record.get("change", {}).get("paths", ()))
             for snapshot in _snapshots_in(record):
@@ -77,7 +77,7 @@ class RunExport:
                     _require(r"[0-7]{6}", artifact.mode)
         for record in self.results:
             if "work" not in record and not isinstance(record.get("exhausted"), str):
-                _require(WORK, *record["works"])
+                _require(JOB, *record["works"])
                 _require(r"\w+", record["mark"] if "value" in record else None)
         if self.state.open_jobs or not self.state.has_started:
             raise Unfit("holds a run that was under way")

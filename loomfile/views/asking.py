@@ -40,7 +40,7 @@ def describe(project: Project, ask: Asked) -> str:
 
 
 def how_to_answer(project: Project, ask: Asked) -> str:
-    """A line for each answer, safe to paste."""
+    """Returns a command line for each possible answer, safe to paste."""
     name = shlex.quote(ask.stage)
     plain_yes = f"approve {name}" + (" -m 'your answer'" if ask.from_inside else "")
     yeses = [f"approve {name} --choice {shlex.quote(choice)}" for choice in ask.choices] or [plain_yes]
@@ -55,7 +55,7 @@ class TerminalAsker:
         self._offered: set[str] = set()
 
     def offer_open_asks(self, state: RunState) -> None:
-        """For a terminal that only watches the engine. Each is put once, until someone answers it."""
+        """Asks the first open question that this terminal has not asked yet. For `loom attach`."""
         import trio
 
         async def race(ask: Asked) -> None:
@@ -81,7 +81,7 @@ class TerminalAsker:
                 return  # what the others show may have changed meanwhile
 
     async def __call__(self, ask: Asked) -> Answer | None:
-        """None leaves it waiting. Only an explicit yes, or a choice, is a yes."""
+        """Asks the question, and returns the answer or None for later. Only an explicit yes or a choice is a yes."""
         choices = {choice.lower(): choice for choice in ask.choices}
         yes = " / ".join(ask.choices) or "[y]es"
         with self._progress.paused():

@@ -1,4 +1,4 @@
-"""What `loom up` ends with: the command to type next, and the final handoffs."""
+"""What a command prints last: the command to type next, the final handoffs, or what was applied."""
 
 from collections.abc import Sequence
 

@@ -28,7 +28,7 @@ def paint(text: str, color: str | None, *, bold: bool = False) -> str:
 
 
 def tell(text: str = "") -> None:
-    """Text that has been made inert. A closed stderr is no reason to stop a run."""
+    """Writes text that is inert already to stderr. A closed stderr is no reason to stop a run."""
     with suppress(OSError):
         sys.stderr.write(f"{MASK(text)}\n")
         sys.stderr.flush()
@@ -39,7 +39,7 @@ def say(text: str = "") -> None:
 
 
 def emit(chunks: Iterable[bytes]) -> None:
-    """Secrets aside, exact for a pipe or a file. A terminal or a CI runner would act on it, so gets it inert."""
+    """Writes to stdout, masked. A pipe or a file gets it exact; a terminal or a CI runner gets it inert."""
     if sys.stdout.isatty() or (in_ci_log() and not _is_file(sys.stdout.fileno())):
         chunks = (inert(text).encode() for text in _whole_lines(MASK.stream(chunks)))
     for chunk in MASK.stream(chunks):
@@ -48,7 +48,7 @@ def emit(chunks: Iterable[bytes]) -> None:
 
 
 def _whole_lines(chunks: Iterable[bytes]) -> Iterator[str]:
-    """A runner's command may straddle two chunks. An endless line is broken rather than held."""
+    """Yields whole lines, since a runner's command may straddle two chunks. An endless line is broken up."""
     rest = ""
     for text in codecs.iterdecode(chunks, "utf-8", "replace"):
         lines, newline, rest = (rest + text).rpartition("\n")

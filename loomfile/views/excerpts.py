@@ -7,12 +7,12 @@ from loomfile.views.words import inert
 
 
 def safe(text: str) -> str:
-    """Masked twice, since taking control sequences out can break a secret up, or put one together."""
+    """Returns the text masked and inert. Taking control sequences out can split or join a secret, so it masks twice."""
     return MASK(inert(MASK(text)))
 
 
 def excerpt(chunks: Iterable[bytes], limit: int, whole: str = "") -> str:
-    """Head and tail around a marker, which names the command `whole`. Masked first, so no cut halves a secret."""
+    """Returns the head and tail around a marker that names the command `whole`. It masks before it cuts."""
     head, tail, size, half = b"", b"", 0, limit // 2
     for chunk in MASK.stream(chunks):
         room = half - len(head)

@@ -1,4 +1,4 @@
-"""A graph as Mermaid, as Graphviz's DOT, and as JSON."""
+"""A graph as text, as Mermaid, as Graphviz's DOT, and as JSON."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ def mermaid(state: RunState) -> str:
 
 
 def _folded(boxes: Sequence[Box]) -> list[Box]:
-    """Each fan-out as one box, so that the picture does not grow with the items."""
+    """Returns the boxes with each fan-out as one, so that the picture does not grow with the items."""
     return [
         box._replace(inner=(), notes=[f"{count(len(box.inner), 'item')} ({tally(box.inner)})"])
         if box.fans_out
@@ -35,7 +35,7 @@ def _folded(boxes: Sequence[Box]) -> list[Box]:
 
 
 def _ids(boxes: Sequence[Box]) -> dict[str, str]:
-    """Names may hold any letters, and may be keywords such as `end`."""
+    """Returns an id for each box, since names may hold any letters and may be keywords such as `end`."""
     return {box.name: f"s{number}" for number, box in enumerate(walk(boxes))}
 
 
@@ -76,7 +76,10 @@ def as_dot(boxes: Sequence[Box]) -> str:
     ids, named = _ids(boxes), {box.name: box for box in walk(boxes)}
 
     def edge(tail: Box, head: Box, *more: str) -> str:
-        """DOT joins only nodes, so a group's edge runs to a stage inside it and is clipped at its border."""
+        """Returns an edge.
+
+        DOT joins only nodes, so a group's runs to a stage inside it and is clipped at its border.
+        """
         ends = (("ltail", tail), ("lhead", head))
         options = ", ".join([*(f"{end}=cluster_{ids[box.name]}" for end, box in ends if box.inner), *more])
         last, first = list(walk([tail]))[-1], next(box for box in walk([head]) if not box.inner)

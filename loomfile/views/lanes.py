@@ -39,7 +39,7 @@ def _rows(boxes: Sequence[Box]) -> Iterator[tuple[str, str]]:
 
 
 def _lanes(boxes: Sequence[Box]) -> Iterator[tuple[str, str]]:
-    """For each stage its own row, and the lanes that go on below it. A lane lasts until its last reader."""
+    """Yields each stage's row and the lanes that go on below it. A lane lasts until its last reader."""
     readers = Counter(need for box in boxes for need in box.waits)
     lanes: list[str | None] = []
     for box in boxes:

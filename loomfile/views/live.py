@@ -1,4 +1,4 @@
-"""A run at a terminal: a table of its stages, redrawn as they work. Notices scroll by above it."""
+"""A run at a terminal: a table of its stages, redrawn as they run. Notices scroll by above it."""
 
 import threading
 import time
@@ -71,7 +71,7 @@ class LiveView(Progress):
                 self._started.pop(stage, None)
 
     def _show(self, event: Event, text: str) -> None:
-        """The table has the rest."""
+        """Prints the opening line and notices. The table shows every other event."""
         if not isinstance(event, InvocationStarted | Notice):
             return
         if self._live:
@@ -127,7 +127,7 @@ class LiveView(Progress):
         return table
 
     def _limits(self) -> tuple[int, ...]:
-        """The most that each column but the last may take."""
+        """Returns the greatest width of each column but the last."""
         share = self._console.width // 5
         return 1, share + 2, 9, share, 6, 13
 
@@ -137,7 +137,7 @@ class LiveView(Progress):
         return [n for n in names if n in kept], Counter(str(stages[n].status) for n in names if n not in kept)
 
     def _visible(self, parent: str) -> Iterator[str]:
-        """A fan-out is a bar, and only those of its items that need an eye have rows."""
+        """Yields the instances that get a row. A fan-out is a bar, with rows only for active or failed items."""
         for name in self._state.children(parent):
             if not name.endswith("]") or self._state.stages[name].status in URGENCY[:4]:
                 yield name

@@ -15,7 +15,7 @@ CHUNK = 1 << 16
 
 
 class JobLog:
-    """One process's output. Each reading goes on from the last."""
+    """Reads one job's output. Each reading goes on from the last."""
 
     def __init__(self, project: Project, job_id: str, job: JobRecord | None, *, raw: bool) -> None:
         self._folder = project.job(job_id)
@@ -34,7 +34,7 @@ class JobLog:
             yield service.name, self._chunks(service / "stdout", ended)
 
     def _chunks(self, path: Path, ended: bool) -> Iterator[bytes]:
-        """While the process runs, whole lines only."""
+        """Yields what is new in a file: whole lines only, while the process runs."""
         if not path.exists():
             return
         with path.open("rb") as file:
@@ -50,7 +50,7 @@ class JobLog:
                 yield chunk
 
     def _transcript(self, ended: bool) -> Iterator[bytes]:
-        """An agent's event stream, as the lines that `loom up` shows, and then its reply if they cut it."""
+        """Yields an agent's event stream as the lines that `loom up` shows, then its reply if they cut it."""
         assert self._reader
         partial = bytearray()
         for chunk in self._chunks(self._folder / "stdout", ended):
@@ -92,7 +92,7 @@ def _print_new(log: JobLog, job: StageJob, *, named: bool) -> None:
 
 
 def prefixed(prefix: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Also ends the last line."""
+    """Yields the chunks with a prefix on each line, and a newline after the last."""
     mark, at_start = prefix.encode(errors="replace"), True
     for chunk in filter(None, chunks):
         body, ends = chunk.removesuffix(b"\n"), chunk.endswith(b"\n")

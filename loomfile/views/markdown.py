@@ -28,7 +28,7 @@ GRAPH_LINES = 150  # a larger picture is shrunk past reading
 
 
 class Block(NamedTuple):
-    """Only the body may be cut, so that what the head opens is always closed."""
+    """A piece of the report. Only the body may be cut, so that what the head opens is always closed."""
 
     head: str
     body: str = ""
@@ -36,8 +36,8 @@ class Block(NamedTuple):
 
 
 def report(project: Project, state: RunState, *, limit: int | None = None) -> str:
-    """At most `limit` bytes. What matters most comes first, so that a cut takes the rest."""
-    sections = (_opening, _questions, _failures, _graph, _changes, _results, _table)
+    """Returns the report in at most `limit` bytes. What matters most comes first, so that a cut takes the rest."""
+    sections = (_heading, _questions, _failures, _graph, _changes, _results, _table)
     blocks = [block for section in sections for block in section(project, state)]
     whole = "\n".join(f"{''.join(block)}\n" for block in blocks)
     if limit is None or len(whole.encode()) <= limit:
@@ -59,7 +59,7 @@ def _ticks(text: str, least: int) -> str:
 
 
 def _code(text: str) -> str:
-    """For a table's cell too, where renderers disagree on how to escape a bar."""
+    """Returns a code span that is safe in a table's cell too, where renderers disagree on how to escape a bar."""
     text = " ".join(safe(text).split()).replace("|", "│")
     text = text if len(text) <= CELL_LENGTH else f"{text[: CELL_LENGTH - 1]}…"
     ticks, space = _ticks(text, 1), " " * ("`" in text)
@@ -75,7 +75,7 @@ def _quoted(project: Project, state: RunState, text: Text, limit: int, command: 
     return excerpt(project.blobs.chunks(text), limit, f"loom {command} {shlex.quote(stage)} --run {state.id}")
 
 
-def _opening(project: Project, state: RunState) -> Iterator[Block]:
+def _heading(project: Project, state: RunState) -> Iterator[Block]:
     stands = {Status.RUNNING: "has not ended", Status.WAITING: "is waiting for a person", Status.PENDING: "stopped"}
     name = _code(state.invocation.name or project.pipeline.name)
     what = f"{'Rehearsal of ' * project.rehearsal}{name} {stands.get(state.status, state.status)}"

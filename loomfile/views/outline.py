@@ -38,7 +38,7 @@ def walk(boxes: Sequence[Box]) -> Iterator[Box]:
 
 
 def _direct(waits: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    """Without the edges that a longer path implies. Each stage comes after those that it waits for."""
+    """Returns `waits` without the edges that a longer path implies. It must list a stage after its needs."""
     bit = {name: 1 << number for number, name in enumerate(waits)}
     before: dict[str, int] = {}
     direct = {}
@@ -69,7 +69,7 @@ def of_pipeline(graph: Graph, prefix: str = "") -> list[Box]:
 
 
 def _written_notes(node: Node) -> Iterator[str]:
-    """From the keys as typed, since their templates have no values yet."""
+    """Yields notes on a stage from its keys as typed, since their templates have no values yet."""
 
     def typed(key: str, default: object = "") -> str:
         value = node.written.get(key)
@@ -138,7 +138,7 @@ class Spending:
         return self._totals.get(name, (0.0, Usage()))
 
     def was_reused(self, name: str) -> bool:
-        """From an earlier run. A run that is continued also reuses its own work, which is no news in a report."""
+        """Whether the result came from an earlier run. A continued run that reuses its own jobs does not count."""
         return self._state.stages[name].result.reused and name not in self._totals and name not in self._asked
 
 

@@ -40,7 +40,7 @@ class Progress:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While a person is being asked."""
+        """Holds output back while a person is being asked."""
         self._held = []
         try:
             yield
@@ -92,7 +92,7 @@ class Progress:
             self._held.append(text)
 
     def close(self) -> None:
-        """Give the terminal back."""
+        """Restores the terminal."""
 
     def summary(self, project: Project, state: RunState) -> None:
         _failures(project, state)

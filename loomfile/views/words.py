@@ -1,4 +1,4 @@
-"""Putting values into words, and keeping other people's text from acting on a terminal or a CI runner."""
+"""Formatting values, and making other people's text safe for a terminal, a CI runner or a report."""
 
 import os
 import re
@@ -68,7 +68,7 @@ def table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
 
 
 def failed_merge(reason: str) -> str:
-    """The heading for a run whose last branches could not be joined."""
+    """Returns the heading for a run whose last branches could not be joined."""
     return f"The stages' changes {'cannot be merged' if reason == 'conflict' else 'fail their checks once merged'}"
 
 

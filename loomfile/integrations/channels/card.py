@@ -47,7 +47,7 @@ class Card:
             self._context.nursery.start_soon(self._attend)
 
     def leave(self) -> None:
-        """As it is, for the next `loom up`."""
+        """Stops polling, and leaves the card as it is for the next `loom up`."""
         self._open = False
         self._interruptible.cancel()
 
@@ -85,7 +85,7 @@ class Card:
         return True
 
     async def _post(self) -> None:
-        """Never interrupted, or the card might stay open with nobody knowing of it."""
+        """Posts the card, or finds the one posted before. Never interrupted, or a card might stay open unrecorded."""
         async with self._channel.posting:
             if not self._open:
                 return
@@ -123,7 +123,7 @@ class Card:
             self._lacking = lacking
 
     async def _replies(self, ref: Json) -> list[Signal]:
-        """Reading a chat takes a broad permission, and reactions do without it."""
+        """Returns the replies, or none if the app may not read them. That takes a broader permission than reactions."""
         try:
             return await self._chat.replies(ref) if self._reads_replies else []
         except Trouble as trouble:

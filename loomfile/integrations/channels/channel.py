@@ -1,4 +1,4 @@
-"""One named channel during one `loom up`: its notices, its trouble, and its part of the journal."""
+"""One named channel during one `loom up`: its notices, its errors, and its part of the journal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -30,7 +30,7 @@ class ChannelContext:
 
     @property
     def ended(self) -> bool:
-        """Nothing is recorded after a run's `end`."""
+        """Whether the run's `end` is recorded, after which nothing else may be."""
         return self.journal.state.has_ended
 
     def say(self, message: str) -> None:
@@ -66,7 +66,7 @@ class Channel:
             self.context.say(f"channel {self.name}: {message}")
 
     def report(self, failure: str, error: Exception) -> None:
-        """Any exception, since a reply of an unforeseen shape must not end the run."""
+        """Tells the user of a failure, once for each kind. No exception of a channel may end the run."""
         trouble = error if isinstance(error, Trouble) else Trouble("unexpected reply", repr(error))
         self.say_once(trouble.kind, f"{failure} ({trouble})")
         for hold in self._holds:
@@ -74,7 +74,7 @@ class Channel:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Keep `loom up` from leaving with exit 3, for a while, and only as long as the channel works."""
+        """Keeps `loom up` from leaving with exit 3, for a while, and only as long as the channel works."""
 
         async def hold() -> None:
             with self.context.busy(), trio.move_on_after(LONGEST_HOLD):
@@ -95,7 +95,7 @@ class Channel:
             self.context.nursery.start_soon(self._announce)
 
     async def _announce(self) -> None:
-        """Questions that come while a notice is on its way share the next one."""
+        """Sends one notice for all the questions that have come since the last."""
         with self.holding():
             async with self.posting:
                 asks, self._unannounced = list(self._unannounced.values()), {}
@@ -111,7 +111,7 @@ class Channel:
         self._unannounced.pop(ask_id, None)
 
     async def notify(self, message: Message) -> bool:
-        """False if it certainly did not arrive."""
+        """Sends a notice. Returns False if it certainly did not arrive."""
         self.unfinished += 1
         arrived = True
         try:

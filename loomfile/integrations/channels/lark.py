@@ -125,7 +125,7 @@ class LarkApp:
         ]
 
     async def _in_thread(self, ref: Json) -> list[Json]:
-        """The card gets a `thread_id` once somebody starts a thread on it."""
+        """Returns the messages in the card's thread. It has a `thread_id` once somebody starts one."""
         around = await self._chat(ref, start_time=ref["time"] - CLOCK_SKEW, end_time=ref["time"] + CLOCK_SKEW)
         thread = next((each.get("thread_id") for each in around if each["message_id"] == ref["id"]), None)
         return await self._items("", container_id_type="thread", container_id=thread) if thread else []
@@ -192,7 +192,7 @@ def _created(message: Json) -> int:
 
 
 def _text(message: Json) -> str:
-    """Of a plain or a rich-text message, less the mention that a client puts before a reply."""
+    """Returns the text of a plain or rich-text message, less the mention that a client puts before a reply."""
     try:
         body = json.loads(message["body"]["content"])
         lines = ("".join(piece.get("text", "") for piece in line) for line in body.get("content", ()))

@@ -1,4 +1,4 @@
-"""What is sent, in no service's format, and how it is made harmless and small enough."""
+"""What every service is sent and has to offer, and how a message is made harmless and small enough."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ _MENTIONS = re.compile(r"@(?=(?:everyone|channel|here|all)\b)|<(?=[!@]|at\b)", r
 
 
 class Message(NamedTuple):
-    """Plain text throughout, with secrets already masked."""
+    """A notice or a card in no service's format: plain text throughout, with secrets already masked."""
 
     title: str
     status: str
@@ -24,7 +24,7 @@ class Message(NamedTuple):
 
 
 def harmless(text: str) -> str:
-    """Plain text fields mention nobody; the zero-width space is for whatever the text is forwarded to."""
+    """Returns the text without control characters, and with mentions broken in case it is forwarded."""
     return _MENTIONS.sub("\\g<0>\u200b", _CONTROLS.sub("\ufffd", _COLORS.sub("", text)))
 
 
@@ -36,7 +36,7 @@ def cut(text: str, limit: int) -> str:
 
 
 def fitted(message: Message, render: Callable[[Message], Json], fits: Callable[[Json], bool]) -> Json:
-    """Escaping and encoding make text grow, so it is the finished form that is measured. Long parts give way first."""
+    """Renders a message, cutting its longest parts until it fits. Escaping makes text grow, so it measures last."""
     limit = LONGEST_PART
     while True:
         parts = tuple(cut(part, limit) for part in message.parts)

@@ -24,8 +24,8 @@ from loomfile.state.events import Answered, Asked, CardChanged, Event, RunEnded,
 from loomfile.state.journal import Journal, RunState, read_run
 from loomfile.state.project import Project
 
-PARTING_SECONDS = 5.0
-PARTING_SECONDS_IF_CANCELLED = 1.5
+SHUTDOWN_SECONDS = 5.0
+SHUTDOWN_SECONDS_IF_CANCELLED = 1.5
 
 _HOOKS: dict[str, Callable[[ChannelDef, Transport], Outlet]] = {
     "lark": LarkHook,
@@ -67,7 +67,7 @@ class Notifier:
             self._inbox.send_nowait(event)
 
     async def serve(self) -> None:
-        """Until the messages that the `end` event calls for are sent or given up."""
+        """Handles events until the messages that the `end` event calls for are sent or given up."""
         name = self._source.file.name or self._project.pipeline.parent.name
         wording = Wording(name, self._project, self._journal.state, self._masked)
         try:
@@ -79,7 +79,9 @@ class Notifier:
                     self._hear(event, context)
                 self._end(event, context)
                 cancelled = event.status is Status.CANCELLED
-                nursery.cancel_scope.relative_deadline = PARTING_SECONDS_IF_CANCELLED if cancelled else PARTING_SECONDS
+                nursery.cancel_scope.relative_deadline = (
+                    SHUTDOWN_SECONDS_IF_CANCELLED if cancelled else SHUTDOWN_SECONDS
+                )
             for channel in self._channels.values():
                 if channel.unfinished:
                     channel.say_once("late", f"gave up waiting to send {channel.unfinished} of its messages")
@@ -110,7 +112,7 @@ class Notifier:
         self._credentials.sort(key=len, reverse=True)
 
     def _take_over(self) -> None:
-        """The cards that earlier engines left open: this run's, and those of a run that was cancelled before it."""
+        """Adopts or closes the cards that earlier engines left open, in this run and in the one before it."""
         state = self._journal.state
         for name, ask, known in self._left_open(state):
             card = self._card(name, ask, known)

@@ -7,7 +7,7 @@ from loomfile.integrations.channels.signals import Signal
 
 
 class Outlet(Protocol):
-    """Every call raises Trouble if it fails."""
+    """A service that takes notices. Every call raises Trouble if it fails."""
 
     async def send(self, message: Message) -> None: ...
 
@@ -21,11 +21,11 @@ class Chat(Outlet, Protocol):
     async def post(self, message: Message, key: str) -> Json: ...
 
     async def recover(self, key: str, since: float) -> Json | None:
-        """After a post whose outcome is unknown: its ref, or None if posting again makes no second card."""
+        """Returns the ref of a post whose outcome is unknown, or None if posting again makes no second card."""
 
     async def update(self, ref: Json, message: Message) -> None: ...
 
     async def reactions(self, ref: Json) -> list[Signal]: ...
 
     async def replies(self, ref: Json) -> list[Signal]:
-        """Oldest first."""
+        """Returns the replies to a card, oldest first."""

@@ -57,7 +57,7 @@ def read_signals(ask: Asked, signals: Sequence[Signal]) -> Reading:
 
 
 def _passing(reply: Signal, choices: Sequence[str]) -> Answer | None:
-    """The word alone, or with a note after a colon: "yes, but not today" is no yes."""
+    """Returns the yes in a reply: the word alone, or with a note after a colon. "yes, but not today" is none."""
     for word in sorted(choices or _YES, key=len, reverse=True):
         if said := re.fullmatch(rf"{re.escape(word)}(?:[.!。！]*|\s*[:：]\s*(.*))", reply.text, re.I | re.S):
             return Answer(True, said[1] or "", word if choices else None, reply.person)

@@ -17,7 +17,7 @@ LONGEST_PAUSE = 900
 
 
 class Trouble(Exception):
-    """A call failed. `kind` is the same whenever the cause is; `unsure` means that it may have taken effect."""
+    """Raised when a call fails. `kind` is the same whenever the cause is; `unsure` means that it may have worked."""
 
     def __init__(self, kind: str, detail: str = "", *, unsure: bool = False, code: object = None) -> None:
         super().__init__(f"{kind}: {detail}" if detail else kind)
@@ -27,7 +27,7 @@ class Trouble(Exception):
 
 
 class Rate(NamedTuple):
-    """Calls of one name share an allowance: `burst` at once, then one each `gap` seconds."""
+    """A rate limit, shared by calls of one name: `burst` at once, then one each `gap` seconds."""
 
     name: str
     gap: float
@@ -56,7 +56,7 @@ def encoded(body: Json) -> bytes:
 
 
 def reply_of(response: httpx.Response) -> Json:
-    """Empty unless the body is a JSON object."""
+    """Returns the body if it is a JSON object, or else an empty one."""
     with suppress(ValueError):
         if isinstance(reply := response.json(), dict):
             return reply
@@ -82,7 +82,7 @@ class Transport:
     async def request(
         self, rate: Rate, method: str, url: str, limited: Callable[[Json], bool] | None = None, **options: Any
     ) -> httpx.Response:
-        """`limited` spots a rate limit that does not come as HTTP 429."""
+        """Sends a paced request, again if it meets a rate limit. `limited` spots one that is not HTTP 429."""
         pace = self._paces.setdefault(rate, Pace(rate))
         for _ in range(TRIES):
             await pace.turn()

@@ -1,4 +1,4 @@
-"""What a model is given: masked, and short enough for its context."""
+"""Paging a tool's reply: masked, and short enough for a model's context."""
 
 import codecs
 import json
@@ -10,7 +10,7 @@ PAGE = 20_000  # characters; clients cut or refuse much more
 
 
 def page(chunks: Iterable[bytes], offset: int | None = None) -> str:
-    """A negative offset counts from the end. None is for a call that cannot be asked for more."""
+    """Returns one page. A negative offset counts from the end; None is for a call that cannot be asked for more."""
     # Masked before it is cut, or a secret could be read in two halves.
     texts = codecs.iterdecode(MASK.stream(chunks), "utf-8", "replace")
     start, kept = 0, ""

@@ -49,7 +49,7 @@ def serve(default: Target, *, allow_approve: bool) -> None:
 
 
 def _explained(tool: Tool) -> Tool:
-    """The SDK hides the text of any other exception than ToolError."""
+    """Wraps a tool so that loom's errors reach the model. The SDK shows the text only of a ToolError."""
 
     @wraps(tool)
     async def call(**arguments: Any) -> str:

@@ -13,7 +13,10 @@ STAGE_VARIABLES = ("LOOM_STAGE", "LOOM_RUN", mailbox.VARIABLE, marks.VARIABLE)
 
 
 def rejoin_stage() -> None:
-    """Codex and the SDK's clients start a server with almost no environment, but the agent above it has the stage's."""
+    """Takes the stage's variables and secrets from a parent process, if the server runs inside a stage.
+
+    Codex and the SDK's clients start a server with almost no environment, but the agent above it has the stage's.
+    """
     if "LOOM_STAGE" in os.environ:
         return
     for parent in psutil.Process().parents():

@@ -184,7 +184,7 @@ def _printed(project: Project, state: RunState, stage: str | None) -> Iterator[b
 
 
 def _selection(target: Target, stages: Sequence[str], variables: dict[str, Any] | None) -> list[str]:
-    """Each value is joined to its option or follows `--`, so that none can pass for `--approve`."""
+    """Returns the arguments for a command. Each is joined to its option or follows `--`, so none can be a flag."""
     words = [f"--file={file}" for file in target.files] + [f"--project={target.project_name}"] * bool(
         target.project_name
     )

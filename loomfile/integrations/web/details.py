@@ -45,7 +45,7 @@ def _verdict(answer: Answer) -> Part:
 
 
 class Details:
-    """`limit` is the most bytes of any one text."""
+    """Builds the side panel of a run or a stage. `limit` is the most bytes of any one text."""
 
     def __init__(self, project: Project, state: RunState, events: Sequence[Event], limit: int) -> None:
         self._project, self._state, self._limit = project, state, limit
@@ -106,7 +106,7 @@ class Details:
 
     @cached_property
     def _jobs(self) -> dict[str, list[JobRecord]]:
-        """By stage, reused ones too. One that has not ended is there as its intent."""
+        """Each stage's jobs, reused ones too. One that has not ended is there as its intent."""
         jobs = defaultdict(list)
         for job in jobs_of(self._project, self._state, None):
             if found := self._recorded.get(job.id) or job.record:
@@ -163,7 +163,7 @@ class Details:
             yield self._text(title, [patch], "diff", name, "diff") if patch else _part(f"{title}: none")
 
     def _numbered(self, jobs: Sequence[JobRecord]) -> Iterator[tuple[str, JobRecord | None]]:
-        """The last few, each with a title. A title alone says what is missing."""
+        """Yields the last few jobs, each with a title. A title with no job says what is missing."""
         if earlier := jobs[:-MOST_JOBS]:
             yield f"{count(len(earlier), 'earlier one')} left out: `loom logs` prints them", None
         for number, job in enumerate(jobs[-MOST_JOBS:], len(earlier) + 1):
@@ -200,7 +200,7 @@ class Details:
                     yield part | {"status": status if stream == "stdout" else None}
 
     def _usage(self, jobs: Sequence[JobRecord]) -> Iterator[Part]:
-        """A row for each CLI and model. An empty cell is a figure that the CLI did not report."""
+        """Yields a table with a row for each CLI and model. An empty cell is a figure that the CLI did not report."""
         by_whom = defaultdict(list)
         for job in jobs:
             if job.kind != "approval" and job.id in self._recorded:

@@ -17,12 +17,15 @@ ASK = b'\n{"event":"ask",'
 
 
 def read_heading(project: Project, run: str) -> dict[str, Any] | None:
-    state = _in_outline(project, run) or read_run(project, run)
+    state = _state_without_stages(project, run) or read_run(project, run)
     return heading(project, state) if state.has_started else None
 
 
-def _in_outline(project: Project, run: str) -> RunState | None:
-    """Its stages, which are nearly all of a journal, matter only to whether a question can still be answered."""
+def _state_without_stages(project: Project, run: str) -> RunState | None:
+    """Returns a run's state from its `run`, `up` and `end` events alone, or None if those will not do.
+
+    The stages are nearly all of a journal, and matter here only to whether a question can still be answered.
+    """
     journal = project.journal(run).read_bytes()
     if journal.startswith(HEADER) and not (project.current() == run and ASK in journal):
         with suppress(ValueError):  # reading all of it names the damaged line

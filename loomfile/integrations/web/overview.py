@@ -19,7 +19,7 @@ QUESTION_LENGTH = 200
 
 
 def stage_id(name: str) -> str:
-    """The page knows a stage by this, since a name is masked like any other text."""
+    """Returns the id by which the page knows a stage, since a name is masked like any other text."""
     return digest(name)[:12]
 
 
@@ -90,7 +90,7 @@ def _warnings(project: Project, state: RunState, *, answered: bool) -> list[str]
 
 
 def _spans(events: Sequence[Event]) -> dict[str, list[dict[str, Any]]]:
-    """By stage: each process, and each wait for a person. One that goes on has no `end`."""
+    """Returns each stage's timeline: its jobs and its waits for a person. A span that goes on has no `end`."""
     spans: dict[str, list[dict[str, Any]]] = defaultdict(list)
     going: dict[str, dict[str, Any]] = {}  # by job, or by the stage that asks
 

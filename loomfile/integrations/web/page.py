@@ -27,7 +27,7 @@ def _hashed(source: str) -> str:
 
 
 def document(report: object = None) -> tuple[bytes, str]:
-    """The page and its content security policy. With no report in it, it asks the server for runs."""
+    """Returns the page and its content security policy. With no report in it, it asks the server for runs."""
     style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
     reach = "none" if report else "self"
     policy = (

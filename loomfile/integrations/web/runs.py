@@ -25,7 +25,7 @@ MOST_PAST_RUNS = 50  # beside the last run of every pipeline
 
 
 def _version(project: Project, run: str) -> str:
-    """Changes with the journal, with an answer left beside it, and with the engine's death."""
+    """Returns a digest that changes with the journal, with an answer left beside it, and with the engine's death."""
     journal = project.journal(run)
     live = project.current() == run and project.is_live()
     return digest(journal.stat().st_size, journal.parent.stat().st_mtime_ns, project.current(), live)
@@ -45,7 +45,7 @@ def _read(project: Project, run: str, version: str) -> tuple[RunState, list[Even
 
 
 class Runs:
-    """A run is named `LINE/RUN`, since an imported one has the same id in two folders."""
+    """The runs that the page can show. Each is named `PROJECT/RUN`, since an import has one id in two folders."""
 
     def __init__(self, target: Target) -> None:
         self._here: list[Project] = []
@@ -90,7 +90,7 @@ class Runs:
         return project, run
 
     def overview(self, name: str, seen: str) -> dict[str, Any] | None:
-        """None if the page has it already."""
+        """Returns a run's overview, or None if `seen` is its present version."""
         project, run = self.find(name)
         if (version := _version(project, run)) == seen:
             return None
@@ -103,7 +103,7 @@ class Runs:
         return details.of_run() if stage == WHOLE_RUN else details.of_stage(_named(state, stage))
 
     def answer(self, name: str, given: Mapping[str, Any]) -> None:
-        """A choice comes as its position, since the page has only its masked text."""
+        """Answers a question. A choice comes as its position, since the page has only its masked text."""
         project, run = self.find(name)
         match given:
             case {

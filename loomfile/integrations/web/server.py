@@ -86,10 +86,10 @@ class App:
                     runs.answer(run, _sent(request))
                     return HTTPStatus.OK, None
                 case "POST", "cancel":
-                    doomed = runs.find(run)
+                    to_cancel = runs.find(run)
                 case _:
                     return HTTPStatus.NOT_FOUND, {"error": "there is no such page"}
-        cancel(*doomed)  # takes seconds, in which the page goes on showing the stages stop
+        cancel(*to_cancel)  # takes seconds, in which the page goes on showing the stages stop
         return HTTPStatus.OK, None
 
 
@@ -101,7 +101,7 @@ def _sent(request: WSGIEnvironment) -> Any:
 
 
 def serve(target: Target, port: int, announce: Callable[[str], None]) -> None:
-    """Until Ctrl-C."""
+    """Serves the page on the loopback address until Ctrl-C."""
     refuse_inside_stage()
     try:
         from waitress.server import TcpWSGIServer

@@ -62,7 +62,7 @@ def python(project: Survey) -> Toolchain:
 
 
 def _runner(project: Survey, requirements: list[str]) -> str | None:
-    """None without tests, since finding none passes in some versions and fails in others."""
+    """Returns the test runner, or None without tests: finding none passes in some versions and fails in others."""
     folder = project.folder
     settings = "".join(project.text(name) for name in (*SETTINGS, *requirements))
     patterns = ("test_*.py", "*_test.py", "test*/**/test_*.py", "test*/**/*_test.py", "[!.]*/test*/test_*.py")
@@ -77,7 +77,7 @@ def _runner(project: Survey, requirements: list[str]) -> str | None:
 
 
 def _new_venv(project: Survey) -> str:
-    """Of the same Python as the user's. It ignores itself, as theirs may be doing."""
+    """Returns the command that makes a venv of the user's Python. It ignores itself, as theirs may be doing."""
     version = re.search(r"(?m)^version(?:_info)? = (3\.\d+)", project.text(".venv/pyvenv.cfg"))
     interpreter = f"python{version[1]}" if version and shutil.which(f"python{version[1]}") else "python3"
     return f"{interpreter} -m venv .venv && echo '*' > .venv/.gitignore"

@@ -25,11 +25,11 @@ class Survey:
         return path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
 
     def has(self, name: str | Path) -> bool:
-        """An ignored file is in no worktree."""
+        """Whether the file would be in a worktree, as an ignored one is not."""
         return (self.folder / name).is_file() and not self.ignores(name)
 
     def lock(self, name: str) -> Path | None:
-        """A monorepo keeps its lock file at the top."""
+        """Finds a lock file here or above, since a monorepo keeps it at the top."""
         return next((folder / name for folder in self._up_to_root if self.has(folder / name)), None)
 
     def ignores(self, name: str | Path) -> bool:

@@ -22,7 +22,7 @@ def descriptions() -> dict[str, str]:
 
 
 def read_template(name: str | None) -> tuple[str, list[Path]]:
-    """Its text, and the files beside it that it names."""
+    """Returns a template's text, and the files beside it that it names."""
     if name is None:
         return STARTER.read_text("utf-8"), []
     if name not in template_names():

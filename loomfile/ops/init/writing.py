@@ -83,7 +83,7 @@ def installed_clis() -> list[str]:
 
 
 def _cast(text: str, installed: Sequence[str]) -> dict[str, str]:
-    """Each CLI that is missing gives way to the least used, so that a second opinion stays one if it can."""
+    """Maps each CLI to an installed one. A missing one gets the least used, so that a second opinion stays one."""
     wanted = dict.fromkeys(name for names in CLI_NAMES.findall(text) for name in names.split(", "))
     casting = {name: name for name in wanted if name in installed or not installed}
     for name in wanted:
@@ -105,7 +105,7 @@ def _scalar(command: str) -> str:
 
 
 def _with_test(text: str, test: str | None) -> str:
-    """With no command known the var is required, since any default would pass untested work."""
+    """Sets the `test` var. With no command known it is required, since any default would pass untested work."""
     value = _scalar(test) if test else "{description: The shell command that runs the tests}"
     return TEST_VAR.sub(lambda _: f"  test: {value}", text, count=1)
 
