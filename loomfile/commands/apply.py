@@ -6,11 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    reading_options,
-    run_argument,
-)
+from loomfile.commands.options import command, reading_options, run_argument
 from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +27,7 @@ if TYPE_CHECKING:
 def apply(target: Target, branch: str | None, unfinished: bool, force: bool, undo: bool, as_json: bool) -> None:
     """Merge the run's result into the checkout, wholly or not at all."""
     from loomfile.ops import apply as applying
-    from loomfile.views import closing
+    from loomfile.views import summary
     from loomfile.views.console import emit_json, say
 
     project = target.project_to_read()
@@ -41,7 +37,7 @@ def apply(target: Target, branch: str | None, unfinished: bool, force: bool, und
         applied, paths = applying.undo(project, target.run, say)
         if as_json:
             return emit_json({"run": applied.run, "files": paths, "branch": applied.branch or None})
-        return closing.undone(applied, paths)
+        return summary.undone(applied, paths)
     if project.rehearsal and not target.rehearsal:
         raise UsageError(
             "there is only a rehearsal, whose changes were scripted", "To apply them anyway, add --rehearsal."
@@ -49,4 +45,4 @@ def apply(target: Target, branch: str | None, unfinished: bool, force: bool, und
     paths = applying.apply(project, target.run, branch=branch, unfinished=unfinished, force=force, say=say)
     if as_json:
         return emit_json({"files": paths, "branch": branch if paths else None})
-    return closing.applied(paths, branch, whole=not unfinished)
+    return summary.applied(paths, branch, whole=not unfinished)

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-    options,
-    rehearsal_option,
-    run_option,
-)
+from loomfile.commands.options import command, json_option, options, rehearsal_option, run_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -38,9 +32,9 @@ def approve(target: Target, stage: str | None, choice: str | None, message: str,
 def give_answer(
     target: Target, stage: str | None, approved: bool, message: str, choice: str | None, as_json: bool
 ) -> None:
-    from loomfile.ops.decide import answer, refuse_inside_stage
+    from loomfile.ops.approvals import answer, refuse_inside_stage
     from loomfile.views.console import emit_json, say
-    from loomfile.views.words import first_line
+    from loomfile.views.text import first_line
 
     refuse_inside_stage()
     project = target.live_project()

@@ -6,10 +6,7 @@ import sys
 
 import click
 
-from loomfile.commands.options import (
-    duration,
-    json_option,
-)
+from loomfile.commands.options import duration, json_option
 
 
 @click.command("ask")
@@ -22,7 +19,7 @@ def ask(question: str, choices: tuple[str, ...], seconds: float, as_json: bool) 
 
     Exits 1 if they say no, or nobody answers in time.
     """
-    from loomfile.ops.ask import ask as put_question
+    from loomfile.ops.approvals import ask as put_question
     from loomfile.views.console import emit_json, say
 
     answer = put_question(question, choices, seconds)

@@ -10,6 +10,7 @@ from loomfile.commands.options import (
     at_terminal,
     command,
     plain_option,
+    progress_view,
     read,
     rehearsal_option,
     run_argument,
@@ -29,13 +30,12 @@ def attach(target: Target, plain: bool) -> int:
     """Replay a run and follow it. Ctrl-C only detaches."""
     from loomfile.ops.attach import follow
     from loomfile.ops.inspect import EXIT_CODES
-    from loomfile.views import closing
-    from loomfile.views.asking import TerminalAsker
+    from loomfile.views import summary
+    from loomfile.views.approvals import TerminalAsker
     from loomfile.views.console import say
-    from loomfile.views.watching import watcher
 
     project, state = read(target)
-    progress = watcher(plain=plain)
+    progress = progress_view(plain=plain)
     asks = at_terminal() and "LOOM_STAGE" not in os.environ
     try:
         with contextlib.closing(progress):
@@ -49,7 +49,7 @@ def attach(target: Target, plain: bool) -> int:
         say(f"Detached; the run goes on. `loom down {state.id}` stops it.")
         raise
     progress.summary(project, state)
-    closing.next_steps(project, state, applying=False)
+    summary.next_steps(project, state, applying=False)
     if not (code := EXIT_CODES.get(state.status, 0)):
-        closing.handoffs(project, state, state.finals)
+        summary.handoffs(project, state, state.finals)
     return code

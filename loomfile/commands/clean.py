@@ -6,12 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    at_terminal,
-    command,
-    json_option,
-    run_option,
-)
+from loomfile.commands.options import at_terminal, command, json_option, run_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -34,7 +29,7 @@ def clean(target: Target, keep: int, everything: bool, yes: bool, as_json: bool)
     from loomfile.ops.clean import clean as drop
     from loomfile.ops.clean import remove_worktrees
     from loomfile.views.console import emit_json, say
-    from loomfile.views.words import count
+    from loomfile.views.text import count
 
     def may_lose(runs: list[str]) -> bool:
         held = "changes that were never applied, or work that --force took"

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-)
+from loomfile.commands.options import command, json_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

@@ -6,11 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    read,
-    reading_options,
-)
+from loomfile.commands.options import command, read, reading_options
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -24,8 +20,8 @@ if TYPE_CHECKING:
 def diff(target: Target, stage: str | None, stat: bool, from_base: bool, as_json: bool) -> None:
     """Print what `loom apply` would change, or what one stage changed."""
     from loomfile.model.secrets import MASK
-    from loomfile.ops.diff import diff as compare
     from loomfile.ops.inspect import relative
+    from loomfile.ops.results import diff as compare
     from loomfile.views.console import emit, emit_json, say
 
     project, state = read(target)

@@ -9,9 +9,7 @@ from typing import Any
 import click
 
 from loomfile.commands.detach import Opened, detached
-from loomfile.commands.options import (
-    json_option,
-)
+from loomfile.commands.options import json_option
 from loomfile.commands.up import announce_run, make_current
 
 
@@ -53,14 +51,14 @@ def dispatch(prompt: str | None, wait: bool, dry_run: bool, as_json: bool, **giv
 
 
 def _show_preview(preview: dict[str, Any], as_json: bool) -> int:
-    from loomfile.views import words
     from loomfile.views.console import emit_json, emit_text
+    from loomfile.views.text import duration
 
     if as_json:
         emit_json(preview)
         return 0
     lines = [f"Command: {shlex.join(preview['command'])}", f"Folder:  {preview['cwd']}"]
-    lines += [f"Timeout: {words.duration(preview['timeout'])}", *(f"Verify:  {one}" for one in preview["verify"])]
+    lines += [f"Timeout: {duration(preview['timeout'])}", *(f"Verify:  {one}" for one in preview["verify"])]
     lines += ["Files:   with the changes of the earlier run"] * preview["relays_files"]
     emit_text("\n".join([*lines, "", preview["prompt"]]))
     return 0

@@ -16,7 +16,7 @@ def doctor(target: Target, as_json: bool) -> int:
     """Show git and each agent CLI, and what the pipeline lacks. Spends nothing."""
     from loomfile.ops.doctor import examine
     from loomfile.views.console import emit_json, emit_text
-    from loomfile.views.words import table
+    from loomfile.views.text import table
 
     report = examine(target)
     if as_json:

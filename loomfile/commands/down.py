@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from loomfile.commands.options import (
-    command,
-    rehearsal_option,
-    run_argument,
-    run_option,
-)
+from loomfile.commands.options import command, rehearsal_option, run_argument, run_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    read,
-    reading_options,
-)
+from loomfile.commands.options import command, read, reading_options
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

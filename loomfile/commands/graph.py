@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-)
+from loomfile.commands.options import command, json_option
 from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +18,7 @@ if TYPE_CHECKING:
 @json_option
 def graph(target: Target, form: str | None, as_json: bool) -> None:
     """Draw the pipeline's stages, and what each waits for."""
-    from loomfile.views import graph, lanes, outline
+    from loomfile.views import graph, outline
     from loomfile.views.console import emit_json, emit_text
 
     if form and as_json:
@@ -30,4 +27,4 @@ def graph(target: Target, form: str | None, as_json: bool) -> None:
     if as_json:
         emit_json(graph.as_json(boxes))
     else:
-        emit_text({"text": lanes.as_text, "mermaid": graph.as_mermaid, "dot": graph.as_dot}[form or "text"](boxes))
+        emit_text({"text": graph.as_text, "mermaid": graph.as_mermaid, "dot": graph.as_dot}[form or "text"](boxes))

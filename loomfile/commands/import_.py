@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-)
+from loomfile.commands.options import command, json_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -22,7 +19,7 @@ if TYPE_CHECKING:
 def import_(target: Target, archive: Path, as_json: bool) -> None:
     """Restore an exported run here, waiting approvals included."""
     from loomfile.ops.importing import import_run
-    from loomfile.views import closing
+    from loomfile.views import summary
     from loomfile.views.console import emit_json, say
 
     project, state, notes = import_run(target, archive)
@@ -32,4 +29,4 @@ def import_(target: Target, archive: Path, as_json: bool) -> None:
         emit_json({"run": state.id, "status": state.status, "waiting": list(state.open_asks)})
     else:
         say(f"Imported run {state.id} ({state.status}).")
-        closing.next_steps(project, state, applying=False)
+        summary.next_steps(project, state, applying=False)

@@ -6,11 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    read,
-    reading_options,
-)
+from loomfile.commands.options import command, read, reading_options
 from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:

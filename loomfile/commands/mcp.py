@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-)
+from loomfile.commands.options import command
 from loomfile.model.errors import MissingExtra
 
 if TYPE_CHECKING:

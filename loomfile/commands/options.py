@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from collections.abc import Callable
 from functools import reduce, wraps
 from pathlib import Path
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from loomfile.ops.target import Target
     from loomfile.state.journal import RunState
     from loomfile.state.project import Project
+    from loomfile.views.progress import Progress
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 Callback = Callable[..., Any]
@@ -77,10 +80,20 @@ def command(name: str) -> Callable[[Callback], click.Command]:
     return decorate
 
 
+def progress_view(*, plain: bool) -> Progress:
+    """Returns the live table at a capable terminal, and plain lines anywhere else."""
+    from loomfile.views.progress import Progress
+    from loomfile.views.text import in_ci_log
+
+    if plain or not sys.stderr.isatty() or os.environ.get("TERM", "dumb") in ("dumb", "unknown") or in_ci_log():
+        return Progress()
+    from loomfile.views.live import LiveView
+
+    return LiveView()
+
+
 def at_terminal() -> bool:
     """Whether a person can be asked. A background job of a shell would be stopped for reading the terminal."""
-    import os
-
     try:
         return os.isatty(0) and os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:

@@ -6,14 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-    keep_option,
-    replace_option,
-    reuse_options,
-    var_option,
-)
+from loomfile.commands.options import command, json_option, keep_option, replace_option, reuse_options, var_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

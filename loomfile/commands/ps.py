@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import click
 
-from loomfile.commands.options import (
-    json_option,
-)
+from loomfile.commands.options import json_option
 
 
 @click.command("ps")

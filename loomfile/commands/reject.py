@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from loomfile.commands.approve import answer_options, give_answer
-from loomfile.commands.options import (
-    command,
-)
+from loomfile.commands.options import command
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    read,
-    reading_options,
-    run_argument,
-)
+from loomfile.commands.options import command, read, reading_options, run_argument
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

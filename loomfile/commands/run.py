@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    running_options,
-)
+from loomfile.commands.options import command, running_options
 from loomfile.commands.up import start
 
 if TYPE_CHECKING:

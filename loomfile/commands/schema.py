@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    json_option,
-)
+from loomfile.commands.options import json_option
 
 if TYPE_CHECKING:
     pass

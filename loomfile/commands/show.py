@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    read,
-    reading_options,
-)
+from loomfile.commands.options import command, read, reading_options
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -41,7 +37,7 @@ def show(target: Target, stage: str | None, artifacts: Path | None, as_json: boo
     elif as_json:
         emit_json(inspect.show(project, state, stage))
     elif ask := state.open_asks.get(stage):
-        from loomfile.views.asking import describe, how_to_answer
+        from loomfile.views.approvals import describe, how_to_answer
 
         emit_text(f"{describe(project, ask)}\n{how_to_answer(project, ask)}")
     elif record.has_result:

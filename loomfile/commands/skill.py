@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    at_terminal,
-    json_option,
-)
+from loomfile.commands.options import at_terminal, json_option
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from loomfile.commands.options import (
-    command,
-    read,
-    reading_options,
-    run_argument,
-)
+from loomfile.commands.options import command, read, reading_options, run_argument
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-)
+from loomfile.commands.options import command, json_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

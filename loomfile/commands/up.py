@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from loomfile.commands.detach import Opened, detached
-from loomfile.commands.options import (
-    at_terminal,
-    command,
-    reuse_options,
-    run_option,
-    running_options,
-)
+from loomfile.commands.options import at_terminal, command, progress_view, reuse_options, run_option, running_options
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -60,13 +54,12 @@ def make_current(
     from loomfile.ops.resume import Options
     from loomfile.ops.up import up as run_pipeline
     from loomfile.spec.variables import parse_vars
-    from loomfile.views import closing
-    from loomfile.views.watching import watcher
+    from loomfile.views import summary
 
     asked = Options(variables=parse_vars(variables), opened=opened, **given)
-    progress, asker = watcher(plain=plain or as_json or opened is not None), None
+    progress, asker = progress_view(plain=plain or as_json or opened is not None), None
     if at_terminal() and not as_json and not opened:
-        from loomfile.views.asking import TerminalAsker
+        from loomfile.views.approvals import TerminalAsker
 
         asker = TerminalAsker(target.open_project(rehearsal=asked.rehearse is not None), progress)
         asked.offer_keep = _offer_keep
@@ -79,16 +72,16 @@ def make_current(
         github.finish(project, state, target.load)
     if not as_json:
         progress.summary(project, state)
-        closing.next_steps(project, state, applying=asked.apply)
+        summary.next_steps(project, state, applying=asked.apply)
     try:
         if asked.apply and not code:
             from loomfile.ops.apply import apply
             from loomfile.views.console import say
 
-            closing.applied(apply(project, state.id, unfinished=True, say=say))
+            summary.applied(apply(project, state.id, unfinished=True, say=say))
     finally:  # last, since a reader that goes away ends the command
         if not code and not as_json:
-            closing.handoffs(project, state, asked.stages if asked.stages and not asked.downstream else finals)
+            summary.handoffs(project, state, asked.stages if asked.stages and not asked.downstream else finals)
     return code
 
 

@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-)
+from loomfile.commands.options import command, json_option
 from loomfile.model.errors import Diagnostic, FileError, UsageError
 
 if TYPE_CHECKING:
@@ -25,7 +22,7 @@ def validate(target: Target, each: tuple[str, ...], as_json: bool) -> int:
     """Check the pipeline file, or each FILE, and report every mistake."""
     from loomfile.ops.target import Target
     from loomfile.views.console import emit_json, emit_text
-    from loomfile.views.words import count
+    from loomfile.views.text import count
 
     if each and target.files:
         raise UsageError("-f merges files into one pipeline, and FILE arguments are checked one by one", "Use either.")

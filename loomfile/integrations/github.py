@@ -17,8 +17,7 @@ from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.state.events import Event, JobEnded, Listener, Output, RunEnded, stage_of
 from loomfile.views.console import tell
-from loomfile.views.excerpts import excerpt, safe
-from loomfile.views.words import failed_merge
+from loomfile.views.text import excerpt, failed_merge, safe
 
 if TYPE_CHECKING:
     from loomfile.spec.pipeline import Pipeline

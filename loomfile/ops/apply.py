@@ -13,7 +13,6 @@ from loomfile.model.names import containers_of
 from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.model.status import Status
 from loomfile.ops.inspect import relative
-from loomfile.ops.results import result_of
 from loomfile.state.applied import Applied, add_applied, read_applied, read_applied_log, rewrite_applied
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
@@ -37,6 +36,15 @@ class Preview(NamedTuple):
     new: str
     refusal: LoomError | None = None
     may_force: bool = False
+
+
+def result_of(project: Project, state: RunState) -> Snapshot:
+    if result := state.result:
+        return result
+    why = state.end.error or f"it is {state.status}"
+    raise LoomError(
+        f"run {state.id} has no result: {why}", f"`{project.command('diff STAGE')}` shows one stage's changes."
+    )
 
 
 def preview(project: Project, state: RunState, repo: Repo, now: Snapshot | None = None) -> Preview:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from glob import glob
 from pathlib import Path
@@ -16,19 +16,28 @@ from loomfile import __version__
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
-from loomfile.ops.leaks import leaks_in_objects, leaks_in_records, log_fields
 from loomfile.state import archive
+from loomfile.state.answers import read_answer
+from loomfile.state.archive import RunExport
 from loomfile.state.blobs import CHUNK, Blobs
 from loomfile.state.events import Event, StageEnded, parse_events
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.log import Record, read_log, rewrite_log
 from loomfile.state.project import Project
-from loomfile.state.run_export import RunExport
 from loomfile.state.store import JobStore
 from loomfile.workspace import bundles
 from loomfile.workspace.repo import Repo
 
 SHOWN_LEAKS = 10
+DATA_FIELDS = {
+    "outputs": "outputs",
+    "structured": "outputs",
+    "schema": "outputs",
+    "item": "item",
+    "model": "model",
+    "question": "question",
+    "choices": "choices",
+}
 
 
 def export(project: Project, wanted: str | None, path: Path) -> RunState:
@@ -59,7 +68,7 @@ def export(project: Project, wanted: str | None, path: Path) -> RunState:
         repo = Repo.holding(project.pipeline.parent, state.origin.tree)
         exported = RunExport(run, records, list(_results(project, state, events, repo)))
         objects = bundles.objects_beyond(repo, exported.snapshots(), state.origin.head)
-        _refuse([*leaks_in_records(project, exported), *leaks_in_objects(repo, exported, objects)], project)
+        _refuse([*_leaks_in_records(project, exported), *_leaks_in_objects(repo, exported, objects)], project)
         _copy_texts(project, exported, folder)
         _copy_answers(project, state, folder)
         rewrite_log(folder / archive.JOURNAL, exported.events)
@@ -109,9 +118,10 @@ def _results(project: Project, state: RunState, events: list[Event], repo: Repo)
 def _refuse(leaks: list[str], project: Project) -> None:
     if places := list(dict.fromkeys(leaks)):
         more = [f"and {len(places) - SHOWN_LEAKS} more"] if places[SHOWN_LEAKS:] else []
+        restart = project.command("up --restart")
         raise LoomError(
             "\n  ".join(["nothing was exported, because a secret is in:", *places[:SHOWN_LEAKS], *more]),
-            f"Results travel exact, so they cannot be masked. Keep it out, and run `{project.command('up --restart')}`.",
+            f"Results travel exact, so they cannot be masked. Keep it out, and run `{restart}`.",
         )
 
 
@@ -119,7 +129,7 @@ def _copy_texts(project: Project, exported: RunExport, folder: Path) -> None:
     copies = Blobs(folder / "blobs")
     copies.folder.mkdir()
     for record in exported.records():
-        for name in log_fields(record):
+        for name in _log_fields(record):
             if isinstance(record[name], str):
                 record[name] = MASK(record[name])
             else:
@@ -152,3 +162,39 @@ def _copy_answers(project: Project, state: RunState, folder: Path) -> None:
 def _masked(log: str) -> Iterator[bytes]:
     with open(log, "rb", buffering=0) as exact:
         yield from MASK.stream(iter(lambda: exact.read(CHUNK), b""))
+
+
+def _log_fields(record: Record) -> list[str]:
+    """Returns the names of a record's fields that are only for people to read, and are masked like any log."""
+    names = ("stderr", "error", "hint", "why", "message", *(["text"] if record.get("kind") == "verify" else []))
+    return [name for name in names if name in record]
+
+
+def _leaks_in_records(project: Project, exported: RunExport) -> Iterator[str]:
+    for record in exported.records():
+        yield from (f"the var {name}" for name, value in record.get("vars", {}).items() if MASK(value) != value)
+        for name in ("text", "handoff"):
+            if name in record and name not in _log_fields(record) and MASK.finds(project.blobs.chunks(record[name])):
+                yield f"the {name} of {record['stage']}"
+        for name, words in DATA_FIELDS.items():
+            if name in record and MASK.within(record[name]) != record[name]:
+                yield f"the {words} of {record['stage']}"
+    for ask in exported.state.asks.values():
+        if (answer := read_answer(project, exported.state.id, ask.id)) and MASK(answer.message) != answer.message:
+            yield f"the answer to {ask.stage}"
+
+
+def _leaks_in_objects(repo: Repo, exported: RunExport, objects: Mapping[str, str]) -> Iterator[str]:
+    for name, content in bundles.contents(repo, objects) if MASK.fingerprints else ():
+        if MASK.spans(content):
+            yield _whose(repo, exported, name, objects[name])
+
+
+def _whose(repo: Repo, exported: RunExport, name: str, path: str) -> str:
+    if repo.listing(exported.state.origin.tree).get(path, "").endswith(name):
+        how = ", uncommitted," if exported.state.origin.head else ""
+        return f"{path}, which was in the checkout{how} when the run began"
+    for job in exported.jobs:
+        if path in (*job["change"].get("paths", ()), *job["change"].get("artifacts", ())):
+            return f"{path}, as {job['stage']} changed it"
+    return f"{path or 'a commit message or a file name'} in a snapshot (`git show {name}`)"

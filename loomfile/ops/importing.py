@@ -16,12 +16,11 @@ from loomfile.model.status import Status
 from loomfile.ops.target import Target
 from loomfile.state import archive
 from loomfile.state.answers import Answer, leave_answer
-from loomfile.state.archive import Unfit
+from loomfile.state.archive import RunExport, Unfit
 from loomfile.state.journal import RunState, last_run, read_run
 from loomfile.state.log import Log, Record, read_log, rewrite_log
 from loomfile.state.project import Project
 from loomfile.state.registry import register
-from loomfile.state.run_export import RunExport
 from loomfile.state.store import JobStore
 from loomfile.workspace import bundles
 from loomfile.workspace.git import GitError

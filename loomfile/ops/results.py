@@ -1,9 +1,12 @@
 """A run's file changes and artifacts, for `loom diff`, `loom show` and the page."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.snapshot import Change, Snapshot
+from loomfile.model.snapshot import Change
+from loomfile.model.status import Status
+from loomfile.ops.apply import preview, result_of
 from loomfile.ops.inspect import find_stage
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
@@ -29,15 +32,6 @@ def _last_change(project: Project, state: RunState, name: str) -> Change:
     return next((job.change for job in reversed(made) if job.kind != "verify"), Change.none(state.base))
 
 
-def result_of(project: Project, state: RunState) -> Snapshot:
-    if result := state.result:
-        return result
-    why = state.end.error or f"it is {state.status}"
-    raise LoomError(
-        f"run {state.id} has no result: {why}", f"`{project.command('diff STAGE')}` shows one stage's changes."
-    )
-
-
 def fetch_artifacts(project: Project, state: RunState, stage: str, folder: Path) -> list[str]:
     change = state.stages[find_stage(state, stage)].result.change
     made = {path: entry for path, entry in change.after.artifacts.items() if path in change.artifacts}
@@ -47,3 +41,27 @@ def fetch_artifacts(project: Project, state: RunState, stage: str, folder: Path)
         raise UsageError(f"{folder / taken[0]} exists already", "Name another folder.")
     Repo.open(project.pipeline.parent).write_artifacts(made, folder.absolute())
     return list(made)
+
+
+class Diff(NamedTuple):
+    repo: Repo
+    trees: tuple[str, str]
+    notes: list[str]
+
+
+def diff(project: Project, state: RunState, stage: str | None, *, from_base: bool = False) -> Diff:
+    """Returns what `loom apply` would do to the checkout, or what a run or a stage changed."""
+    trees = trees_to_compare(project, state, stage)
+    repo, notes = Repo.holding(project.pipeline.parent, *trees), list[str]()
+    if stage is not None:
+        return Diff(repo, trees, notes)
+    if state.status is not Status.SUCCEEDED:
+        notes.append(f"the run has not succeeded ({state.status}); these are its changes so far")
+    if from_base or state.invocation.in_place:
+        return Diff(repo, trees, notes)
+    old, new, refusal, _ = preview(project, state, repo)
+    if refusal:
+        notes.append(f"`{project.command('apply')}` would refuse these changes, because {refusal}")
+    elif old == new and trees[0] != trees[1]:
+        notes.append(f"the checkout has all of the run's changes; `{project.command('diff --from-base')}` shows them")
+    return Diff(repo, (old, new), notes)

@@ -19,7 +19,7 @@ from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.names import path_of, unknown_stage
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Mode, Status
-from loomfile.ops.decide import refuse_inside_stage
+from loomfile.ops.approvals import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.plan import forecast

@@ -11,7 +11,7 @@ from functools import cache
 import click
 
 from loomfile.model.secrets import MASK
-from loomfile.views.words import in_ci_log, inert
+from loomfile.views.text import in_ci_log, inert
 
 LONGEST_LINE = 16 << 20
 

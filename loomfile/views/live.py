@@ -17,9 +17,8 @@ from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.state.events import Event, InvocationStarted, JobStarted, Notice, Output, StageChanged, StageEnded
 from loomfile.state.journal import RunState, StageState
-from loomfile.views.excerpts import safe
 from loomfile.views.progress import Progress
-from loomfile.views.words import COLORS, duration, first_line
+from loomfile.views.text import COLORS, duration, first_line, safe
 
 MARKS = {
     "pending": "·",

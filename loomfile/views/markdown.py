@@ -13,10 +13,9 @@ from loomfile.model.status import Reason, Status
 from loomfile.model.text import Text
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
-from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.graph import mermaid
 from loomfile.views.outline import Spending, of_run, tally, walk
-from loomfile.views.words import committed_warning, cost, count, duration, first_line
+from loomfile.views.text import committed_warning, cost, count, duration, excerpt, first_line, safe
 from loomfile.workspace.repo import Repo
 
 SIGNS = {"succeeded": "✅", "failed": "❌", "rejected": "❌", "waiting": "✋", "running": "⏳", "cancelled": "🛑"}
@@ -95,7 +94,7 @@ def _questions(project: Project, state: RunState) -> Iterator[Block]:
     asks = list(state.open_asks.values())
     for ask in asks[:MOST_EXPLAINED]:
         choices = f"\nChoices: {', '.join(ask.choices)}" if ask.choices else ""
-        text = f"{ask.question}{choices}\n{committed_warning(ask)}".rstrip()
+        text = f"{ask.question}{choices}\n{committed_warning(ask.committed)}".rstrip()
         question = _quoted(project, state, text, EVIDENCE_BYTES, "show", ask.stage)
         yield _fenced(f"### {_code(ask.stage)} asks", question)
     if more := asks[MOST_EXPLAINED:]:

@@ -11,7 +11,7 @@ from loomfile.model.names import containers_of
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
-from loomfile.views.words import count
+from loomfile.views.text import count
 
 if TYPE_CHECKING:
     from loomfile.spec.pipeline import Graph, Node

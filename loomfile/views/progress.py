@@ -22,7 +22,7 @@ from loomfile.state.events import (
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
-from loomfile.views.words import COLORS, cost, count, duration, failed_merge, first_line, indented, inert
+from loomfile.views.text import COLORS, cost, count, duration, failed_merge, first_line, indented, inert
 
 CONTINUING = {"running": "its engine died", "waiting": "it was waiting", "pending": "stages are left"}
 SHOWN_FAILURES = 5

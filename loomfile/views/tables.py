@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.state.project import Project
-from loomfile.views.words import cost, duration, first_line, table
+from loomfile.views.text import cost, duration, first_line, table
 
 
 def status_text(project: Project, status: Mapping[str, Any]) -> str:

@@ -5,8 +5,8 @@ import pytest
 import trio
 from trio.testing import MockClock
 
+from loomfile.integrations.channels.base import Message
 from loomfile.integrations.channels.lark import LarkApp
-from loomfile.integrations.channels.message import Message
 from loomfile.integrations.channels.slack import SlackApp
 from loomfile.integrations.channels.transport import Transport
 from loomfile.spec.models import ChannelDef

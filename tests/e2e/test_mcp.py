@@ -9,7 +9,7 @@ import pytest
 import trio
 from mcp import Client, StdioServerParameters
 
-from loomfile.integrations.mcp.replies import PAGE, page
+from loomfile.integrations.mcp.paging import PAGE, page
 from tests.e2e.project import LOOM, until
 
 GATED = """

@@ -5,8 +5,8 @@ from markdown_it import MarkdownIt
 
 from loomfile.state.journal import find_run
 from loomfile.state.project import Project as ProjectState
-from loomfile.views.excerpts import excerpt
 from loomfile.views.markdown import report
+from loomfile.views.text import excerpt
 
 HOSTILE = "@octocat ``` | <img src=x> [a](b)\n```\n````\n# @octocat </details></script><!-- \x1b[31mred hunter2hunter2"
 TALKERS = """

@@ -9,9 +9,8 @@ from contextlib import nullcontext
 
 import trio
 
+from loomfile.integrations.channels.base import Chat, Json
 from loomfile.integrations.channels.channel import Channel, is_unsure
-from loomfile.integrations.channels.message import Json
-from loomfile.integrations.channels.service import Chat
 from loomfile.integrations.channels.signals import Signal, read_signals
 from loomfile.integrations.channels.transport import Trouble
 from loomfile.model.digest import digest

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import trio
 
-from loomfile.integrations.channels.message import Json, Message, cut
-from loomfile.integrations.channels.service import Outlet
+from loomfile.integrations.channels.base import Json, Message, Outlet, cut
 from loomfile.integrations.channels.transport import Trouble
 from loomfile.integrations.channels.wording import Wording
 from loomfile.spec.models import ChannelDef

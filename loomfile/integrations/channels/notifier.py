@@ -7,10 +7,10 @@ from typing import Any
 
 import trio
 
+from loomfile.integrations.channels.base import Chat, Outlet
 from loomfile.integrations.channels.card import Card
 from loomfile.integrations.channels.channel import Channel, ChannelContext
 from loomfile.integrations.channels.lark import LarkApp, LarkHook
-from loomfile.integrations.channels.service import Chat, Outlet
 from loomfile.integrations.channels.slack import SlackApp, SlackHook
 from loomfile.integrations.channels.transport import Transport
 from loomfile.integrations.channels.webhook import Webhook

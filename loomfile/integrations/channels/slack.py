@@ -3,7 +3,7 @@
 import html
 from typing import Any
 
-from loomfile.integrations.channels.message import Json, Message, fitted
+from loomfile.integrations.channels.base import Json, Message, fitted
 from loomfile.integrations.channels.signals import Signal
 from loomfile.integrations.channels.transport import Rate, Transport, Trouble, encoded, reply_of, unexpected
 from loomfile.spec.models import ChannelDef

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import httpx
 import trio
 
-from loomfile.integrations.channels.message import Json
+from loomfile.integrations.channels.base import Json
 
 REQUEST_SECONDS = 10
 TRIES = 3

@@ -3,7 +3,7 @@
 import hmac
 import time
 
-from loomfile.integrations.channels.message import Json, Message, fitted
+from loomfile.integrations.channels.base import Json, Message, fitted
 from loomfile.integrations.channels.transport import Rate, Transport, encoded, unexpected
 from loomfile.spec.models import ChannelDef
 

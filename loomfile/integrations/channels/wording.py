@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from loomfile.integrations.channels.message import Message, harmless
+from loomfile.integrations.channels.base import Message, harmless
 from loomfile.model.digest import decode
 from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
@@ -14,7 +14,7 @@ from loomfile.state.answers import Answer
 from loomfile.state.events import Asked, Handoff, RunEnded
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
-from loomfile.views.words import committed_warning
+from loomfile.views.text import committed_warning
 from loomfile.workspace.repo import Repo
 
 MOST_LISTED = 10
@@ -83,7 +83,12 @@ class Wording:
 
     def _read(self, ask: Asked) -> list[str]:
         handoffs = _some([self._handoff(each) for each in ask.handoffs or ()], "handoffs")
-        return [_question(ask), committed_warning(ask), *handoffs, self._changes(ask.trees) if ask.trees else ""]
+        return [
+            _question(ask),
+            committed_warning(ask.committed),
+            *handoffs,
+            self._changes(ask.trees) if ask.trees else "",
+        ]
 
     def _handoff(self, handoff: Handoff) -> str:
         try:

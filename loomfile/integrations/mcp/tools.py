@@ -12,16 +12,16 @@ from typing import Annotated, Any, Literal
 import trio
 from pydantic import Field
 
-from loomfile.integrations.mcp.replies import json_page, page, text_page
+from loomfile.integrations.mcp.paging import json_page, page, text_page
 from loomfile.model.digest import encode
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.ops import decide, inspect, ps
-from loomfile.ops.ask import ask as put_question
-from loomfile.ops.diff import diff
+from loomfile.ops import approvals, inspect, ps
+from loomfile.ops.approvals import ask as put_question
+from loomfile.ops.results import diff
 from loomfile.ops.target import Target
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
-from loomfile.views.asking import describe
+from loomfile.views.approvals import describe
 from loomfile.views.logs import JobLog, prefixed
 
 LONGEST_WAIT = 45  # some clients give up on a call after 60 s
@@ -163,7 +163,7 @@ class Tools:
     def _answer(self, run: str | None, stage: str | None, **given: Any) -> str:
         project = self._target(run=run).live_project()
         goes_on = "The run goes on." if project.is_live() else "Call start to go on."
-        ask, _ = decide.answer(project, stage, **given)
+        ask, _ = approvals.answer(project, stage, **given)
         return json_page({"stage": ask.stage, "approved": given["approved"], "next": goes_on})
 
 

@@ -18,10 +18,9 @@ from loomfile.state.events import Asked, Event, Notice, StageEnded
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
-from loomfile.views.excerpts import excerpt, safe
 from loomfile.views.logs import JobLog
 from loomfile.views.outline import Spending
-from loomfile.views.words import committed_warning, cost, count, duration
+from loomfile.views.text import committed_warning, cost, count, duration, excerpt, safe
 from loomfile.workspace.repo import Repo
 
 Part = dict[str, Any]
@@ -147,7 +146,7 @@ class Details:
             yield self._text(f"From {handoff.stage}", chunks(handoff.text), "show", handoff.stage, "prose")
         if ask.trees:
             yield from self._diff("Changes so far", ask.stage, ask.trees)
-        if warning := committed_warning(ask):
+        if warning := committed_warning(ask.committed):
             yield _part("Uncommitted work of yours", warning, "prose")
         if ask.folder:
             yield _part("Try it in", ask.folder)

@@ -10,9 +10,8 @@ from loomfile.ops import inspect
 from loomfile.state.events import Answered, Asked, Event, JobEnded, JobStarted, RunEnded, StageChanged, StageEnded
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
-from loomfile.views.excerpts import safe
 from loomfile.views.outline import Box, Spending, of_run, tally, walk
-from loomfile.views.words import cost, duration, first_line
+from loomfile.views.text import cost, duration, first_line, safe
 
 WHOLE_RUN = "run"  # stands where a stage's id would
 QUESTION_LENGTH = 200

@@ -1,27 +1,33 @@
 """What the live page can ask for and do, apart from HTTP."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from loomfile.integrations.web.details import Details
-from loomfile.integrations.web.headings import read_heading
-from loomfile.integrations.web.overview import WHOLE_RUN, overview, stage_id
+from loomfile.integrations.web.overview import WHOLE_RUN, heading, overview, stage_id
 from loomfile.integrations.web.page import TEXT_BYTES
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.ops import decide
+from loomfile.ops import approvals
 from loomfile.ops.down import down
 from loomfile.ops.target import Target
-from loomfile.state.events import Event
+from loomfile.state.events import Event, parse_events
 from loomfile.state.journal import RunState, read_events, read_run
+from loomfile.state.log import FORMAT
 from loomfile.state.masks import load_masks
 from loomfile.state.project import Project
 from loomfile.state.registry import entries
-from loomfile.views.excerpts import safe
+from loomfile.views.text import safe
 
 MOST_PAST_RUNS = 50  # beside the last run of every pipeline
+HEADER = b'{"format":%d}\n' % FORMAT
+MILESTONES = re.compile(rb'\n(\{"event":"(?:run|up|end)",.*)(?=\n)')
+ASK = b'\n{"event":"ask",'
 
 
 def _version(project: Project, run: str) -> str:
@@ -33,7 +39,7 @@ def _version(project: Project, run: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _heading(project: Project, run: str, version: str) -> dict[str, Any] | None:
-    return read_heading(project, run)
+    return _read_heading(project, run)
 
 
 @lru_cache(maxsize=4)
@@ -118,7 +124,7 @@ class Runs:
         if ask is None:
             raise UsageError("that is no answer to a question of this run")
         choice = dict(enumerate(ask.choices)).get(at) if approved and at is not None else None
-        decide.answer(project, ask.stage, approved=approved, message=message, choice=choice, shown=(run, ask_id))
+        approvals.answer(project, ask.stage, approved=approved, message=message, choice=choice, shown=(run, ask_id))
 
 
 def cancel(project: Project, run: str) -> None:
@@ -133,3 +139,21 @@ def _named(state: RunState, stage: str) -> str:
         if stage_id(name) == stage:
             return name
     raise UsageError("this run has no such stage")
+
+
+def _read_heading(project: Project, run: str) -> dict[str, Any] | None:
+    """Returns a run's line in the page's list, at a cost that hardly grows with the run."""
+    state = _state_without_stages(project, run) or read_run(project, run)
+    return heading(project, state) if state.has_started else None
+
+
+def _state_without_stages(project: Project, run: str) -> RunState | None:
+    """Returns a run's state from its `run`, `up` and `end` events alone, or None if those will not do.
+
+    The stages are nearly all of a journal, and matter here only to whether a question can still be answered.
+    """
+    journal = project.journal(run).read_bytes()
+    if journal.startswith(HEADER) and not (project.current() == run and ASK in journal):
+        with suppress(ValueError):  # reading all of it names the damaged line
+            return RunState(run, parse_events(map(json.loads, MILESTONES.findall(journal))))
+    return None

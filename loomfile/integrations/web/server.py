@@ -18,9 +18,9 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from loomfile.integrations.web.page import document
 from loomfile.integrations.web.runs import Runs, cancel
 from loomfile.model.errors import LoomError, MissingExtra, UsageError
-from loomfile.ops.decide import refuse_inside_stage
+from loomfile.ops.approvals import refuse_inside_stage
 from loomfile.ops.target import Target
-from loomfile.views.excerpts import safe
+from loomfile.views.text import safe
 
 LOOPBACK = "127.0.0.1"
 REQUEST_BYTES = 1 << 20

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,6 @@ from loomfile.model.secrets import MASK
 from loomfile.model.snapshot import some_of
 from loomfile.model.text import ESCAPES
 from loomfile.model.usage import Usage
-from loomfile.state.events import Asked
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 RUNNER_COMMANDS = re.compile(r"^((?:[^\S\n]|\ufeff)*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
@@ -72,8 +71,25 @@ def failed_merge(reason: str) -> str:
     return f"The stages' changes {'cannot be merged' if reason == 'conflict' else 'fail their checks once merged'}"
 
 
-def committed_warning(ask: Asked) -> str:
+def committed_warning(paths: Sequence[str]) -> str:
     """Names the user's uncommitted files that stages have committed, if there are any."""
-    if not ask.committed:
+    if not paths:
         return ""
-    return f"A stage has committed uncommitted work of yours, which a push would publish: {some_of(ask.committed, 30)}"
+    return f"A stage has committed uncommitted work of yours, which a push would publish: {some_of(paths, 30)}"
+
+
+def safe(text: str) -> str:
+    """Returns the text masked and inert. Taking control sequences out can split or join a secret, so it masks twice."""
+    return MASK(inert(MASK(text)))
+
+
+def excerpt(chunks: Iterable[bytes], limit: int, whole: str = "") -> str:
+    """Returns the head and tail around a marker that names the command `whole`. It masks before it cuts."""
+    head, tail, size, half = b"", b"", 0, limit // 2
+    for chunk in MASK.stream(chunks):
+        room = half - len(head)
+        head, tail, size = head + chunk[:room], (tail + chunk[room:])[-half:], size + len(chunk)
+    if not (cut := size - len(head) - len(tail)):
+        return safe((head + tail).decode(errors="replace"))
+    marker = f"\n[... {cut:,} bytes cut{f'; `{whole}` prints them' if whole else ''} ...]\n"
+    return safe(head.decode(errors="ignore") + marker + tail.decode(errors="ignore"))

@@ -12,7 +12,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
 from loomfile.views.progress import Progress
-from loomfile.views.words import committed_warning, indented, inert
+from loomfile.views.text import committed_warning, indented, inert
 from loomfile.workspace.repo import Repo
 
 SHOWN_HANDOFF = 16 * 1024
@@ -32,7 +32,7 @@ def describe(project: Project, ask: Asked) -> str:
         sections.append(f"Changes so far (in full: {whole}):\n{indented(stat)}")
     else:
         sections.append("No file has changed so far.")
-    if warning := committed_warning(ask):
+    if warning := committed_warning(ask.committed):
         sections[-1] += f"\n{warning}"
     if ask.folder:
         sections[-1] += f"\nTry it in {ask.folder}"

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from loomfile.integrations.channels.signals import Signal
 
 Json = dict[str, Any]
 
@@ -44,3 +46,28 @@ def fitted(message: Message, render: Callable[[Message], Json], fits: Callable[[
         if fits(form) or limit < 60:
             return form
         limit = limit * 3 // 4
+
+
+class Outlet(Protocol):
+    """A service that takes notices. Every call raises Trouble if it fails."""
+
+    async def send(self, message: Message) -> None: ...
+
+
+@runtime_checkable
+class Chat(Outlet, Protocol):
+    """An app in a chat. A `ref` is whatever finds a card again; the journal keeps it."""
+
+    unreadable: frozenset[object]  # the codes that say it is not allowed to read replies
+
+    async def post(self, message: Message, key: str) -> Json: ...
+
+    async def recover(self, key: str, since: float) -> Json | None:
+        """Returns the ref of a post whose outcome is unknown, or None if posting again makes no second card."""
+
+    async def update(self, ref: Json, message: Message) -> None: ...
+
+    async def reactions(self, ref: Json) -> list[Signal]: ...
+
+    async def replies(self, ref: Json) -> list[Signal]:
+        """Returns the replies to a card, oldest first."""

@@ -7,7 +7,7 @@ from loomfile.state.applied import Applied
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.views.console import emit, say
-from loomfile.views.words import count
+from loomfile.views.text import count
 
 SHOWN_ASKS = 5
 
@@ -17,7 +17,7 @@ def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
     if left and state.status is Status.SUCCEEDED:
         say(f"Not current: {', '.join(left[:10])}{', ...' * (len(left) > 10)}. `{project.command('up')}` runs them.")
     if asks := list(state.open_asks.values()):
-        from loomfile.views.asking import describe, how_to_answer
+        from loomfile.views.approvals import describe, how_to_answer
 
         for ask in asks[:SHOWN_ASKS]:
             say(f"\n{describe(project, ask)}\n{how_to_answer(project, ask)}")
