@@ -191,8 +191,8 @@ class RunState:
                 self.created = event
             case InvocationStarted():
                 self._start(event)
-            case BaseChanged():
-                self._invocation = self.invocation._replace(
+            case BaseChanged() if self._invocation:  # a plan has none
+                self._invocation = self._invocation._replace(
                     base=event.base, base_digest=event.base_digest, applied=[], expected=[], replaces=False
                 )
             case StagesDeclared():
