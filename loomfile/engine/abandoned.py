@@ -10,10 +10,10 @@ def abandoned(visit: StageRun, instance_id: str, cli: str, ticket: str) -> Itera
     """Names each since the last good reply, and gives the ticket and session of those that `cli` can cancel."""
     run = visit.run
     failed = list(takewhile(lambda job: job.outcome.reason, run.store.of_instance(instance_id)))
-    for old, work in {work.ticket: work for work in reversed(failed)}.items():
-        if old and old != ticket and work.in_doubt:
-            cure = "cancelling it" if work.cli == cli else "cancel it there"
-            run.say_once(f"its earlier call {old} may still be running on {work.cli}: {cure}", visit.name)
-            if work.cli == cli:
-                parent = run.store.jobs.get(work.parent or "")
+    for old, work in {work.call.ticket: work for work in reversed(failed)}.items():
+        if old and old != ticket and work.outcome.in_doubt:
+            cure = "cancelling it" if work.call.cli == cli else "cancel it there"
+            run.say_once(f"its earlier call {old} may still be running on {work.call.cli}: {cure}", visit.name)
+            if work.call.cli == cli:
+                parent = run.store.jobs.get(work.call.parent or "")
                 yield old, parent.outcome.conversation if parent else None
