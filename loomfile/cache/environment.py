@@ -38,7 +38,9 @@ class Environment:
         self._counted = {
             name: value
             for name, value in variables.items()
-            if not VOLATILE.fullmatch(name) and not OF_THE_TERMINAL.fullmatch(name)
+            if name != "RAY_ADDRESS"  # where a stage runs is in no key
+            and not VOLATILE.fullmatch(name)
+            and not OF_THE_TERMINAL.fullmatch(name)
         }
         self._public = without_secrets(self._counted, declared)
         self.secrets = {name: value for name, value in self._counted.items() if self._public[name] != value}

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from loomfile.commands.options import (
-    command,
-    json_option,
-    options,
-    rehearsal_option,
-    run_option,
-)
+from loomfile.commands.options import command, json_option, options, rehearsal_option, run_option
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target
@@ -38,18 +32,18 @@ def approve(target: Target, stage: str | None, choice: str | None, message: str,
 def give_answer(
     target: Target, stage: str | None, approved: bool, message: str, choice: str | None, as_json: bool
 ) -> None:
-    from loomfile.ops.decide import answer, refuse_inside_stage
+    from loomfile.ops.approvals import answer, refuse_inside_stage
     from loomfile.views.console import emit_json, say
-    from loomfile.views.words import first_line
+    from loomfile.views.text import first_line
 
     refuse_inside_stage()
     project = target.live_project()
     live = project.is_live()
     ask, again = answer(project, stage, approved=approved, message=message, choice=choice)
     if as_json:
-        emit_json({"stage": ask["stage"], "approved": approved, "choice": choice, "live": live})
+        emit_json({"stage": ask.stage, "approved": approved, "choice": choice, "live": live})
         return
-    say(f"{'Approved' if approved else 'Rejected'} {ask['stage']}: {first_line(ask['question'])}")
-    if not approved and "revise" in ask:
-        say(f"Your message goes back to {ask['revise']}." if message.strip() else "With no -m, nothing is sent back.")
+    say(f"{'Approved' if approved else 'Rejected'} {ask.stage}: {first_line(ask.question)}")
+    if not approved and ask.revise:
+        say(f"Your message goes back to {ask.revise}." if message.strip() else "With no -m, nothing is sent back.")
     say("The run goes on." if live else f"Go on with `{project.command(again)}`.")

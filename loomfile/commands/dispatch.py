@@ -9,9 +9,7 @@ from typing import Any
 import click
 
 from loomfile.commands.detach import Opened, detached
-from loomfile.commands.options import (
-    json_option,
-)
+from loomfile.commands.options import json_option
 from loomfile.commands.up import announce_run, make_current
 
 
@@ -37,7 +35,7 @@ def dispatch(prompt: str | None, wait: bool, dry_run: bool, as_json: bool, **giv
     sources = {name: given.pop(name) for name in ("relay", "replay")}
     fields: dict[str, Any] = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
 
-    def work(opened: Opened | None) -> int:
+    def send(opened: Opened | None) -> int:
         from loomfile.ops.dispatch import Task, discard, prepare, preview
         from loomfile.views.console import say
 
@@ -49,18 +47,18 @@ def dispatch(prompt: str | None, wait: bool, dry_run: bool, as_json: bool, **giv
         finally:
             discard(target.open_project())
 
-    return work(None) if wait or dry_run else detached(work, announce_run(as_json))
+    return send(None) if wait or dry_run else detached(send, announce_run(as_json))
 
 
 def _show_preview(preview: dict[str, Any], as_json: bool) -> int:
-    from loomfile.views import words
     from loomfile.views.console import emit_json, emit_text
+    from loomfile.views.text import duration
 
     if as_json:
         emit_json(preview)
         return 0
     lines = [f"Command: {shlex.join(preview['command'])}", f"Folder:  {preview['cwd']}"]
-    lines += [f"Timeout: {words.duration(preview['timeout'])}", *(f"Verify:  {one}" for one in preview["verify"])]
+    lines += [f"Timeout: {duration(preview['timeout'])}", *(f"Verify:  {one}" for one in preview["verify"])]
     lines += ["Files:   with the changes of the earlier run"] * preview["relays_files"]
     emit_text("\n".join([*lines, "", preview["prompt"]]))
     return 0

@@ -13,12 +13,16 @@ from loomfile.engine.jobs import JobRunner
 from loomfile.model.digest import digest
 from loomfile.model.status import Status
 from loomfile.state.answers import Answer, leave_answer, read_answer
-from loomfile.state.log import Record
+from loomfile.state.events import (
+    Answered,
+    Asked,
+    StageChanged,
+)
 from loomfile.state.mailbox import Mailbox, Question
 
 ANSWER_POLL_SECONDS = 30  # `wake` is the usual way to hear of one; a laptop's sleep stops trio's clock
 QUESTION_POLL_SECONDS = 0.2
-Asker = Callable[[Record], Awaitable[Answer | None]]
+Asker = Callable[[Asked], Awaitable[Answer | None]]
 
 
 class PlanEntry(NamedTuple):
@@ -42,7 +46,7 @@ class Approvals:
         self._runner, self._journal = runner, runner.journal
         self._askers = askers
         self.unused_answers = list(askers.in_advance)
-        self.carried = {ask["ask"]: ask for ask in runner.journal.state.open_asks.values()}  # from the last invocation
+        self.carried = {ask.id: ask for ask in runner.journal.state.open_asks.values()}  # from the last invocation
         self.must_ask: dict[str, PlanEntry] = {}  # approvals whose earlier yes will not do, by instance id
         self.would_ask = False  # in a plan: an approval has no answer
         self._woken = trio.Event()
@@ -63,21 +67,21 @@ class Approvals:
         return leave_answer(self._runner.project, self._journal.state.id, ask_id, answer)
 
     def close_ask(self, ask_id: str, stage: str, answer: Answer, job_id: str | None = None) -> None:
-        self._journal.record("answer", ask=ask_id, stage=stage, work=job_id, **answer._asdict(), sync=True)
+        self._journal.record(Answered(ask_id, stage, *answer, job_id=job_id), sync=True)
 
     def wake(self) -> None:
         """Has every waiting approval look for its answer."""
         self._woken.set()
         self._woken = trio.Event()
 
-    async def wait_for_answer(self, ask: Record, *, at_terminal: bool, until_idle: bool) -> None:
+    async def wait_for_answer(self, ask: Asked, *, at_terminal: bool, until_idle: bool) -> None:
         """Waits for an answer from anywhere, or for its deadline. `until_idle` gives up once nothing else runs."""
 
         async def watch_file() -> None:
-            while self.answer_to(ask["ask"]) is None:
-                left = ask["deadline"] - time.time() if "deadline" in ask else ANSWER_POLL_SECONDS
+            while self.answer_to(ask.id) is None:
+                left = ask.deadline - time.time() if ask.deadline else ANSWER_POLL_SECONDS
                 if left <= 0:
-                    self.give_answer(ask["ask"], Answer(False, timed_out=True))
+                    self.give_answer(ask.id, Answer(False, timed_out=True))
                 with trio.move_on_after(max(0, min(left, ANSWER_POLL_SECONDS))):
                     await self._woken.wait()
             nursery.cancel_scope.cancel()
@@ -92,8 +96,8 @@ class Approvals:
                 await self._runner.limiter.idle()
             elif answer is None:
                 await trio.sleep_forever()
-            elif not self.give_answer(ask["ask"], answer):
-                self._journal.notice("someone else answered first", ask["stage"])
+            elif not self.give_answer(ask.id, answer):
+                self._journal.notice("someone else answered first", ask.stage)
             nursery.cancel_scope.cancel()
 
     @contextmanager
@@ -135,28 +139,28 @@ class Approvals:
         for attempt in count():
             ask_id = digest(instance_id, question.id, attempt)
             answer = self.answer_to(ask_id)
-            if not (answer and self._journal.state.asks.get(ask_id, {}).get("closed")):
+            if not (answer and ask_id in self._journal.state.closed_asks):
                 break
             if not answer.timed_out:
                 return answer
-        ask = self._journal.record(
-            "ask",
-            ask=ask_id,
-            stage=stage,
-            slot=instance_id,
-            inside=True,
-            why="it asks",
-            question=question.text,
-            choices=question.choices,
+        asked = Asked(
+            ask_id,
+            stage,
+            instance_id,
+            "it asks",
+            question.text,
+            question.choices,
             via=self._askers.channels,
             deadline=question.deadline,
             answered=answer is not None,
+            from_inside=True,
         )
+        ask = self._journal.record(asked)
         if answer is None:
             await self.wait_for_answer(ask, at_terminal=True, until_idle=False)
             answer = self.answer_to(ask_id)
         assert answer
         self.close_ask(ask_id, stage, answer)
         said = "nobody answered in time" if answer.timed_out else f"{answer.by} answered"
-        self._journal.record("stage", stage=stage, status=Status.RUNNING, why=said)
+        self._journal.record(StageChanged(stage, Status.RUNNING, said))
         return answer

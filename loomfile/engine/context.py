@@ -36,6 +36,10 @@ from loomfile.spec.runs_on import RunsOn
 from loomfile.spec.settings import Flow, Settings, settings
 from loomfile.state.answers import Answer
 from loomfile.state.blobs import Blobs
+from loomfile.state.events import (
+    StageChanged,
+    result_event,
+)
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.steps import Step
 
@@ -92,7 +96,7 @@ class Invocation:
         """Journals a stage's result."""
         if result.status is Status.WAITING and result.stage in self.journal.state.open_asks:
             return  # its `ask` event says more
-        self.journal.record("result", **result.to_json())
+        self.journal.record(result_event(result))
         if result.change.digest:
             self.memos.snapshots += [result.change.before, result.change.after]
 
@@ -264,7 +268,7 @@ class StageRun:
         if self.helper and self.helper.notice:
             self.say(self.helper.notice)
         else:
-            self.invocation.journal.record("stage", stage=self.name, status=Status.RUNNING, why=why)
+            self.invocation.journal.record(StageChanged(self.name, Status.RUNNING, why))
 
     def require_go_ahead(self, why: str, *, paid: bool = False) -> None:
         """Raises Deferred unless the stage may run now."""

@@ -14,6 +14,9 @@ from loomfile.model.status import Status
 from loomfile.model.text import Text
 from loomfile.state.blobs import Blobs
 from loomfile.state.envelope import envelope
+from loomfile.state.events import (
+    result_event,
+)
 
 AUTOMATIC_LIMIT = 64 * 1024
 INTRODUCTION = "Earlier stages handed on the following."
@@ -129,7 +132,7 @@ def inputs_folder(stage: StageRun) -> Path:
                 # A process that was taken over may be reading the one that is there.
                 draft = folder / ".draft"
                 with draft.open("wb") as file:
-                    file.writelines(envelope(result.to_json(), stage.blobs, stage.workspace.repo.prefix))
+                    file.writelines(envelope(result_event(result), stage.blobs, stage.workspace.repo.prefix))
                 draft.replace(folder / f"{short_name(result)}.md")
         folders[name] = folder
     return folders[name]

@@ -9,10 +9,14 @@ import trio
 
 from loomfile.engine.context import Invocation, Walk
 from loomfile.engine.jobs import JobRunner
-from loomfile.engine.outcome import Outcome, facts_for_apply, outcome_of
+from loomfile.engine.outcome import outcome_of, with_facts_for_apply
 from loomfile.engine.stage import run_graph
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Mode, Status
+from loomfile.state.events import (
+    BaseChanged,
+    RunEnded,
+)
 from loomfile.state.project import STOP
 
 
@@ -24,7 +28,7 @@ async def invoke(
     async with trio.open_nursery() as nursery:
         if beside:
             nursery.start_soon(beside)
-        ending = Outcome(Status.CANCELLED)
+        ending = RunEnded(Status.CANCELLED)
         async with _supervised(runner, approvals.wake), trio.open_nursery() as listeners:
             listeners.start_soon(approvals.serve_questions)
             with runner.guarded():
@@ -43,7 +47,7 @@ async def stop_open_jobs(runner: JobRunner) -> None:
         scope.cancel()
 
 
-async def walk(invocation: Invocation, origin: Snapshot, *, continued: bool) -> Outcome:
+async def walk(invocation: Invocation, origin: Snapshot, *, continued: bool) -> RunEnded:
     """Walks the graph, and once more if the trial of an old base has held stages back or has failed.
 
     `origin` is the checkout.
@@ -69,7 +73,7 @@ def _change_base(invocation: Invocation, base: Snapshot, why: str) -> None:
     invocation.workspace.start_from(base)
     invocation.journal.notice(why)
     base_digest = invocation.workspace.content_digest(base.tree)
-    invocation.journal.record("base", base=base.to_json(), base_digest=base_digest, why=why)
+    invocation.journal.record(BaseChanged(base, base_digest, why))
 
 
 @asynccontextmanager
@@ -120,7 +124,7 @@ async def _supervised(
 
 def _was_answered(invocation: Invocation) -> bool:
     """Whether a waiting approval has been answered since it gave up."""
-    return any(invocation.approvals.answer_to(ask["ask"]) for ask in invocation.journal.state.open_asks.values())
+    return any(invocation.approvals.answer_to(ask.id) for ask in invocation.journal.state.open_asks.values())
 
 
 async def _settle_unclaimed(invocation: Invocation) -> None:
@@ -134,29 +138,14 @@ async def _settle_unclaimed(invocation: Invocation) -> None:
         await runner.wait_for_adopted(instance_id, stop=not wanted)
 
 
-def _close(invocation: Invocation, outcome: Outcome) -> None:
+def _close(invocation: Invocation, outcome: RunEnded) -> None:
     """Pins the run's snapshots, frees its worktrees and, last of all, records how it ended."""
     state, workspace = invocation.journal.state, invocation.workspace
     result = workspace.final(outcome.result)
     workspace.pins.add([*invocation.memos.snapshots, *([result] if result else [])])
     invocation.cache.finish(result, is_whole=outcome.status is Status.SUCCEEDED and not outcome.partial)
     waiting = () if outcome.status is Status.CANCELLED else state.open_asks.values()
-    workspace.release_claims(keep=[invocation.config.project.ask_marker(state.id, ask["ask"]) for ask in waiting])
-    replies, named, strayed = facts_for_apply(invocation, outcome.result) if outcome.result else (None, None, None)
-    invocation.journal.record(
-        "end",
-        status=outcome.status,
-        partial=outcome.partial or None,
-        finals=outcome.finals,
-        again=outcome.again,
-        reason=outcome.reason,
-        error=outcome.error,
-        hint=outcome.hint,
-        result=result and result.to_json(),
-        digest=result and workspace.content_digest(result.tree),
-        unchecked=outcome.unchecked or None,
-        replies=replies,
-        named=named or None,
-        strayed=strayed or None,
-        sync=True,
-    )
+    workspace.release_claims(keep=[invocation.config.project.ask_marker(state.id, ask.id) for ask in waiting])
+    digest = workspace.content_digest(result.tree) if result else None
+    end = with_facts_for_apply(invocation, outcome)._replace(result=result, digest=digest)
+    invocation.journal.record(end, sync=True)

@@ -22,9 +22,12 @@ from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Reason
-from loomfile.model.usage import Usage
 from loomfile.process.jobs import End
 from loomfile.process.runner import Keeper
+from loomfile.state.events import (
+    JobEnded,
+    JobStarted,
+)
 from loomfile.state.journal import Journal
 from loomfile.state.project import Project
 
@@ -78,14 +81,14 @@ class JobRunner:
         """Journals the intent, starts the prepared process, and returns its record."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self.workspace.pins.add([intent.change.before, intent.change.after])
-        self.journal.record("job", work=intent.to_json(), sync=intent.kind == "agent")
+        self.journal.record(JobStarted(intent), sync=intent.kind == "agent")
         await executor.start(timeout)
         return await self._conclude(intent, executor)
 
     def adopt_open_jobs(self, nursery: trio.Nursery, *, giving_up: bool) -> None:
         """Follows the processes that an earlier invocation left. `giving_up` counts those out of reach as lost."""
         state = self.journal.state
-        for intent in [JobRecord.from_json(state.jobs[job_id]) for job_id in sorted(state.open_jobs)]:
+        for intent in [state.jobs[job_id] for job_id in sorted(state.open_jobs)]:
             held = ExitStack()
             executor = self.backends.reattach(intent, held, giving_up=giving_up)
             self.adopted[intent.instance_id] = Adopted(intent, executor, trio.Event())
@@ -203,9 +206,7 @@ class JobRunner:
         return None if differences(store.key_of(last), store.key_of(job), files) else last
 
     async def _done(self, job: JobRecord, executor: Executor) -> None:
-        seconds, usage = job.outcome.seconds, job.outcome.usage
-        counted = usage._asdict() if usage != Usage() else None
-        self.journal.record("done", work=job.id, stage=job.stage, kind=job.kind, seconds=seconds, usage=counted)
+        self.journal.record(JobEnded(job.id, job.stage, job.kind, job.outcome.seconds, job.outcome.usage))
         await executor.done(job.id)
 
 

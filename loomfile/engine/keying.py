@@ -104,7 +104,7 @@ def version_1_key(stage: StageRun, parts: Mapping[str, object]) -> keys.Key:
 
 def _what_came_before(stage: StageRun) -> list[object]:
     """Returns what makes an `always` stage run again: a new failure of the run, or new jobs before it."""
-    return [stage.invocation.journal.state.setbacks, [result.provenance.job_ids for result in stage.inputs.waited]]
+    return [stage.invocation.journal.state.failure_count, [result.provenance.job_ids for result in stage.inputs.waited]]
 
 
 def _vars_passed_as_secrets(stage: StageRun) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from loomfile.engine import joins
 from loomfile.engine.context import Deferred, Invocation, StageRun
@@ -11,25 +10,15 @@ from loomfile.engine.stages.group import standing
 from loomfile.model.errors import StageError
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Snapshot
-from loomfile.model.status import Mode, Reason, Status
+from loomfile.model.status import Mode, Status
+from loomfile.state.events import (
+    RunEnded,
+)
 
 FINAL_JOIN = "result"  # stands where a stage's name would, in its notices and jobs
 
 
-class Outcome(NamedTuple):
-    status: Status
-    partial: bool = False  # it left stages out, or used a stale result
-    finals: Sequence[str] | None = None
-    again: str | None = None  # the command that goes on, if it is not the same one
-    result: Snapshot | None = None
-    unchecked: bool = False  # the result is a merge whose checks have not passed
-    # Why there is no result.
-    reason: Reason | None = None
-    error: str | None = None
-    hint: str | None = None
-
-
-async def outcome_of(invocation: Invocation, results: Mapping[str, StageResult], *, continued: bool) -> Outcome:
+async def outcome_of(invocation: Invocation, results: Mapping[str, StageResult], *, continued: bool) -> RunEnded:
     graph, selection = invocation.config.pipeline.graph, invocation.config.selection
     in_order, finals = [results[name] for name in graph.nodes], joins.furthest(graph, results)
     status, _ = standing(in_order)
@@ -37,11 +26,11 @@ async def outcome_of(invocation: Invocation, results: Mapping[str, StageResult],
     if partial and status in (Status.PENDING, Status.SUCCEEDED):
         # A run that was under way stays open for the rest of its stages.
         status = Status.PENDING if continued else Status.SUCCEEDED
-    outcome = Outcome(status, partial, [result.stage for result in finals])
+    outcome = RunEnded(status, partial, [result.stage for result in finals])
     stages = invocation.journal.state.stages
-    statuses = [stages.get(name, {}).get("status", Status.PENDING) for name in selection.targets]
+    statuses = [stages[name].status if name in stages else Status.PENDING for name in selection.targets]
     if selection.fresh and not any(one in (Status.PENDING, Status.WAITING) for one in statuses):
-        outcome = outcome._replace(again="up")  # `loom run` once more would pay for them again
+        outcome = outcome._replace(command="up")  # `loom run` once more would pay for them again
 
     sides = [result.snapshot for result in finals]
     parts = [snapshot for result in in_order for snapshot in result.parts.finished]
@@ -52,11 +41,11 @@ async def outcome_of(invocation: Invocation, results: Mapping[str, StageResult],
     return joined
 
 
-def _is_complete(outcome: Outcome) -> bool:
+def _is_complete(outcome: RunEnded) -> bool:
     return outcome.status in (Status.SUCCEEDED, Status.PENDING)
 
 
-async def _with_result(invocation: Invocation, outcome: Outcome, sides: Sequence[Snapshot]) -> Outcome:
+async def _with_result(invocation: Invocation, outcome: RunEnded, sides: Sequence[Snapshot]) -> RunEnded:
     """Joins the run's last branches. If it is not complete nothing is paid or run, so the merge may stay unchecked."""
     walk, first = invocation.walk, next(iter(invocation.config.pipeline.graph.nodes.values()))
     node = replace(first, name=FINAL_JOIN, path=FINAL_JOIN, kind="group")
@@ -75,8 +64,10 @@ async def _with_result(invocation: Invocation, outcome: Outcome, sides: Sequence
         return outcome._replace(error="the changes so far conflict")
 
 
-def facts_for_apply(invocation: Invocation, result: Snapshot) -> tuple[list[str], list[str], dict[str, Sequence[str]]]:
-    """Returns the replies in the result, the files that `writes` names, and the stages that left their history."""
+def with_facts_for_apply(invocation: Invocation, outcome: RunEnded) -> RunEnded:
+    """Adds the replies in the result, the files that `writes` names, and the stages that left their history."""
+    if not (result := outcome.result):
+        return outcome
     store, repo = invocation.cache.store, invocation.workspace.repo
     replies, named, strayed = list[str](), set[str](), dict[str, Sequence[str]]()
     for writer in invocation.walk.lineage.all_writers(result):
@@ -87,7 +78,7 @@ def facts_for_apply(invocation: Invocation, result: Snapshot) -> tuple[list[str]
             named.update(_named_by_writes(invocation, writer))
         if invocation.walk.base.head and repo.leaves_history(change.before.head, change.after.head):
             strayed[writer.result.stage] = change.paths
-    return replies, sorted(named), strayed
+    return outcome._replace(replies=replies, named_by_writes=sorted(named), left_history=strayed)
 
 
 def _named_by_writes(invocation: Invocation, writer: Writer[StageRun]) -> list[str]:

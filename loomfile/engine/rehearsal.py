@@ -47,13 +47,9 @@ class Rehearsal(Live):
 
     def resume(self, state: RunState) -> None:
         """Counts the calls that the run has made already."""
-        calls = [job["stage"] for job in state.jobs.values() if job["kind"] != "verify"]
-        self._calls.update(
-            map(
-                self._key,
-                [*calls, *(ask["stage"] for ask in state.asks.values() if ask.get("closed") and "inside" not in ask)],
-            )
-        )
+        calls = [job.stage for job in state.jobs.values() if job.kind != "verify"]
+        answers = [ask.stage for ask in state.asks.values() if ask.id in state.closed_asks and not ask.from_inside]
+        self._calls.update(map(self._key, [*calls, *answers]))
 
     @property
     def writes_files(self) -> bool:

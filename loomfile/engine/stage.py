@@ -27,6 +27,10 @@ from loomfile.model.result import StageResult
 from loomfile.model.status import Mode, Reason, Status
 from loomfile.spec.pipeline import Node
 from loomfile.spec.settings import flow
+from loomfile.state.events import (
+    StageChanged,
+    StagesDeclared,
+)
 
 LOST_EXECUTOR_RETRIES = 2
 KINDS: dict[str, Callable[[StageRun], Awaitable[StageResult]]] = {
@@ -42,7 +46,7 @@ async def run_graph(invocation: Invocation, scope: Scope) -> tuple[Scope, list[S
     scheduler = Scheduler(scope.graph)
     scope = scope._replace(results=scheduler.results)
     waits = {scope.instance(name): list(map(scope.instance, node.waits)) for name, node in scope.graph.nodes.items()}
-    invocation.journal.record("stages", parent=scope.group, names=list(waits), waits=waits)
+    invocation.journal.record(StagesDeclared(scope.group, list(waits), waits))
     running: dict[str, trio.CancelScope] = {}
     send, receive = trio.open_memory_channel[tuple[str, StageResult | None]](math.inf)
 
@@ -72,7 +76,7 @@ async def run_graph(invocation: Invocation, scope: Scope) -> tuple[Scope, list[S
                 ready = [name for name in ready if name not in undone] + again
                 for name in undone:
                     with invocation.runner.guarded():
-                        invocation.journal.record("stage", stage=scope.instance(name), status=Status.PENDING)
+                        invocation.journal.record(StageChanged(scope.instance(name), Status.PENDING))
                     if name in running:
                         running[name].cancel()
     return scope, [scheduler.results[name] for name in scheduler.finals()]
@@ -199,7 +203,7 @@ async def _run_with_revisions(stage: StageRun) -> StageResult:
             return result
         stage.use(rejection)
         # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
-        stage.invocation.journal.record("stage", stage=stage.name, status=Status.RUNNING, works=[rejection.id])
+        stage.invocation.journal.record(StageChanged(stage.name, Status.RUNNING, job_ids=[rejection.id]))
         revisions = (*attempt.revisions, Revision(stage.blobs.read(rejection.outcome.text), result))
         attempt = stage.another(stage.name, f"{stage.instance_id}~{len(revisions)}", revisions=revisions)
 

@@ -100,34 +100,3 @@ class StageResult:
     def failed(self, error: StageError) -> StageResult:
         """Returns it as a failure with that error."""
         return replace(self, status=Status.FAILED, reason=error.reason, error=error.message, hint=error.hint)
-
-    def to_json(self) -> dict[str, Any]:
-        """Returns the fields of its `result` event."""
-        source = self.provenance
-        optional = {
-            "reason": self.reason,
-            "error": self.error,
-            "hint": self.hint,
-            "text": self.text,
-            "outputs": self.outputs,
-            "handoff": self.handoff,
-            "stderr": self.stderr,
-            "reused": source.reused,
-            "key": source.key,
-            "works": source.job_ids,
-            "parents": source.parents,
-            "cli": source.cli,
-            "version": source.version,
-            "model": source.model,
-            "by": source.by,
-            "seconds": source.seconds,
-            "item": self.item,
-            "blocks": self.control.blocks,
-        }
-        data = {name: value for name, value in optional.items() if value}
-        data |= {"stage": self.stage, "status": self.status, "id": self.id, "change": self.change.to_json()}
-        if self.exit_code is not None:
-            data["exit_code"] = self.exit_code
-        if source.usage != Usage():
-            data["usage"] = source.usage._asdict()
-        return data

@@ -14,7 +14,6 @@ from loomfile.model.names import containers_of
 from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.model.status import Status
 from loomfile.ops.inspect import relative
-from loomfile.ops.results import result_of
 from loomfile.state.applied import Applied, add_applied, read_applied, read_applied_log, rewrite_applied
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
@@ -40,6 +39,15 @@ class Preview(NamedTuple):
     may_force: bool = False
 
 
+def result_of(project: Project, state: RunState) -> Snapshot:
+    if result := state.result:
+        return result
+    why = state.end.error or f"it is {state.status}"
+    raise LoomError(
+        f"run {state.id} has no result: {why}", f"`{project.command('diff STAGE')}` shows one stage's changes."
+    )
+
+
 def preview(project: Project, state: RunState, repo: Repo, now: Snapshot | None = None) -> Preview:
     now, result = now or _checkout(project, repo), result_of(project, state)
     on_branch = f"put the run's changes on a branch with `{_command(project, state)} --branch NAME`"
@@ -58,14 +66,13 @@ def preview(project: Project, state: RunState, repo: Repo, now: Snapshot | None 
 
 
 def _takes_back_applied(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
-    """A run that began from before an applied result takes back whatever of it that it has not made again."""
+    """Refuses a run that began from before an applied result and has not made all of that again."""
     base, origin, result = state.base, state.origin, result_of(project, state)
     is_whole = state.status is Status.SUCCEEDED and not _left_out(state, state.names())
-    if base.tree == origin.tree or (state.invocation.get("replaces") and is_whole):
+    if base.tree == origin.tree or (state.invocation.replaces and is_whole):
         return None
-    if "applied" in state.invocation and {Step(*step) for step in state.invocation["applied"]} <= steps_of(
-        repo, result
-    ):
+    applied = state.invocation.applied
+    if applied is not None and {Step(*step) for step in applied} <= steps_of(repo, result):
         return None
     if not (taken := [path for path in paths if path in repo.differences(base.tree, origin.tree)]):
         return None
@@ -78,7 +85,7 @@ def _takes_back_applied(project: Project, state: RunState, repo: Repo, paths: li
 
 
 def _leaves_history(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
-    strayed = state.ending.get("strayed", {})
+    strayed = state.end.left_history
     if not strayed and repo.leaves_history(state.base.head, result_of(project, state).head):
         strayed = {"a stage": paths}
     theirs = {path for changed in strayed.values() for path in changed}
@@ -92,7 +99,7 @@ def _leaves_history(project: Project, state: RunState, repo: Repo, paths: list[s
 
 
 def _loses_work(project: Project, state: RunState, repo: Repo, paths: list[str]) -> LoomError | None:
-    allowed = set(state.ending.get("named", ()))
+    allowed = set(state.end.named_by_writes)
     lost = lost_work(repo, state.base, result_of(project, state), (path for path in paths if path not in allowed))
     if not lost:
         return None
@@ -113,11 +120,14 @@ def apply(
     force: bool = False,
     say: Say = lambda said: None,
 ) -> list[str]:
-    """Returns the paths that changed, from the pipeline's folder."""
+    """Merges a run's result into the checkout or a new branch.
+
+    Returns the changed paths, from the pipeline's folder.
+    """
     find_run(project, run)
     with project.locked(), closing(JobStore(project.results, writable=True)) as store:
         state = find_run(project, run)
-        if state.invocation["mode"] == "in-place":
+        if state.invocation.in_place:
             raise UsageError("this run worked in place, so its changes are in the folder already")
         if state.status is not Status.SUCCEEDED and not unfinished:
             partly = ", or take what its successful stages did with --unfinished" if state.result else ""
@@ -132,7 +142,7 @@ def apply(
             state.id, result.tree, ignored=ignored_applied(project, repo), replies=replies, time=time.time()
         )
         if result.tree != state.base.tree:
-            digest, variables = state.ending["digest"], state.invocation["vars_digest"]
+            digest, variables = state.end.digest or "", state.invocation.vars_digest
             applied = applied._replace(base=state.base, result=result, digest=digest, vars=variables)
         if branch is None:
             applied, paths = _to_checkout(project, state, repo, applied, force=force, say=say)
@@ -140,7 +150,7 @@ def apply(
             changed = list(repo.differences(state.base.tree, result.tree))
             if not force and (refusal := _leaves_history(project, state, repo, changed)):
                 raise LoomError(f"{refusal.message}; nothing was committed", f"{refusal.hint} --force overrides this.")
-            message = f"{state.invocation.get('name') or project.pipeline.name}: {', '.join(_writers(state))}\n"
+            message = f"{state.invocation.name or project.pipeline.name}: {', '.join(_writers(state))}\n"
             if paths := checkout.commit_to_branch(repo, state.base, result, branch, message, say):
                 applied = applied._replace(branch=branch, commit=repo.git("rev-parse", f"refs/heads/{branch}"))
         rewrite_applied(project, [*(one for one in read_applied(project) if not one.started), applied])
@@ -171,7 +181,7 @@ def _to_checkout(
         Pins(repo, project.folder).add([before, after])
         add_applied(project, applied._replace(started=True, ignored=[*applied.ignored, *added]))
         checkout.write(repo, lock, old, new, _command(project, state) + " --force" * force)
-    if state.invocation.get("replaces") and state.base.tree != state.origin.tree:
+    if state.invocation.replaces and state.base.tree != state.origin.tree:
         say("This replaces the result that was applied before.")
     if ignored := checkout.ignored_in_checkout(repo, added):
         say(f"git ignores {_named(state, ignored)}: to commit the whole result, add that with `git add -f`.")
@@ -203,7 +213,7 @@ def undo(project: Project, run: str | None, say: Say) -> tuple[Applied, list[str
 
 
 def _later_apply(project: Project, applied: Applied) -> Applied | None:
-    """Returns the last apply of another pipeline or `-p` name in this folder, if it came after this one."""
+    """Returns the last apply of another project in this folder, if it came after this one."""
     others = (one for log in project.home.glob(f"*/{project.applied.name}") for one in read_applied_log(log))
     later = [one for one in others if one.time > applied.time and (one.after or one.branch) and not one.started]
     return max(later, key=lambda one: one.time, default=None)
@@ -252,11 +262,11 @@ def _delete_branch(repo: Repo, applied: Applied) -> list[str]:
 @contextmanager
 def _writing(project: Project, repo: Repo, say: Say) -> Iterator[int]:
     """Takes the checkout's lock, and first puts back what an interrupted apply left."""
-    way_back = Undo(repo)
+    undo_log = Undo(repo)
     (link := project.folder / "applying").unlink(missing_ok=True)
-    link.symlink_to(way_back.plan)  # for `loom status`, which does not open the repository
-    with way_back.locked() as lock:
-        if way_back.recover():
+    link.symlink_to(undo_log.plan)  # for `loom status`, which does not open the repository
+    with undo_log.locked() as lock:
+        if undo_log.recover():
             say("An earlier apply was interrupted half-way, so your files were first put back as they were.")
         yield lock
 
@@ -266,7 +276,7 @@ def _checkout(project: Project, repo: Repo) -> Snapshot:
 
 
 def ignored_applied(project: Project, repo: Repo) -> list[str]:
-    """The files that applies have written although git ignores them. They count as files of the checkout."""
+    """Returns the files that applies have written although git ignores them. They count as part of the checkout."""
     if not (log := read_applied(project)):
         return []
     last = log[-1]
@@ -277,9 +287,9 @@ def ignored_applied(project: Project, repo: Repo) -> list[str]:
 
 
 def replies_in(state: RunState, store: JobStore) -> list[str]:
-    """The agents' works whose changes are in the run's result. Version 1 did not say, so there all that passed."""
-    if "replies" in state.ending:
-        return [work for work in state.ending["replies"] if work in store.jobs]
+    """Returns the agent jobs whose changes are in the run's result; for version 1, all that passed."""
+    if state.end.replies is not None:
+        return [job_id for job_id in state.end.replies if job_id in store.jobs]
     used = (store.jobs[job_id] for job_id in sorted(state.used) if job_id in store.jobs)
     return [one.id for job in used if has_passed(store, job) for one in store.conversation(job)]
 
@@ -287,21 +297,21 @@ def replies_in(state: RunState, store: JobStore) -> list[str]:
 def _tell_of_gaps(state: RunState, say: Say) -> None:
     if left := _left_out(state, state.children("")):
         say(f"This is without the stages that have not run: {', '.join(left[:10])}")
-    failed = [name for name in state.names() if state.stages[name]["status"] in (Status.FAILED, Status.REJECTED)]
+    failed = [name for name in state.names() if state.stages[name].failed]
     around = {container for name in failed for container in containers_of(name)}
     if state.status is not Status.SUCCEEDED and (failed := [name for name in failed if name not in around]):
         say(f"This is without the stages that failed: {some_of(failed, 10)}")
-    if state.ending.get("unchecked"):
+    if state.end.unchecked:
         say("Its stages passed their checks one by one; the merge of their changes has not passed them.")
 
 
 def _left_out(state: RunState, names: Iterable[str]) -> list[str]:
-    return [name for name in names if state.stages[name]["status"] == Status.PENDING]
+    return [name for name in names if state.stages[name].status == Status.PENDING]
 
 
 def _writers(state: RunState) -> list[str]:
     stages = [(name, state.stages[name]) for name in state.children("")]
-    return [name for name, stage in stages if stage["status"] == Status.SUCCEEDED and stage["change"].get("paths")]
+    return [name for name, stage in stages if stage.status == Status.SUCCEEDED and stage.result.change.paths]
 
 
 def _command(project: Project, state: RunState) -> str:

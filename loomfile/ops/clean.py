@@ -1,4 +1,4 @@
-"""Dropping old runs, with the recorded work, text and snapshots that only they needed."""
+"""Dropping old runs, with the jobs, texts and snapshots that only they needed."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from loomfile.cache.environment import forget_environments
 from loomfile.cache.states import JobState, state_of
 from loomfile.integrations.ray.node import forget
 from loomfile.model.job import JobRecord
-from loomfile.model.snapshot import Change, Snapshot
+from loomfile.model.snapshot import Snapshot
 from loomfile.ops.apply import replies_in
 from loomfile.state.applied import Applied, read_applied, rewrite_applied
 from loomfile.state.journal import RunState, read_run
@@ -51,7 +51,7 @@ def prune(
     replies: int = KEPT_REPLIES,
     may_lose: Callable[[list[str]], bool] = lambda runs: False,
 ) -> Cleaned:
-    """Keeps the newest `keep` runs, and the last one while it has processes open."""
+    """Drops all but the newest `keep` runs, and the last one while it has processes open."""
     states = [read_run(project, run) for run in project.run_ids()]
     recent = {state.id for state in states[::-1][:keep]}
     recent |= {state.id for state in states if state.id == project.current() and (keep or state.open_jobs)}
@@ -61,7 +61,7 @@ def prune(
     if project.current() not in {state.id for state in kept}:
         (project.folder / "current").unlink(missing_ok=True)
 
-    jobs = _works_to_keep(store, kept, replies) if kept else []
+    jobs = _jobs_to_keep(store, kept, replies) if kept else []
     store.keep_only(jobs)
     applied = _applies_to_keep(project, {*recent, *spared}) if kept else []
     if project.applied.exists():
@@ -71,7 +71,7 @@ def prune(
     logs = {job_id for state in kept if state.id in recent for job_id in state.used}
     for run in set(project.run_folders()) - recent:
         _empty(project, run, logs, journal=run in spared)
-    snapshots = [snapshot for job in jobs for snapshot in _snapshots_of_work(store, job)]
+    snapshots = [snapshot for job in jobs for snapshot in _snapshots_of_job(store, job)]
     snapshots += [snapshot for state in kept for snapshot in _snapshots_of_run(state)]
     snapshots += [snapshot for one in applied for snapshot in one.snapshots]
     Pins(repo, project.folder).keep_only(snapshots)
@@ -85,22 +85,20 @@ def prune(
 
 
 def _applies_to_keep(project: Project, recent: set[str]) -> list[Applied]:
-    """Those of the recent runs, the last one, and the last that can serve as a base or be taken back."""
+    """Returns the applies of recent runs, the last one, and the last that can be a base or be taken back."""
     log = read_applied(project)
     lasts = [log[-1:], [one for one in log if one.base][-1:], [one for one in log if one.after or one.branch][-1:]]
     return [one for one in log if one.run in recent or [one] in lasts]
 
 
 def _unapplied(project: Project, store: JobStore, states: list[RunState], recent: set[str]) -> list[str]:
-    """Runs with an agent's changes, checked or not, that are in no newer run, no checkout and no branch.
+    """Returns the runs with an agent's changes, checked or not, that are in no newer run, checkout or branch.
 
     A run whose apply was forced counts too, since it holds what that took from the user.
     """
     log = [one for one in read_applied(project) if not one.started]
     states = [
-        state
-        for state in states
-        if state.invocation and state.invocation["mode"] != "in-place" and not project.rehearsal
+        state for state in states if state.has_started and not state.invocation.in_place and not project.rehearsal
     ]
     unmarked = {one.tree for one in log if one.replies is None}  # version 1 marked no reply as applied
     for state in states:
@@ -121,7 +119,7 @@ def _unapplied(project: Project, store: JobStore, states: list[RunState], recent
     return found[::-1]
 
 
-def _works_to_keep(store: JobStore, kept: list[RunState], replies: int) -> list[JobRecord]:
+def _jobs_to_keep(store: JobStore, kept: list[RunState], replies: int) -> list[JobRecord]:
     used = {job_id for state in kept for job_id in state.used}
     newer: Counter[str] = Counter()
     chosen: set[str] = set()
@@ -143,20 +141,16 @@ def _empty(project: Project, run: str, logs: set[str], *, journal: bool) -> None
         folder.rmdir()
 
 
-def _snapshots_of_work(store: JobStore, job: JobRecord) -> Iterator[Snapshot]:
+def _snapshots_of_job(store: JobStore, job: JobRecord) -> Iterator[Snapshot]:
     yield from (job.change.before, job.change.after)
     if left := store.marked("left", job):
         yield Snapshot.from_json(left)
 
 
 def _snapshots_of_run(state: RunState) -> Iterator[Snapshot]:
-    if state.invocation:
-        yield from filter(None, (state.base, state.origin, state.result))
-    for record in (*state.stages.values(), *state.jobs.values()):
-        if "change" in record:
-            yield from Change.from_json(record["change"])[:2]
-        if "files" in record:
-            yield Snapshot.from_json(record["files"])
+    yield from state.snapshots()
+    for job in state.jobs.values():
+        yield from (job.change.before, job.change.after)
 
 
 def _drop_blobs(project: Project, kept: list[RunState]) -> None:
@@ -169,7 +163,7 @@ def _drop_blobs(project: Project, kept: list[RunState]) -> None:
 
 
 def _drop_objects(project: Project, repo: Repo) -> None:
-    """Outside git the object store is loom's own, shared by the folder's lines, and no `git gc` ever comes by."""
+    """Prunes loom's own object store, which the projects of a folder outside git share and no `git gc` sees."""
     if repo.git_dir or any(is_live(folder) for folder in project.home.glob("*/") if folder != project.folder):
         return
     with suppress(GitError):  # the next time will do

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from loomfile.model.errors import LoomError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
-from loomfile.state.journal import Journal, Listener, RunState, last_run
+from loomfile.state.events import DownStarted, Listener, Notice, RunEnded
+from loomfile.state.journal import Journal, RunState, last_run
 from loomfile.state.project import STOP, Project
 
 if TYPE_CHECKING:
@@ -50,31 +51,31 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
     from loomfile.workspace.repo import Repo
     from loomfile.workspace.worktrees import Worktrees
 
-    kind, rules = (InPlace, InPlaceRules) if state.invocation["mode"] == "in-place" else (Worktrees, WorktreeRules)
+    kind, rules = (InPlace, InPlaceRules) if state.invocation.in_place else (Worktrees, WorktreeRules)
     workspace = kind(Repo.open(project.pipeline.parent), project.folder)
-    so_far = {name: state.ending[name] for name in ("result", "digest") if name in state.ending}
-    listeners: list[Listener] = [lambda event: say(event["message"]) if event["event"] == "notice" else None]
+    end = RunEnded(Status.CANCELLED, result=state.end.result, digest=state.end.digest)
+    listeners: list[Listener] = [lambda event: say(event.message) if isinstance(event, Notice) else None]
     with closing(Journal(state, project.journal(state.id), listeners)) as journal:
         channels = _channels(project, journal)
         listeners += [channels] if channels else []
-        journal.record("down")
+        journal.record(DownStarted())
         with closing(JobStore(project.results, writable=True)) as store:
             environment = Environment(project.environments, {}, (), record=False)  # no key is made
             cache = JobCache(rules(store, workspace), environment, Policy(state.id))
             trio.run(stop_open_jobs, JobRunner(project, journal, cache, Keeper(os.environ), JobLimiter(1)))
         workspace.release_claims()
         # In place, the next `loom up` tells the user's edits from the stages' by comparing with this.
-        if "result" not in so_far and (left := workspace.final(None)):
+        if end.result is None and (left := workspace.final(None)):
             workspace.pins.add([left])
-            so_far["result"] = left.to_json()
-        journal.record("end", status=Status.CANCELLED, **so_far, sync=True)
+            end = end._replace(result=left)
+        journal.record(end, sync=True)
         if channels:
             trio.run(channels.serve)
 
 
 def _channels(project: Project, journal: Journal) -> Notifier | None:
     """Returns a notifier that closes the run's cards. A run can be stopped even when its pipeline no longer loads."""
-    if project.rehearsal or not journal.state.invocation.get("notifies"):
+    if project.rehearsal or not journal.state.invocation.notifies:
         return None
     from loomfile.engine.config import RunConfig
     from loomfile.integrations.channels.notifier import Notifier
@@ -83,7 +84,7 @@ def _channels(project: Project, journal: Journal) -> Notifier | None:
 
     try:
         pipeline = Target(run=journal.state.id).load()
-        given = journal.state.invocation["vars"]
+        given = journal.state.invocation.vars
         config = RunConfig.load(pipeline, project)
         names = config.with_vars(bind_vars(pipeline.graph.source, given, config.env)).names
     except LoomError as error:

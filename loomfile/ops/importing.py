@@ -1,4 +1,4 @@
-"""`loom import`: make an exported run the last of this line. All is checked in a scratch folder first."""
+"""`loom import`: make an exported run the project's last. All is checked in a scratch folder first."""
 
 import hashlib
 import json
@@ -16,12 +16,11 @@ from loomfile.model.status import Status
 from loomfile.ops.target import Target
 from loomfile.state import archive
 from loomfile.state.answers import Answer, leave_answer
-from loomfile.state.archive import Unfit
+from loomfile.state.archive import RunExport, Unfit
 from loomfile.state.journal import RunState, last_run, read_run
 from loomfile.state.log import Log, Record, read_log, rewrite_log
 from loomfile.state.project import Project
 from loomfile.state.registry import register
-from loomfile.state.run_export import RunExport
 from loomfile.state.store import JobStore
 from loomfile.workspace import bundles
 from loomfile.workspace.git import GitError
@@ -31,7 +30,7 @@ from loomfile.workspace.scan import is_looms_own, snapshot_checkout
 
 
 class Imported(NamedTuple):
-    line: Project
+    project: Project
     state: RunState
     notes: list[str]
 
@@ -42,15 +41,15 @@ def import_run(target: Target, path: Path) -> Imported:
         try:
             manifest = archive.read_archive(path, folder)
             exported, answers = _open(folder, manifest)
-            project = target.open_project(rehearsal=bool(exported.state.opening.get("rehearsal")))
+            project = target.open_project(rehearsal=bool(exported.state.created.rehearsal))
             repo, pack = Repo.open(project.pipeline.parent), (folder / archive.PACK).read_bytes()
             if manifest.get("pipeline") != (here := repo.prefix + project.pipeline.name):
                 raise Unfit(f"holds a run of {manifest.get('pipeline')}, not of {here}")
-            notes = _try(bundles.on_trial(repo, folder / "objects"), exported, pack, path)
+            notes = _check_base(bundles.on_trial(repo, folder / "objects"), exported, pack, path)
         except Unfit as why:
             raise UsageError(f"{path} {why}", "Nothing was imported.") from None
         with project.locked():
-            known = _make_room(project, exported)
+            known = _known_events(project, exported)
             bundles.unpack(repo, pack)
             Pins(repo, project.folder).add(exported.snapshots())
             _copy_files(project, exported, folder)
@@ -73,14 +72,14 @@ def _open(folder: Path, manifest: Record) -> tuple[RunExport, dict[str, Answer]]
             with (folder / "blobs" / name).open("rb") as blob:
                 if hashlib.file_digest(blob, "sha256").hexdigest()[:LENGTH] != name:
                     raise Unfit(f"is damaged: blobs/{name} is not the text that it is named for")
-        if exported.state.invocation["mode"] not in ("worktree", "in-place") or not exported.state.origin:
+        if exported.state.invocation.mode not in ("worktree", "in-place"):
             raise Unfit("is damaged: it does not say where its run began")
     except (LoomError, FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Unfit("is damaged: its records cannot be read") from None
     return exported, {ask: answer for ask, answer in answers.items() if ask in exported.state.asks}
 
 
-def _try(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
+def _check_base(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
     """Refuses unless the run can go on from this checkout. Returns notices."""
     state, now = exported.state, snapshot_checkout(repo)
     head = state.origin.head
@@ -95,7 +94,7 @@ def _try(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
     if not bundles.is_whole(repo, exported.snapshots(), head):
         raise Unfit("needs git objects that are neither in it nor in this clone; if that is shallow, fetch its history")
 
-    in_place = state.invocation["mode"] == "in-place"
+    in_place = state.invocation.in_place
     then = (state.result if in_place else None) or state.origin
     itself = os.path.relpath(path.resolve(), repo.root)
     differing = [one for one in repo.differences(then.tree, now.tree) if not is_looms_own(one) and one != itself]
@@ -109,8 +108,8 @@ def _try(repo: Repo, exported: RunExport, pack: bytes, path: Path) -> list[str]:
     return notes * bool(carried) + inside * (itself in repo.differences(then.tree, now.tree))
 
 
-def _make_room(project: Project, exported: RunExport) -> list[Record]:
-    """Refuses to put anything aside. Returns the run's events that are here already."""
+def _known_events(project: Project, exported: RunExport) -> list[Record]:
+    """Refuses an import that would displace a run or its later events. Returns the events that are here already."""
     run, last = exported.state.id, last_run(project)
     hint = "Nothing was imported. `-p NAME` imports it into a line of its own."
     if last and last.id != run and (last.open_jobs or last.status in (Status.RUNNING, Status.WAITING)):
@@ -125,7 +124,7 @@ def _make_room(project: Project, exported: RunExport) -> list[Record]:
 
 
 def _copy_files(project: Project, exported: RunExport, folder: Path) -> None:
-    """What is here already is exact, and the archive's logs are masked."""
+    """Copies the logs and texts that are missing here. Those that are here are exact, and the archive's masked."""
     (project.runs / exported.state.id).mkdir(exist_ok=True)
     for job_id in exported.job_ids():  # an engine takes the first number that has no folder
         project.job(job_id).mkdir(parents=True, exist_ok=True)

@@ -12,8 +12,13 @@ from loomfile.model.names import containers_of, path_of
 from loomfile.ops.preparation import Prepared, make_invocation, prepare
 from loomfile.ops.resume import Options
 from loomfile.ops.target import Target
-from loomfile.state.journal import Journal, Listener, RunState, read_run
-from loomfile.state.log import Record
+from loomfile.state.events import (
+    BaseChanged,
+    Event,
+    JobStarted,
+    Listener,
+)
+from loomfile.state.journal import Journal, RunState, read_run
 from loomfile.state.store import JobStore
 from loomfile.workspace.in_place import InPlace
 
@@ -25,9 +30,9 @@ def plan(target: Target, options: Options, strategy: Plan | None = None) -> tupl
     prepared = prepare(target.load(), project, options, writer=False)
     notes = prepared.notes + prepared.decision.notes
 
-    def note(event: Record) -> None:
-        if event["event"] == "base":
-            notes.append(event["why"])
+    def note(event: Event) -> None:
+        if isinstance(event, BaseChanged):
+            notes.append(event.why)
 
     return plan_entries(prepared, [note], strategy), notes
 
@@ -36,9 +41,9 @@ def plan_entries(
     prepared: Prepared, listeners: Sequence[Listener] = (), strategy: Plan | None = None
 ) -> dict[str, PlanEntry]:
     project, last, origin = prepared.config.project, prepared.decision.continues, prepared.decision.origin
-    inherited = ({"event": "job", "time": 0, "work": job} for job in prepared.inherited_jobs())
+    inherited = (JobStarted(job) for job in prepared.inherited_jobs())
     state = read_run(project, last.id) if last else RunState("plan", inherited)
-    strategy = strategy or Plan(state.jobs[job_id]["slot"] for job_id in state.open_jobs)
+    strategy = strategy or Plan(state.jobs[job_id].instance_id for job_id in state.open_jobs)
     journal = Journal(state, None, listeners)
     invocation = make_invocation(prepared, journal, JobStore(project.results), strategy, Askers())
     trio.run(lambda: walk(invocation, origin, continued=False))

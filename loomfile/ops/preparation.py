@@ -15,6 +15,7 @@ from loomfile.engine.limits import JobLimiter
 from loomfile.engine.rehearsal import Rehearsal
 from loomfile.engine.selection import Selection
 from loomfile.model.errors import TemplateError, UsageError
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Status
 from loomfile.ops.own_files import own_files
@@ -22,7 +23,6 @@ from loomfile.ops.resume import Options, ResumeDecision, Variables, choose_varia
 from loomfile.process.runner import Keeper
 from loomfile.spec.pipeline import Pipeline
 from loomfile.state.journal import Journal, RunState, last_run
-from loomfile.state.log import Record
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
@@ -43,7 +43,7 @@ class Prepared(NamedTuple):
     rehearsal: Rehearsal | None
     notes: list[str]
 
-    def inherited_jobs(self) -> list[Record]:
+    def inherited_jobs(self) -> list[JobRecord]:
         """Returns the intents that a new run takes over from the last."""
         return [self.last.jobs[job_id] for job_id in sorted(self.last.open_jobs)] if self.last else []
 
@@ -128,8 +128,8 @@ def _cache(prepared: Prepared, state: RunState, store: JobStore) -> JobCache:
     rules: FileRules = WorktreeRules(store, workspace)
     if isinstance(workspace, InPlace):
         rules = InPlaceRules(store, workspace, state.used if decision.continues else state.open_jobs, decision.edited)
-    force = options.force or prepared.rehearsal is not None or state.opening.get("force", False)
-    policy = Policy(state.id, state.used, force, decision.keep or state.opening.get("keep", False))
+    force = options.force or prepared.rehearsal is not None or state.created.force
+    policy = Policy(state.id, state.used, force, decision.keep or state.created.keep)
     environment = Environment(
         config.project.environments, config.env, config.pipeline.secret_names, record=store.writable
     )
@@ -144,5 +144,5 @@ def _cache(prepared: Prepared, state: RunState, store: JobStore) -> JobCache:
 def jobs_of_same_command(prepared: Prepared, state: RunState) -> set[str]:
     """Returns the jobs that this same command made before it had to wait, or its engine died."""
     last = prepared.decision.continues
-    is_same = last and last.invocation["again"] == last.again == prepared.options.again
-    return set(state.recent) if is_same and state.status in (Status.WAITING, Status.RUNNING) else set()
+    is_same = last and last.invocation.command == last.resume_command == prepared.options.again
+    return set(state.command_jobs) if is_same and state.status in (Status.WAITING, Status.RUNNING) else set()

@@ -20,7 +20,7 @@ from loomfile.model.errors import LoomError, StageError, UsageError
 from loomfile.model.names import path_of, unknown_stage
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Mode, Status
-from loomfile.ops.decide import refuse_inside_stage
+from loomfile.ops.approvals import refuse_inside_stage
 from loomfile.ops.inspect import EXIT_CODES
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.plan import plan_entries
@@ -31,7 +31,8 @@ from loomfile.ops.target import Target
 from loomfile.spec.notify import answering_channels
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.runs_on import Demands
-from loomfile.state.journal import Journal, Listener, RunState
+from loomfile.state.events import InvocationStarted, JobStarted, Listener, Notice, RunCreated, RunEnded
+from loomfile.state.journal import Journal, RunState
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
 from loomfile.state.project import Project
 from loomfile.state.registry import register
@@ -75,14 +76,13 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             options.opened(state.id, project.runs / state.id / "engine.log")
         trio.run(lambda: invoke(invocation, decision.origin, continued=decision.continues is not None, beside=channels))
         for stage, _ in invocation.approvals.unused_answers:
-            journal.tell({"event": "notice", "message": f"--approve {stage} was not used: it did not ask"})
+            journal.tell(Notice(f"--approve {stage} was not used: it did not ask"))
         if writes_lock:
-            digests = {"pipeline": pipeline.digest, "base": state.invocation["base_digest"]}
+            digests = {"pipeline": pipeline.digest, "base": state.invocation.base_digest, "result": state.end.digest}
             secret_files = secret_in_side_files(prepared.workspace.repo, state)
-            digests |= {"result": state.ending.get("digest")}
             write_lock(project, state, digests, invocation.memos.private_parts, secret_files=secret_files)
         exit_code = _exit_code(state, prepared.config.selection)
-        finished = Finished(project, state, state.ending.get("finals", []), exit_code)
+        finished = Finished(project, state, list(state.finals), exit_code)
         if len(project.run_ids()) > KEPT_RUNS * 1.2:
             from loomfile.ops.clean import prune
 
@@ -146,17 +146,18 @@ def _open_run(prepared: Prepared, listeners: Sequence[Listener]) -> Journal:
     project, last, decision = prepared.config.project, prepared.last, prepared.decision
     if decision.continues:
         return Journal(decision.continues, project.journal(decision.continues.id), listeners)
-    if last and last.open_jobs and last.invocation["mode"] != prepared.workspace.mode:
+    if last and last.open_jobs and last.invocation.mode != prepared.workspace.mode:
         raise UsageError("stages of the last run are still open in another kind of workspace", "Run `loom down` first.")
     run = project.new_run()
     journal = Journal(RunState(run), project.journal(run), listeners)
     declared = list(prepared.variables.values)
-    flags = {"force": prepared.options.force, "keep": decision.keep, "rehearsal": project.rehearsal}
     repo = prepared.workspace.repo
     head = repo.head() or "" if repo.git_dir and prepared.workspace.mode == "in-place" else None  # else in the base
-    journal.record("run", run=run, declared=declared, head=head, **flags)
+    journal.record(
+        RunCreated(run, declared, head, force=prepared.options.force, keep=decision.keep, rehearsal=project.rehearsal)
+    )
     for job in prepared.inherited_jobs():
-        journal.record("job", work=job)
+        journal.record(JobStarted(job))
     return journal
 
 
@@ -165,34 +166,34 @@ def _begin(prepared: Prepared, journal: Journal, target: Target) -> None:
     project, last, decision, workspace = prepared.config.project, prepared.last, prepared.decision, prepared.workspace
     workspace.pins.add([decision.base, decision.origin])
     was = last.status if last and decision.continues else None
-    journal.record(
-        "up",
+    started = InvocationStarted(
         run=journal.state.id,
-        continues=was,
-        notifies=bool(prepared.config.pipeline.graph.source.file.notify) or None,
-        resumes=bool(jobs_of_same_command(prepared, journal.state)) or None,
-        disturbed=decision.edited or None,
-        again=prepared.options.again,
-        keys=keys.VERSION,
+        previous_status=was,
+        notifies=bool(prepared.config.pipeline.graph.source.file.notify),
+        resumes_command=bool(jobs_of_same_command(prepared, journal.state)),
+        checkout_changed=decision.edited,
+        command=prepared.options.again,
+        key_version=keys.VERSION,
         rehearsal=project.rehearsal,
         mode=workspace.mode,
         prefix=workspace.repo.prefix,
-        base=decision.base.to_json(),
+        base=decision.base,
         base_digest=decision.base_digest,
         applied=decision.start.applied,
         expected=decision.start.expected,
         replaces=decision.start.replaces,
-        origin=decision.origin.to_json(),
+        origin=decision.origin,
         origin_digest=workspace.content_digest(decision.origin.tree),
         vars=prepared.variables.given,
         vars_digest=digest(prepared.variables.values),
         name=prepared.config.pipeline.graph.source.file.name,
     )
+    journal.record(started)
     if not decision.continues:
         project.make_current(journal.state.id)
         if last and last.status in (Status.WAITING, Status.RUNNING):
             with closing(Journal(last, project.journal(last.id))) as old:
-                old.record("end", status=Status.CANCELLED, error=f"run {journal.state.id} took its place", late=True)
+                old.record(RunEnded(Status.CANCELLED, error=f"run {journal.state.id} took its place", late=True))
     try:
         register(project, target.files)
     except OSError as error:
@@ -204,14 +205,14 @@ def _begin(prepared: Prepared, journal: Journal, target: Target) -> None:
             if node.kind == "agent" and not rehearsal.scripted(path):
                 journal.notice("the rehearsal says `real`, so this agent is really called", path)
     for job_id in sorted(journal.state.open_jobs):
-        journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id]["stage"])
+        journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id].stage)
 
 
 def _exit_code(state: RunState, selection: Selection) -> int:
-    if not selection.targets or state.status is Status.CANCELLED or "reason" in state.ending:
+    if not selection.targets or state.status is Status.CANCELLED or state.end.reason is not None:
         return EXIT_CODES.get(state.status, 0)
     # The stages that the command was not about may stand as they will.
     asked = [stage for name, stage in state.stages.items() if selection.mode(name) is not selection.others]
-    if state.status is Status.FAILED and any(stage.get("blocks") for stage in asked):
+    if state.status is Status.FAILED and any(stage.result.blocks for stage in asked):
         return 1
-    return 3 if any("ask" in stage for stage in asked) else 0
+    return 3 if any(stage.ask for stage in asked) else 0

@@ -20,13 +20,17 @@ from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Change
 from loomfile.model.status import Mode, Reason, Status
 from loomfile.state.answers import Answer, this_user
+from loomfile.state.events import (
+    Asked,
+    Handoff,
+)
 
 
 async def run_approval(stage: StageRun) -> StageResult:
     invocation, cache, store = stage.invocation, stage.cache, stage.cache.store
     approvals, state = invocation.approvals, invocation.journal.state
     # The diff hides these files, and a push would publish them.
-    committed = stage.workspace.committed_work(invocation.walk.base, stage.inputs.snapshot, state.opening.get("head"))
+    committed = stage.workspace.committed_work(invocation.walk.base, stage.inputs.snapshot, state.created.head)
     key, old_key = _keys(stage, committed)
     if old_key:
         version_1.convert(store, version_1.unconverted(store, store.of_instance(stage.instance_id)), old_key, key)
@@ -36,7 +40,7 @@ async def run_approval(stage: StageRun) -> StageResult:
         approved = earlier.decision.approved
         if cache.is_from(earlier.id, Origin.MADE) or (approved and earlier.run == state.id):
             return _verdict(stage, earlier)
-        has_asked = any(ask["slot"] == stage.instance_id for ask in state.asks.values())
+        has_asked = any(ask.instance_id == stage.instance_id for ask in state.asks.values())
         if approved and not has_asked and stage.instance_id not in approvals.must_ask:
             cached_approvals = stage.inputs.cached_approvals | {stage.instance_id}
             return _verdict(stage, earlier).with_control(cached_approvals=cached_approvals)
@@ -105,8 +109,8 @@ def _why_ask(stage: StageRun, key: keys.Key) -> str:
 
 def _ask_id(stage: StageRun, key: keys.Key) -> str:
     state, attempt = stage.invocation.journal.state, 0
-    edits = stage.workspace.edits_seen(state.disturbances)
-    while state.asks.get(ask_id := digest(stage.instance_id, key, attempt, edits), {}).get("closed"):
+    edits = stage.workspace.edits_seen(state.checkout_change_count)
+    while (ask_id := digest(stage.instance_id, key, attempt, edits)) in state.closed_asks:
         attempt += 1
     return ask_id
 
@@ -114,34 +118,36 @@ def _ask_id(stage: StageRun, key: keys.Key) -> str:
 async def _ask(stage: StageRun, key: keys.Key, ask_id: str, why: str, committed: list[str]) -> JobRecord | None:
     """Journals the question, and returns the recorded answer if one comes."""
     invocation, approvals, settings = stage.invocation, stage.invocation.approvals, stage.settings
-    carried, asks = approvals.carried.get(ask_id), invocation.journal.state.asks
-    was_waiting = any(asks[old]["slot"] == stage.instance_id and "closed" not in asks[old] for old in approvals.carried)
+    carried, closed = approvals.carried.get(ask_id), invocation.journal.state.closed_asks
+    was_waiting = any(
+        old.instance_id == stage.instance_id and old.id not in closed for old in approvals.carried.values()
+    )
     if was_waiting and not carried:
         stage.say("what it shows has changed since it asked, so it asks again; no earlier answer counts")
     if not approvals.answer_to(ask_id) and (in_advance := _answer_in_advance(stage)):
         approvals.give_answer(ask_id, in_advance)
     is_answered = approvals.answer_to(ask_id) is not None
-    folder = carried.get("folder") if carried else None if is_answered else await _folder_to_try(stage, ask_id)
+    folder = carried.folder if carried else None if is_answered else await _folder_to_try(stage, ask_id)
     shown = stage.workspace.current(stage.inputs.snapshot)
     invocation.memos.snapshots.append(shown)
-    ask = invocation.journal.record(
-        "ask",
-        ask=ask_id,
+    asked = Asked(
+        id=ask_id,
         stage=stage.name,
-        slot=stage.instance_id,
+        instance_id=stage.instance_id,
         why=why,
         question=settings.question,
         choices=settings.choices,
         via=settings.via,
         revise=stage.node.revise if _revisable(stage) else None,
-        handoffs=[{"stage": need.stage, "text": need.handoff} for need in stage.inputs.needs if need.handoff],
-        base=invocation.walk.base.tree,
-        files=shown.to_json(),
-        committed=[stage.workspace.from_folder(path) for path in committed] or None,
+        handoffs=[Handoff(need.stage, need.handoff) for need in stage.inputs.needs if need.handoff],
+        base_tree=invocation.walk.base.tree,
+        snapshot=shown,
+        committed=[stage.workspace.from_folder(path) for path in committed],
         folder=folder,
-        deadline=carried.get("deadline") if carried else settings.timeout and time.time() + settings.timeout,
+        deadline=carried.deadline if carried else settings.timeout and time.time() + settings.timeout,
         answered=is_answered,
     )
+    ask = invocation.journal.record(asked)
     if not is_answered:
         await approvals.wait_for_answer(ask, at_terminal=stage.mode is not Mode.PASSIVE, until_idle=True)
     answer = approvals.answer_to(ask_id)

@@ -18,6 +18,10 @@ from loomfile.model.errors import TemplateError
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Mode, Status
+from loomfile.state.events import (
+    StageChanged,
+    StagesDeclared,
+)
 
 RunItem = Callable[[StageRun, StageResult | None], Awaitable[StageResult]]  # with an earlier item that holds it up
 
@@ -29,8 +33,8 @@ async def run_items(stage: StageRun, run_item: RunItem) -> StageResult:
     instances = _instances(stage, items)
     if stage.mode is not Mode.PASSIVE:
         stage.cache.retire_items(stage.instance_id, {one.instance_id for one in instances})
-    stage.invocation.journal.record("stage", stage=stage.name, status=Status.RUNNING, items=len(items))
-    stage.invocation.journal.record("stages", parent=stage.name, names=[one.name for one in instances])
+    stage.invocation.journal.record(StageChanged(stage.name, Status.RUNNING, item_count=len(items)))
+    stage.invocation.journal.record(StagesDeclared(stage.name, [one.name for one in instances]))
     if stage.flow.sequential:
         each, after = await _one_by_one(instances, stage.inputs, run_item)
     else:

@@ -16,6 +16,9 @@ from loomfile.model.status import Reason, Status
 from loomfile.model.usage import Usage
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars
+from loomfile.state.events import (
+    StageChanged,
+)
 
 RunGraph = Callable[[Invocation, Scope], Awaitable[tuple[Scope, list[StageResult]]]]
 
@@ -35,7 +38,7 @@ async def run_group(stage: StageRun, run_graph: RunGraph) -> StageResult:
         if until is not None:
             names = {**scope.names, "round": number, "previous": previous}
             this, shown_round = scope._replace(instance_id=f"{scope.instance_id}#{number}", names=names), number
-        invocation.journal.record("stage", stage=stage.name, status=Status.RUNNING, round=shown_round)
+        invocation.journal.record(StageChanged(stage.name, Status.RUNNING, round=shown_round))
         this, finals = await run_graph(invocation, this)
         results = [this.results[name] for name in this.graph.nodes]
         parts += results

@@ -12,16 +12,16 @@ from typing import Annotated, Any, Literal
 import trio
 from pydantic import Field
 
-from loomfile.integrations.mcp.replies import json_page, page, text_page
+from loomfile.integrations.mcp.paging import json_page, page, text_page
 from loomfile.model.digest import encode
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.ops import decide, inspect, ps
-from loomfile.ops.ask import ask as put_question
-from loomfile.ops.diff import diff
+from loomfile.ops import approvals, inspect, ps
+from loomfile.ops.approvals import ask as put_question
+from loomfile.ops.results import diff
 from loomfile.ops.target import Target
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
-from loomfile.views.asking import describe
+from loomfile.views.approvals import describe
 from loomfile.views.logs import JobLog, prefixed
 
 LONGEST_WAIT = 45  # some clients give up on a call after 60 s
@@ -119,7 +119,7 @@ class Tools:
         """A stage's envelope (status, text, outputs, handoff, files changed, usage), or the question that it asks."""
         project, state = self._read(run)
         if stage in state.open_asks:
-            return text_page(describe(project, state.stages[stage]), offset)
+            return text_page(describe(project, state.open_asks[stage]), offset)
         return json_page(inspect.show(project, state, stage), offset)
 
     async def diff(self, run: Run = None, stage: str | None = None, stat: bool = False, offset: Offset = 0) -> str:
@@ -163,8 +163,8 @@ class Tools:
     def _answer(self, run: str | None, stage: str | None, **given: Any) -> str:
         project = self._target(run=run).live_project()
         goes_on = "The run goes on." if project.is_live() else "Call start to go on."
-        ask, _ = decide.answer(project, stage, **given)
-        return json_page({"stage": ask["stage"], "approved": given["approved"], "next": goes_on})
+        ask, _ = approvals.answer(project, stage, **given)
+        return json_page({"stage": ask.stage, "approved": given["approved"], "next": goes_on})
 
 
 def _goes_on_by_itself(status: dict[str, Any]) -> bool:
@@ -173,18 +173,18 @@ def _goes_on_by_itself(status: dict[str, Any]) -> bool:
 
 
 def _printed(project: Project, state: RunState, stage: str | None) -> Iterator[bytes]:
-    for name, job_id, job in inspect.jobs_of(project, state, stage):
-        if not project.job(job_id).exists():
-            yield f"--- {name}: its logs were cleaned away\n".encode()
-        for stream, chunks in JobLog(project, job_id, job, raw=False).streams(ended=job_id not in state.open_jobs):
-            heading = f"--- {name}: {job['kind']} {stream}\n".encode()
+    for job in inspect.jobs_of(project, state, stage):
+        if not project.job(job.id).exists():
+            yield f"--- {job.stage}: its logs were cleaned away\n".encode()
+        for stream, chunks in JobLog(project, job.id, job.record, raw=False).streams(ended=job.ended):
+            heading = f"--- {job.stage}: {job.kind} {stream}\n".encode()
             for chunk in prefixed("", chunks):
                 yield heading + chunk
                 heading = b""
 
 
 def _selection(target: Target, stages: Sequence[str], variables: dict[str, Any] | None) -> list[str]:
-    """Each value is joined to its option or follows `--`, so that none can pass for `--approve`."""
+    """Returns the arguments for a command. Each is joined to its option or follows `--`, so none can be a flag."""
     words = [f"--file={file}" for file in target.files] + [f"--project={target.project_name}"] * bool(
         target.project_name
     )

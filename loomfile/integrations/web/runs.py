@@ -1,31 +1,37 @@
 """What the live page can ask for and do, apart from HTTP."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from loomfile.integrations.web.details import Details
-from loomfile.integrations.web.headings import read_heading
-from loomfile.integrations.web.overview import WHOLE_RUN, overview, stage_id
+from loomfile.integrations.web.overview import WHOLE_RUN, heading, overview, stage_id
 from loomfile.integrations.web.page import TEXT_BYTES
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.ops import decide
+from loomfile.ops import approvals
 from loomfile.ops.down import down
 from loomfile.ops.target import Target
-from loomfile.state.journal import RunState, read_run
-from loomfile.state.log import Record, read_log
+from loomfile.state.events import Event, parse_events
+from loomfile.state.journal import RunState, read_events, read_run
+from loomfile.state.log import FORMAT
 from loomfile.state.masks import load_masks
 from loomfile.state.project import Project
 from loomfile.state.registry import entries
-from loomfile.views.excerpts import safe
+from loomfile.views.text import safe
 
 MOST_PAST_RUNS = 50  # beside the last run of every pipeline
+HEADER = b'{"format":%d}\n' % FORMAT
+MILESTONES = re.compile(rb'\n(\{"event":"(?:run|up|end)",.*)(?=\n)')
+ASK = b'\n{"event":"ask",'
 
 
 def _version(project: Project, run: str) -> str:
-    """Changes with the journal, with an answer left beside it, and with the engine's death."""
+    """Returns a digest that changes with the journal, with an answer left beside it, and with the engine's death."""
     journal = project.journal(run)
     live = project.current() == run and project.is_live()
     return digest(journal.stat().st_size, journal.parent.stat().st_mtime_ns, project.current(), live)
@@ -33,19 +39,19 @@ def _version(project: Project, run: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _heading(project: Project, run: str, version: str) -> dict[str, Any] | None:
-    return read_heading(project, run)
+    return _read_heading(project, run)
 
 
 @lru_cache(maxsize=4)
-def _read(project: Project, run: str, version: str) -> tuple[RunState, list[Record], Details]:
-    events = read_log(project.journal(run))
-    if not (state := RunState(run, events)).invocation:
+def _read(project: Project, run: str, version: str) -> tuple[RunState, list[Event], Details]:
+    events = read_events(project, run)
+    if not (state := RunState(run, events)).has_started:
         raise UsageError(f"run {run} has not begun")
     return state, events, Details(project, state, events, TEXT_BYTES)
 
 
 class Runs:
-    """A run is named `LINE/RUN`, since an imported one has the same id in two folders."""
+    """The runs that the page can show. Each is named `PROJECT/RUN`, since an import has one id in two folders."""
 
     def __init__(self, target: Target) -> None:
         self._here: list[Project] = []
@@ -90,7 +96,7 @@ class Runs:
         return project, run
 
     def overview(self, name: str, seen: str) -> dict[str, Any] | None:
-        """None if the page has it already."""
+        """Returns a run's overview, or None if `seen` is its present version."""
         project, run = self.find(name)
         if (version := _version(project, run)) == seen:
             return None
@@ -103,7 +109,7 @@ class Runs:
         return details.of_run() if stage == WHOLE_RUN else details.of_stage(_named(state, stage))
 
     def answer(self, name: str, given: Mapping[str, Any]) -> None:
-        """A choice comes as its position, since the page has only its masked text."""
+        """Answers a question. A choice comes as its position, since the page has only its masked text."""
         project, run = self.find(name)
         match given:
             case {
@@ -117,8 +123,8 @@ class Runs:
                 ask = None
         if ask is None:
             raise UsageError("that is no answer to a question of this run")
-        choice = dict(enumerate(ask["choices"])).get(at) if approved and at is not None else None
-        decide.answer(project, ask["stage"], approved=approved, message=message, choice=choice, shown=(run, ask_id))
+        choice = dict(enumerate(ask.choices)).get(at) if approved and at is not None else None
+        approvals.answer(project, ask.stage, approved=approved, message=message, choice=choice, shown=(run, ask_id))
 
 
 def cancel(project: Project, run: str) -> None:
@@ -133,3 +139,21 @@ def _named(state: RunState, stage: str) -> str:
         if stage_id(name) == stage:
             return name
     raise UsageError("this run has no such stage")
+
+
+def _read_heading(project: Project, run: str) -> dict[str, Any] | None:
+    """Returns a run's line in the page's list, at a cost that hardly grows with the run."""
+    state = _state_without_stages(project, run) or read_run(project, run)
+    return heading(project, state) if state.has_started else None
+
+
+def _state_without_stages(project: Project, run: str) -> RunState | None:
+    """Returns a run's state from its `run`, `up` and `end` events alone, or None if those will not do.
+
+    The stages are nearly all of a journal, and matter here only to whether a question can still be answered.
+    """
+    journal = project.journal(run).read_bytes()
+    if journal.startswith(HEADER) and not (project.current() == run and ASK in journal):
+        with suppress(ValueError):  # reading all of it names the damaged line
+            return RunState(run, parse_events(map(json.loads, MILESTONES.findall(journal))))
+    return None

@@ -1,8 +1,8 @@
-"""Putting values into words, and keeping other people's text from acting on a terminal or a CI runner."""
+"""Formatting values, and making other people's text safe for a terminal, a CI runner or a report."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -67,12 +67,29 @@ def table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
 
 
 def failed_merge(reason: str) -> str:
-    """The heading for a run whose last branches could not be joined."""
+    """Returns the heading for a run whose last branches could not be joined."""
     return f"The stages' changes {'cannot be merged' if reason == 'conflict' else 'fail their checks once merged'}"
 
 
-def committed_warning(ask: Mapping[str, Any]) -> str:
+def committed_warning(paths: Sequence[str]) -> str:
     """Names the user's uncommitted files that stages have committed, if there are any."""
-    if not (paths := ask.get("committed")):
+    if not paths:
         return ""
     return f"A stage has committed uncommitted work of yours, which a push would publish: {some_of(paths, 30)}"
+
+
+def safe(text: str) -> str:
+    """Returns the text masked and inert. Taking control sequences out can split or join a secret, so it masks twice."""
+    return MASK(inert(MASK(text)))
+
+
+def excerpt(chunks: Iterable[bytes], limit: int, whole: str = "") -> str:
+    """Returns the head and tail around a marker that names the command `whole`. It masks before it cuts."""
+    head, tail, size, half = b"", b"", 0, limit // 2
+    for chunk in MASK.stream(chunks):
+        room = half - len(head)
+        head, tail, size = head + chunk[:room], (tail + chunk[room:])[-half:], size + len(chunk)
+    if not (cut := size - len(head) - len(tail)):
+        return safe((head + tail).decode(errors="replace"))
+    marker = f"\n[... {cut:,} bytes cut{f'; `{whole}` prints them' if whole else ''} ...]\n"
+    return safe(head.decode(errors="ignore") + marker + tail.decode(errors="ignore"))
