@@ -22,8 +22,8 @@ from loomfile.model.job import JobRecord
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 from loomfile.process.jobs import End
+from loomfile.process.permits import CliPermit
 from loomfile.process.runner import Keeper
-from loomfile.process.slots import CliPermit
 from loomfile.state.journal import Journal
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore

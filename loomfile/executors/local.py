@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from loomfile.executors.base import CaptureGlobs, ExecRequest, Setup
-from loomfile.executors.machine import Machine, ask, locate, scripted
+from loomfile.executors.machine import Machine, ask, locate, script_process
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
@@ -35,8 +35,8 @@ class LocalExecutor:
         self.machine, self.stage, self.workdir = machine, stage, workdir
         self.root = workdir.root
         self.pipeline_folder = machine.workspace.repo.folder
-        self.told: Mapping[str, str] = {}  # variables that its processes get, whatever the place says
-        self.tied = False  # its process is stopped if this one dies
+        self.extra_env: Mapping[str, str] = {}  # variables that its processes get, whatever the place says
+        self.stop_with_engine = False  # its process is stopped if this one dies
         self._locks = (*locks, *workdir.hold)  # for the keeper, so that they last as long as the process
         self._process: ProcessSpec | None = None
         self._services: Services | None = None
@@ -65,7 +65,7 @@ class LocalExecutor:
         seen = await machine.offload(partial(workdir.enter, snapshot))
         if setup is None:
             return seen
-        async with machine.setting_up[self.root]:
+        async with machine.setup_locks[self.root]:
             wanted = digest(setup.digest, machine.workspace.dependency_digest(seen.tree))
             if not workdir.needs_setup(wanted):
                 return seen
@@ -84,12 +84,12 @@ class LocalExecutor:
                 Path(), (), await self.working_folder(None), env, timeout=SETUP_SECONDS, hold=self.workdir.hold
             )
             folder = machine.setup_folder(setup.run)
-            if code := await machine.finish(scripted(process, script, folder)):
-                raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{machine.last_words(folder)}")
+            if code := await machine.run_to_end(script_process(process, script, folder)):
+                raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{machine.output_tail(folder)}")
 
     def _environment(self, own: Mapping[str, str]) -> dict[str, str]:
         search_path = own.get("PYTHONPATH", self.machine.keeper.env.get("PYTHONPATH", ""))
-        return {**own, **self.workdir.environment(search_path), **self.told, "LOOM_STAGE": self.stage}
+        return {**own, **self.workdir.environment(search_path), **self.extra_env, "LOOM_STAGE": self.stage}
 
     async def working_folder(self, cwd: str | None) -> Path:
         workspace, top = self.machine.workspace, self.root
@@ -131,7 +131,7 @@ class LocalExecutor:
             pause_file=mailbox.pause_file,
             merge_stderr=request.merge_stderr,
             direct_stdout=request.direct_stdout,
-            tied=self.tied,
+            stop_with_engine=self.stop_with_engine,
         )
         self.workdir.claim(folder)
 

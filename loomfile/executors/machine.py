@@ -39,7 +39,7 @@ class Machine:
         self.say = say  # a message, and the stage that it is about
         self.setup_folder = setup_folder  # makes one for the logs of a setup command, given the run
         self.ports: set[int] = set()
-        self.setting_up: dict[Path, trio.Lock] = defaultdict(trio.Lock)
+        self.setup_locks: dict[Path, trio.Lock] = defaultdict(trio.Lock)
 
     @cached_property
     def homes(self) -> dict[str, str]:
@@ -49,7 +49,7 @@ class Machine:
         """Worktrees take a while to arrange; in place there is one folder, and looks at it must not overlap."""
         return function() if self.workspace.mode == "in-place" else await trio.to_thread.run_sync(function)
 
-    async def finish(self, process: ProcessSpec) -> int:
+    async def run_to_end(self, process: ProcessSpec) -> int:
         await self.keeper.start(process)
         try:
             end = await self.keeper.wait(process.folder)
@@ -58,17 +58,19 @@ class Machine:
                 await self.keeper.stop(process.folder)
         return end.code if end.cause == "exit" else end.code or 1
 
-    def last_words(self, folder: Path) -> str:
+    def output_tail(self, folder: Path) -> str:
         blobs = self.project.blobs
         return f"\n{blobs.tail(blobs.take(folder / 'stdout'), 15)}".rstrip()
 
 
-def scripted(process: ProcessSpec, script: Script, folder: Path) -> ProcessSpec:
+def script_process(process: ProcessSpec, script: Script, folder: Path) -> ProcessSpec:
     """These die with the engine: nothing is lost by running them again."""
     folder.mkdir(exist_ok=True)
     for name, content in script.files(folder, "script.sh").items():
         (folder / name).write_bytes(content)
-    return process._replace(folder=folder, argv=bash(folder / "script.sh"), stdin=None, merge_stderr=True, tied=True)
+    return process._replace(
+        folder=folder, argv=bash(folder / "script.sh"), stdin=None, merge_stderr=True, stop_with_engine=True
+    )
 
 
 def locate(executable: str, folder: Path, env: Mapping[str, str]) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from loomfile.executors.machine import Machine, scripted
+from loomfile.executors.machine import Machine, script_process
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.process.jobs import ProcessSpec, probe
@@ -30,7 +30,7 @@ class Services:
         env = {**process.env, **{f"{name.upper().replace('-', '_')}_PORT": str(port) for name, port in ports.items()}}
         for name, service in services.items():
             own = process._replace(env={**env, "PORT": str(ports[name])})
-            server = scripted(own, service.run, process.folder / f"service-{name}")
+            server = script_process(own, service.run, process.folder / f"service-{name}")
             await self._machine.keeper.start(server)
             self.started.append(server.folder)
             seconds = time_left if time_left < math.inf else READY_SECONDS
@@ -49,20 +49,24 @@ class Services:
 
     async def _await_ready(self, name: str, service: Service, server: ProcessSpec, port: int, seconds: float) -> None:
         machine = self._machine
-        check = service.ready and scripted(server, service.ready, server.folder / "ready")
+        check = service.ready and script_process(server, service.ready, server.folder / "ready")
         delay = 0.02
         with trio.move_on_after(max(seconds, 0)):
             while True:
-                ready = not await machine.finish(check) if check else await _accepts(port)
+                if check:
+                    ready = await machine.run_to_end(check) == 0
+                else:
+                    ready = await _accepts(port)
                 if end := probe(server.folder):
                     message = f"service {name} exited with code {end.code} before the stage began"
                     hint = "" if end.code else "A service has to stay in the foreground."
-                    raise StageError(Reason.SERVICE, message + machine.last_words(server.folder), hint)
+                    raise StageError(Reason.SERVICE, message + machine.output_tail(server.folder), hint)
                 if ready:
                     return
-                await trio.sleep(delay := min(delay * 1.5, 0.5))
+                delay = min(delay * 1.5, 0.5)
+                await trio.sleep(delay)
         message = f"service {name} was not ready in {seconds:.3g} s"
-        raise StageError(Reason.SERVICE, message + machine.last_words(server.folder))
+        raise StageError(Reason.SERVICE, message + machine.output_tail(server.folder))
 
     def _free_port(self) -> int:
         while True:

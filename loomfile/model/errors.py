@@ -63,9 +63,9 @@ class Diagnostic:
 class FileError(UsageError):
     """Every mistake found in a pipeline or rehearsal file."""
 
-    def __init__(self, mistakes: Sequence[Diagnostic]) -> None:
-        super().__init__("\n\n".join(map(str, mistakes)))
-        self.diagnostics = tuple(mistakes)
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        super().__init__("\n\n".join(map(str, diagnostics)))
+        self.diagnostics = tuple(diagnostics)
 
 
 class StageError(LoomError):

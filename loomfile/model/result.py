@@ -11,7 +11,7 @@ from typing import Any
 from loomfile.model.digest import digest_bytes
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason, Status
-from loomfile.model.text import Text, likeness, without_places
+from loomfile.model.text import Text, stable_id, without_places
 from loomfile.model.usage import Usage
 
 
@@ -70,9 +70,9 @@ class StageResult:
         content = (
             self.status,
             self.reason,
-            likeness(self.text),
+            stable_id(self.text),
             self.outputs,
-            likeness(self.handoff),
+            stable_id(self.handoff),
             self.change.digest,
         )
         return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))

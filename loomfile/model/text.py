@@ -17,12 +17,12 @@ Text = str | Blob
 
 
 # Which worktree a stage drew, and the folder of its script: tools print these, and they differ by chance.
-_PLACES = re.compile(rb"/loom/worktrees/[^/\n]{1,300}/\d+/|/runs/\d{8}-\d{6}-[0-9a-f]+/(\d+|inputs/[0-9a-f]+)")
+_VARYING_PATHS = re.compile(rb"/loom/worktrees/[^/\n]{1,300}/\d+/|/runs/\d{8}-\d{6}-[0-9a-f]+/(\d+|inputs/[0-9a-f]+)")
 
 
 def without_places(data: bytes) -> bytes:
-    return _PLACES.sub(b"/*/", data) if b"/loom/worktrees/" in data or b"/runs/" in data else data
+    return _VARYING_PATHS.sub(b"/*/", data) if b"/loom/worktrees/" in data or b"/runs/" in data else data
 
 
-def likeness(text: Text) -> str:
+def stable_id(text: Text) -> str:
     return text if isinstance(text, str) else text.get("likeness", text["blob"])

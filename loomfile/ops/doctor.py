@@ -19,8 +19,7 @@ from loomfile.ops.target import Target
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars, is_required, load_env_files
-from loomfile.workspace.git import inherited_environment
-from loomfile.workspace.version import OLDEST_GIT, git_version
+from loomfile.workspace.git import OLDEST_GIT, git_version, inherited_environment
 
 Report = dict[str, Any]
 

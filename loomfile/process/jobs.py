@@ -1,11 +1,10 @@
 """What a job is, and how to tell from its folder how it ended."""
 
-import fcntl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, cast, get_args
 
-from loomfile.process import status_file
+from loomfile.process import locks, status_file
 
 Cause = Literal["exit", "timeout", "stopped", "lost", "unstarted"]
 
@@ -18,7 +17,7 @@ class ProcessSpec(NamedTuple):
     stdin: Path | None = None
     timeout: float | None = None
     merge_stderr: bool = False
-    tied: bool = False  # stopped if the engine dies, unless a running job lists it in `companions`
+    stop_with_engine: bool = False  # stopped if the engine dies, unless a running job lists it in `companions`
     companions: Sequence[Path] = ()  # folders of jobs that are stopped before this one's end is recorded
     hold: Sequence[int] = ()  # locked descriptors that stay open until the job's end; it inherits none
     pause_file: Path | None = None  # while anyone holds a lock on it, the job's time does not count
@@ -45,10 +44,9 @@ def probe(folder: Path) -> End | None:
     """How the job in `folder` ended, or None while it runs."""
     try:
         with open(folder / status_file.NAME, "rb", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if not locks.try_lock(file, shared=True):
+                return None
             lines = file.read().splitlines(keepends=True)
-    except BlockingIOError:
-        return None
     except FileNotFoundError:
         return UNSTARTED
     if status_file.STARTED not in lines:

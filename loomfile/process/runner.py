@@ -1,6 +1,5 @@
 """The engine's side of the keeper: start a job, wait for it, stop it, or take over a dead engine's."""
 
-import fcntl
 import os
 import socket
 import subprocess
@@ -14,12 +13,12 @@ from pathlib import Path
 import trio
 
 from loomfile.model.errors import LoomError
-from loomfile.process import marks, status_file, wire
+from loomfile.process import locks, marks, status_file, wire
 from loomfile.process.jobs import End, ProcessSpec, parse_end, probe
+from loomfile.process.python import isolated_arguments
 
-# Without `site`, Python starts in half the time. The engine's paths go last, and only find loom and psutil.
-_BOOT = "import sys; sys.path += sys.argv[1:]; from loomfile.process.keeper import main; main()"
-_LEAVE_PARENT = "import os; os.fork() and os._exit(0); "
+_BOOT = "from loomfile.process.keeper import main; main()"
+_DETACH = "import os; os.fork() and os._exit(0); "
 _SEND_BUFFER = 32 * 1024  # bounds the descriptors in flight, which count against the user's limit
 _POLL_SECONDS = 0.05
 _LOCK_TRIES = 20
@@ -29,23 +28,23 @@ _LOCK_TRIES = 20
 class _Started:
     folder: Path
     marker: str
-    link: "_Link"
+    connection: "_Connection"
     end: End | None = None
     ended: trio.Event = field(default_factory=trio.Event)
     unwritable: OSError | None = None
-    news: trio.Event = field(default_factory=trio.Event)  # of either
+    changed: trio.Event = field(default_factory=trio.Event)  # set when it ends, or its output cannot be written
 
     def finish(self, end: End | None) -> None:
         self.end = end
         self.ended.set()
-        self.news.set()
+        self.changed.set()
 
-    def hold_up(self, name: str, number: int) -> None:
+    def fail_output(self, name: str, number: int) -> None:
         self.unwritable = OSError(number, os.strerror(number), str(self.folder / name))
-        self.news.set()
+        self.changed.set()
 
 
-class _Link:
+class _Connection:
     """One keeper process, and the jobs whose ends it has yet to report."""
 
     def __init__(self, env: dict[str, str], boot: str) -> None:
@@ -54,10 +53,10 @@ class _Link:
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(True)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-        paths = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
+        options = ["-S", "-X", f"utf8={sys.flags.utf8_mode}"]  # without `site`, Python starts in half the time
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", boot, *paths],
+                [sys.executable, *options, *isolated_arguments(boot)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -90,7 +89,7 @@ class _Link:
                 for line in lines:
                     match line.decode().split():
                         case marker, "unwritable", name, number:
-                            self.running[marker].hold_up(name, int(number))
+                            self.running[marker].fail_output(name, int(number))
                         case marker, *_:
                             self.running.pop(marker).finish(parse_end(line.partition(b" ")[2] + b"\n"))
 
@@ -106,11 +105,11 @@ class Keeper:
 
     def __init__(self, env: Mapping[str, str], *, as_child: bool = True) -> None:
         """Ray kills the children of a worker that exits, and a keeper that is killed cannot end its jobs."""
-        self._boot = _BOOT if as_child else _LEAVE_PARENT + _BOOT
-        self.env = _plain(env)
+        self._boot = _BOOT if as_child else _DETACH + _BOOT
+        self.env = _plain_strings(env)
         self._jobs: dict[Path, _Started] = {}
-        self._link: _Link | None = None
-        self._unserved: list[_Link] = []
+        self._connection: _Connection | None = None
+        self._unserved: list[_Connection] = []
         self._changed = trio.Event()
         self._closed = False
 
@@ -123,7 +122,7 @@ class Keeper:
         async with trio.open_nursery() as nursery:
             while not self._closed:
                 while self._unserved:
-                    nursery.start_soon(self._serve_link, self._unserved.pop())
+                    nursery.start_soon(self._serve_connection, self._unserved.pop())
                 await self._changed.wait()
                 self._changed = trio.Event()
 
@@ -141,7 +140,7 @@ class Keeper:
                 return fd
 
             status = create(status_file.NAME, 0)
-            await _claim(status, folder)
+            await _lock_status(status, folder)
             status_file.write(status, status_file.header([marker, *companions]), 0)
             stdout, stderr = (create(name, os.O_TRUNC | os.O_APPEND) for name in ("stdout", "stderr"))
             fds = [status, stdout, stdout if process.merge_stderr else stderr, *process.hold]
@@ -152,17 +151,17 @@ class Keeper:
                 "pause_file": str(process.pause_file or ""),
                 "argv": [str(argument) for argument in process.argv],
                 "cwd": cwd,
-                "env": _plain(process.env) | {"PWD": cwd},
+                "env": _plain_strings(process.env) | {"PWD": cwd},
                 "stdin": os.path.abspath(process.stdin or os.devnull),
                 "timeout": None if process.timeout is None else float(process.timeout),
                 "merge_stderr": process.merge_stderr,
                 "direct_stdout": process.direct_stdout,
-                "tied": process.tied,
+                "stop_with_engine": process.stop_with_engine,
                 "companions": companions,
                 "descriptors": len(fds),
             }
-            link = self._hand_over(request, fds)
-            self._jobs[process.folder] = link.running[marker] = _Started(process.folder, marker, link)
+            connection = self._submit(request, fds)
+            self._jobs[process.folder] = connection.running[marker] = _Started(process.folder, marker, connection)
 
     async def wait(self, folder: Path) -> End:
         """Waits for a job of this keeper or of any other. If cancelled, the job runs on.
@@ -171,7 +170,7 @@ class Keeper:
         there is room, and can be taken over; after any other error it is stopped.
         """
         if started := self._jobs.get(folder):
-            await started.news.wait()
+            await started.changed.wait()
             if started.unwritable and not (started.end and started.end.cause == "exit"):
                 raise started.unwritable
         return await self._end_of(folder)
@@ -188,8 +187,8 @@ class Keeper:
         started = self._jobs.get(folder)
         if started and started.end:
             pass
-        elif started and started.link is self._link:
-            started.link.send("stop", started.marker, [])
+        elif started and started.connection is self._connection:
+            started.connection.send("stop", started.marker, [])
         elif probe(folder) is None:
             (folder / status_file.STOP_REQUEST).touch()
         return await self._end_of(folder)
@@ -197,51 +196,50 @@ class Keeper:
     def close(self) -> None:
         """To the keeper this is the engine's death: it stops the tied jobs, and exits after the others."""
         self._closed = True
-        for link in filter(None, [self._link, *self._unserved]):
-            link.close()
-        self._link = None
+        for connection in filter(None, [self._connection, *self._unserved]):
+            connection.close()
+        self._connection = None
         self._changed.set()
         for started in self._jobs.values():
             started.finish(started.end)  # whoever still waits can learn the end from the disk
 
-    def _connect(self) -> _Link:
+    def _connect(self) -> _Connection:
         if self._closed:
             raise trio.ClosedResourceError("this keeper is closed")
-        if not self._link:
-            self._link = _Link(self.env, self._boot)
-            self._unserved.append(self._link)
+        if not self._connection:
+            self._connection = _Connection(self.env, self._boot)
+            self._unserved.append(self._connection)
             self._changed.set()
-        return self._link
+        return self._connection
 
-    def _hand_over(self, request: "wire.Request", fds: list[int]) -> _Link:
+    def _submit(self, request: "wire.Request", fds: list[int]) -> _Connection:
         for _old_then_new in range(2):
-            link = self._connect()
-            if link.send("start", request, fds):
-                return link
-            self._link = None
+            connection = self._connect()
+            if connection.send("start", request, fds):
+                return connection
+            self._connection = None
         raise LoomError(f"the process that keeps loom's stages died as it started, under {sys.executable}")
 
-    async def _serve_link(self, link: _Link) -> None:
-        await link.read_reports()
-        link.close()
-        if self._link is link:
-            self._link = None
+    async def _serve_connection(self, connection: _Connection) -> None:
+        await connection.read_reports()
+        connection.close()
+        if self._connection is connection:
+            self._connection = None
         async with trio.open_nursery() as nursery:
-            for started in link.running.values():
+            for started in connection.running.values():
                 if not self._closed:
-                    nursery.start_soon(_settle, started)
+                    nursery.start_soon(_finish_orphan, started)
 
 
-def _plain(env: Mapping[str, str]) -> dict[str, str]:
+def _plain_strings(env: Mapping[str, str]) -> dict[str, str]:
     """`marshal` takes no subclass of str."""
     return {str(name): str(value) for name, value in env.items()}
 
 
-async def _claim(status: int, folder: str) -> None:
+async def _lock_status(status: int, folder: str) -> None:
     """Locks a status file, and clears what an earlier job left in the folder."""
     for _ in range(_LOCK_TRIES):
-        with suppress(BlockingIOError):
-            fcntl.flock(status, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if locks.try_lock(status):
             break
         await trio.sleep(_POLL_SECONDS)  # `probe` takes the lock too, for a moment
     else:
@@ -251,7 +249,7 @@ async def _claim(status: int, folder: str) -> None:
         Path(folder, status_file.STOP_REQUEST).unlink(missing_ok=True)
 
 
-async def _settle(orphan: _Started) -> None:
+async def _finish_orphan(orphan: _Started) -> None:
     orphan.finish(await _wait_on_disk(orphan.folder, [orphan.marker]))
 
 
@@ -265,9 +263,9 @@ async def _wait_on_disk(folder: Path, markers: list[str]) -> End:
 
 
 async def _sweep(markers: list[str]) -> None:
-    from loomfile.process.tree import Census, Sweep
+    from loomfile.process.tree import ProcessTable, Sweep
 
     sweep = Sweep(markers)
     # One census can miss a process that forks and exits while it is taken.
-    while not (sweep.step(Census()) and sweep.step(Census())) and not sweep.hopeless:
+    while not (sweep.step(ProcessTable()) and sweep.step(ProcessTable())) and not sweep.is_stuck:
         await trio.sleep(_POLL_SECONDS)

@@ -15,7 +15,7 @@ from loomfile.process import marks
 GRACE_SECONDS = 5.0
 
 
-class Census:
+class ProcessTable:
     """One look, taken when first needed, at the processes that this user may signal."""
 
     def __init__(self, reaping: bool = False) -> None:
@@ -38,7 +38,7 @@ class Census:
                         index[key].append(process)
         return index
 
-    def family(self, keys: Iterable[int | str]) -> set[psutil.Process]:
+    def descendants(self, keys: Iterable[int | str]) -> set[psutil.Process]:
         """The processes with these markers, parents or sessions, and all that descend from them."""
         found: set[psutil.Process] = set()
         pending = list(keys)
@@ -59,17 +59,17 @@ class Sweep:
         self._kill_at: float | None = None
 
     @property
-    def hopeless(self) -> bool:
+    def is_stuck(self) -> bool:
         """SIGKILL has had no effect, as on a process that waits for a dead network drive."""
         return self._kill_at is not None and time.monotonic() > self._kill_at + GRACE_SECONDS
 
-    def step(self, census: Census, roots: Collection[int] = (), group: int | None = None) -> bool:
+    def step(self, table: ProcessTable, roots: Collection[int] = (), group: int | None = None) -> bool:
         """Returns whether the tree is gone. It includes the children and the sessions of `roots`."""
         overdue = self._kill_at is not None and time.monotonic() >= self._kill_at
         living = {process for process in self._members if _is_alive(process)}
         if living and not overdue:
             return False  # what they start now is their way of cleaning up
-        self._members = living | census.family([*self._markers, *roots, *(process.pid for process in living)])
+        self._members = living | table.descendants([*self._markers, *roots, *(process.pid for process in living)])
         self._kill_at = self._kill_at or time.monotonic() + GRACE_SECONDS
         # A suspended process acts on SIGTERM only once it is continued.
         for number in (signal.SIGKILL,) if overdue else (signal.SIGTERM, signal.SIGCONT):

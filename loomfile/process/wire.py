@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         timeout: float | None
         merge_stderr: bool
         direct_stdout: bool
-        tied: bool
+        stop_with_engine: bool
         companions: list[str]
         descriptors: int
 

@@ -13,9 +13,8 @@ from typing import NamedTuple, Protocol
 
 from loomfile.model.digest import digest, digest_bytes, encode
 from loomfile.model.snapshot import Change, Snapshot, from_folder
-from loomfile.workspace.globs import Globs, globs
+from loomfile.workspace.globs import Globs, ReadSet, globs
 from loomfile.workspace.pins import Pins
-from loomfile.workspace.reads import ReadSet
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import is_looms_own
 

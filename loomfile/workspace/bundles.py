@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from loomfile.model.snapshot import Snapshot
+from loomfile.workspace.git import line_joined
 from loomfile.workspace.repo import Repo
 
 BATCH_BYTES = 32 << 20
@@ -16,21 +17,25 @@ def has_commit(repo: Repo, commit: str) -> bool:
     return repo.git.optional("cat-file", "-e", f"{commit}^{{commit}}") is not None
 
 
-def roots(snapshots: Iterable[Snapshot], known: Iterable[str | None], *trees: str) -> bytes:
+def rev_list_input(snapshots: Iterable[Snapshot], known: Iterable[str | None], *trees: str) -> bytes:
     """For `rev-list --stdin`: what snapshots and `trees` need, less what is behind the known commits and trees."""
-    named = {
-        name for snapshot in snapshots for name in (*tops(snapshot), *(one.blob for one in snapshot.artifacts.values()))
-    }
-    return lines([*sorted({*named, *trees}), *(f"^{name}{peel}" for name in known if name for peel in ("", "^{tree}"))])
+    wanted = set(trees)
+    for snapshot in snapshots:
+        wanted.update(object_ids(snapshot))
+        wanted.update(artifact.blob for artifact in snapshot.artifacts.values())
+    excluded = []
+    for name in filter(None, known):
+        excluded += [f"^{name}", f"^{name}^{{tree}}"]
+    return line_joined([*sorted(wanted), *excluded])
 
 
-def tops(snapshot: Snapshot) -> list[str]:
+def object_ids(snapshot: Snapshot) -> list[str]:
     return [name for name in (snapshot.commit, snapshot.tree, snapshot.head, snapshot.staged) if name]
 
 
 def objects_beyond(repo: Repo, snapshots: list[Snapshot], head: str | None) -> dict[str, str]:
     """Id to path, of all that a clone of `head` lacks, however shallow it is. A commit has no path."""
-    listed = repo.git("rev-list", "--objects", "--stdin", stdin=roots(snapshots, [head]))
+    listed = repo.git("rev-list", "--objects", "--stdin", stdin=rev_list_input(snapshots, [head]))
     paths = {one.blob: path for snapshot in snapshots for path, one in snapshot.artifacts.items()}
     entries = (line.partition(" ") for line in listed.split("\n") if line)
     return {name: path or paths.get(name, "") for name, _, path in entries}
@@ -38,11 +43,12 @@ def objects_beyond(repo: Repo, snapshots: list[Snapshot], head: str | None) -> d
 
 def in_batches(repo: Repo, objects: Iterable[str]) -> list[dict[str, int]]:
     """With their sizes, and few enough in each to hold in memory."""
-    sizes = repo.git("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=lines(objects))
+    sizes = repo.git("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=line_joined(objects))
     batches: list[dict[str, int]] = []
     room = 0
     for name, size in map(str.split, sizes.splitlines()):
-        if (room := room - int(size) - 1) < 0:
+        room -= int(size) + 1
+        if room < 0:
             batches.append({})
             room = BATCH_BYTES - int(size)
         batches[-1][name] = int(size)
@@ -55,7 +61,7 @@ def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
 
 
 def pack(repo: Repo, objects: Iterable[str]) -> bytes:
-    return repo.git.output("pack-objects", "--stdout", "--quiet", stdin=lines(objects))
+    return repo.git.output("pack-objects", "--stdout", "--quiet", stdin=line_joined(objects))
 
 
 def unpack(repo: Repo, data: bytes) -> None:
@@ -65,7 +71,7 @@ def unpack(repo: Repo, data: bytes) -> None:
 
 def is_whole(repo: Repo, snapshots: list[Snapshot], head: str | None) -> bool:
     return not repo.git.attempt(
-        "rev-list", "--objects", "--quiet", "--stdin", stdin=roots(snapshots, [head])
+        "rev-list", "--objects", "--quiet", "--stdin", stdin=rev_list_input(snapshots, [head])
     ).returncode
 
 
@@ -74,7 +80,3 @@ def on_trial(repo: Repo, folder: Path) -> Repo:
     (folder / "info").mkdir(parents=True)
     (folder / "info" / "alternates").write_bytes(bytes(repo.common_dir / "objects") + b"\n")
     return Repo(repo.git.with_env(GIT_OBJECT_DIRECTORY=str(folder)), repo.folder, repo.git_dir, repo.common_dir)
-
-
-def lines(names: Iterable[str]) -> bytes:
-    return "".join(f"{name}\n" for name in names).encode()

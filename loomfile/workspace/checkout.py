@@ -56,10 +56,10 @@ def ignored_in_checkout(repo: Repo, paths: list[str]) -> list[str]:
 
 def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
     """`git apply` meets these only when it has written, or deleted, part of the files."""
-    place = next(up for up in Path(path).parents if os.path.lexists(root / up))
-    if (root / place).is_symlink() or not (root / place).is_dir():
-        return None if str(place) in changes else f"{place}, which git does not track, is in the way of {path}"
-    if not os.access(root / place, os.W_OK):
+    ancestor = next(up for up in Path(path).parents if os.path.lexists(root / up))
+    if (root / ancestor).is_symlink() or not (root / ancestor).is_dir():
+        return None if str(ancestor) in changes else f"{ancestor}, which git does not track, is in the way of {path}"
+    if not os.access(root / ancestor, os.W_OK):
         return f"the folder of {path} is read-only"
     if not changes[path].endswith("A"):
         return None if os.path.lexists(root / path) else f"{path} is outside your sparse checkout"
@@ -92,7 +92,7 @@ def commit_to_branch(
     if not paths:
         return []
     tip = result.head or base.head
-    if tip and tip != base.head and (why := _objection_to_commits(repo, base, tip, result)):
+    if tip and tip != base.head and (why := _why_commits_are_unusable(repo, base, tip, result)):
         say(f"The stages' commits {why}, so their changes go on the branch as one commit.")
         tip = base.head
     if repo.tree_of(tip) != merge.tree:
@@ -105,7 +105,7 @@ def commit_to_branch(
     return paths
 
 
-def _objection_to_commits(repo: Repo, base: Snapshot, tip: str, result: Snapshot) -> str | None:
+def _why_commits_are_unusable(repo: Repo, base: Snapshot, tip: str, result: Snapshot) -> str | None:
     if repo.leaves_history(base.head, tip):
         return "do not build on the commit that the run began at"
     if repo.committed_work(base, tip):

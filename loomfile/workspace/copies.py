@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from loomfile.model.secrets import URL_LOGIN, secrets_in
-from loomfile.workspace.by_products import is_by_product
+from loomfile.workspace.folders import is_cache_or_dependency
 
 LARGEST_SETTINGS_FILE = 1 << 20
 # `name = value`, `"name": "value"` and the like, as in JSON, YAML, TOML, INI and .npmrc.
@@ -57,7 +57,7 @@ def secrets_in_files(root: Path, paths: Sequence[str], declared: set[str]) -> se
     found: set[str] = set()
     for path in paths:
         with suppress(OSError):
-            if not is_by_product(path) and (root / path).stat().st_size <= LARGEST_SETTINGS_FILE:
+            if not is_cache_or_dependency(path) and (root / path).stat().st_size <= LARGEST_SETTINGS_FILE:
                 text = (root / path).read_text("utf-8-sig", errors="replace")
                 for name, value in _settings(Path(path).name, text):
                     variable = re.sub(r"[-.]|(?<=[a-z])(?=[A-Z])", "_", name)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -29,13 +30,15 @@ SETTINGS = {
 OPTIONS = (
     "--no-optional-locks",
     "--literal-pathspecs",
-    *(f for s in SETTINGS.items() for f in ("-c", "=".join(s))),
+    *(word for name, value in SETTINGS.items() for word in ("-c", f"{name}={value}")),
 )
 # A hook sets these for its own repository; they would send every worktree's git to the user's index.
 LOCATING = frozenset({"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR", "GIT_NAMESPACE"})
 # Whoever writes to these files sets the environment, outputs or summary of a GitHub Actions job.
 RUNNER_FILES = frozenset({"GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"})
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+
+OLDEST_GIT = (2, 38)  # the first with `merge-tree --write-tree`
 
 
 class GitError(StageError):
@@ -49,6 +52,10 @@ def inherited_environment() -> dict[str, str]:
 
 def nul_joined(paths: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(path) + b"\0" for path in paths)
+
+
+def line_joined(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()
 
 
 class Git:
@@ -104,3 +111,7 @@ class Git:
     def fields(self, *args: str, stdin: bytes = b"") -> list[str]:
         """The output of a command that was given `-z`."""
         return os.fsdecode(self.output(*args, stdin=stdin)).split("\0")[:-1]
+
+
+def git_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", Git(Path("/"))("version"))[:3]))

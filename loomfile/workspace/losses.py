@@ -63,12 +63,12 @@ def _hunks(repo: Repo, old: str, new: str) -> list[Hunk]:
 def _drops_a_hunk(repo: Repo, committed: str, mine: str, theirs: str) -> bool:
     """Whether a place that the user had edited is as committed again. One that was rewritten or moved is not."""
     my_hunks, their_hunks = _hunks(repo, committed, mine), _hunks(repo, committed, theirs)
-    touching = {place: hunk for hunk in their_hunks for place in range(hunk.start, hunk.end + 1)}
+    touching = {number: hunk for hunk in their_hunks for number in range(hunk.start, hunk.end + 1)}
     missing = Counter(line for hunk in my_hunks for line in hunk.lines)
     missing -= Counter(line for hunk in their_hunks for line in hunk.lines)
     old_words = set(_WORD.findall(next(repo.contents([committed]))))
     for hunk in my_hunks:
-        near = {touching[place] for place in range(hunk.start, hunk.end + 1) if place in touching}
+        near = {touching[number] for number in range(hunk.start, hunk.end + 1) if number in touching}
         if any(line in missing for line in hunk.lines) and not _is_rewritten(hunk, near, old_words):
             return True
     return False

@@ -1,6 +1,5 @@
 """A repository's stand-in on a node of a cluster, and the git packs that keep the two in step."""
 
-import fcntl
 import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -8,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.snapshot import Change, Snapshot
-from loomfile.workspace.bundles import lines, roots
-from loomfile.workspace.git import Git, GitError, nul_joined
+from loomfile.process import locks
+from loomfile.workspace.bundles import rev_list_input
+from loomfile.workspace.git import Git, GitError, line_joined, nul_joined
 from loomfile.workspace.repo import SUBMODULE, Repo
 
 # What decides how a stage commits, and how files turn into blobs.
@@ -30,7 +30,7 @@ class RepoConfig(NamedTuple):
     filters: tuple[str, ...]  # such as LFS, which work only beside the repository
 
 
-def describe(repo: Repo) -> RepoConfig:
+def read_config(repo: Repo) -> RepoConfig:
     def text(path: Path) -> str:
         with suppress(OSError):
             return os.fsdecode(path.read_bytes())
@@ -51,7 +51,7 @@ def describe(repo: Repo) -> RepoConfig:
     return RepoConfig(str(repo.root), object_format, shared, tuple(files.items()), tuple(sorted(filters)))
 
 
-def left_out(repo: Repo, tree: str, repo_config: RepoConfig) -> list[str]:
+def limitations(repo: Repo, tree: str, repo_config: RepoConfig) -> list[str]:
     """Notices of what a worktree here would have, and one on a node has not."""
     notes, listing = [], repo.listing(tree)
     if any(entry.startswith(SUBMODULE) for entry in listing.values()):
@@ -69,7 +69,7 @@ def _filtered(git: Git, paths: Collection[str], filters: Collection[str]) -> tup
 
 def refuse_filtered(repo: Repo, worktree: Path, change: Change) -> None:
     """Such a file would be taken as git stores it: committed in the clear, or garbled in the checkout."""
-    before, after = change[:2]
+    before, after = change.before, change.after
     written = {path for path, entry in repo.differences(before.tree, after.tree).items() if not entry.endswith("D")}
     if after.head and after.head != before.head:
         written |= repo.touched(before.head, after.head) & repo.listing(after.head).keys()
@@ -79,17 +79,17 @@ def refuse_filtered(repo: Repo, worktree: Path, change: Change) -> None:
         raise GitError(message, "Give this stage `runs_on: local`.")
 
 
-def stand_in(folder: Path, origin: str, prefix: str) -> Repo:
+def open_mirror(folder: Path, origin: str, prefix: str) -> Repo:
     root = folder / "repository" / Path(origin).name
     return Repo(Git(root), root / prefix, root / ".git", root / ".git")
 
 
-def create_stand_in(folder: Path, repo_config: RepoConfig) -> None:
-    repo = stand_in(folder, repo_config.root, "")
+def create_mirror(folder: Path, repo_config: RepoConfig) -> None:
+    repo = open_mirror(folder, repo_config.root, "")
     git, git_dir = repo.git, repo.common_dir
     repo.root.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        locks.lock(lock)
         if (git_dir / "ready").exists():
             return
         git("init", "--quiet", "--template=", f"--object-format={repo_config.object_format}")
@@ -106,28 +106,31 @@ def create_stand_in(folder: Path, repo_config: RepoConfig) -> None:
         (git_dir / "ready").touch()
 
 
-def held_heads(repo: Repo) -> list[str]:
+def complete_heads(repo: Repo) -> list[str]:
     """Commits whose whole history has arrived."""
     options = ("--sort=-committerdate", f"--count={RECENT_HEADS}", "--format=%(objectname)")
     return repo.git("for-each-ref", *options, HELD).split()
 
 
-def hold_head(repo: Repo, head: str) -> None:
+def mark_complete(repo: Repo, head: str) -> None:
     repo.git.optional("update-ref", HELD + head, head)  # another run may be at it too
 
 
 def missing(repo: Repo, objects: Sequence[str]) -> list[str]:
-    found = repo.git("cat-file", "--batch-check=%(objectname)", stdin=lines(objects)) if objects else ""
+    found = repo.git("cat-file", "--batch-check=%(objectname)", stdin=line_joined(objects)) if objects else ""
     return [line.partition(" ")[0] for line in found.splitlines() if line.endswith(" missing")]
 
 
-def beyond(repo: Repo, snapshot: Snapshot, known: Iterable[str], *trees: str) -> list[str]:
+def objects_needed(repo: Repo, snapshot: Snapshot, known: Iterable[str], *trees: str) -> list[str]:
     """The objects that a snapshot and `trees` need, less those behind these commits and trees."""
     # A partial clone is not made to fetch its past.
     options = ("--objects", "--no-object-names", "--missing=allow-promisor", "--stdin")
-    return repo.git("rev-list", *options, stdin=roots([snapshot], known, *trees)).split()
+    return repo.git("rev-list", *options, stdin=rev_list_input([snapshot], known, *trees)).split()
 
 
 def receive(repo: Repo, pack: bytes) -> None:
-    few = int.from_bytes(pack[8:12]) < LOOSE_OBJECTS
-    repo.git(*(("unpack-objects", "-q") if few else ("index-pack", "--stdin")), stdin=pack)
+    object_count = int.from_bytes(pack[8:12])
+    if object_count < LOOSE_OBJECTS:
+        repo.git("unpack-objects", "-q", stdin=pack)
+    else:
+        repo.git("index-pack", "--stdin", stdin=pack)

@@ -4,7 +4,6 @@ Two things keep a worktree to one stage. Its lock is held by the engine that use
 processes running there. Its claim outlasts both: it guards finished work that no engine has collected.
 """
 
-import fcntl
 import os
 import threading
 from collections.abc import Collection, Iterator
@@ -14,12 +13,11 @@ from pathlib import Path
 
 from loomfile.model.digest import digest
 from loomfile.model.snapshot import Snapshot
+from loomfile.process import locks
 from loomfile.state.registry import user_folder
 from loomfile.workspace.folders import remove
-from loomfile.workspace.pool_entry import read_state
-from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.worktree import Worktree
+from loomfile.workspace.worktree import Provisions, Worktree, read_state
 
 
 def cache_folder() -> Path:
@@ -30,11 +28,11 @@ class Pool:
     def __init__(self, repo: Repo) -> None:
         self.repo = repo
         self.folder = cache_folder() / f"{repo.root.name}-{digest(str(repo.root))[:10]}"
-        self._mine: dict[Path, Worktree] = {}
-        self._choosing = threading.Lock()
+        self._locked: dict[Path, Worktree] = {}
+        self._take_lock = threading.Lock()
 
     def take(self, provisions: Provisions, snapshot: Snapshot, prefer: str = "") -> Worktree:
-        with self._choosing:
+        with self._take_lock:
             worktree = next(self._free(provisions, snapshot, prefer))
             worktree.busy, worktree.provisions = True, provisions
             return worktree
@@ -45,43 +43,43 @@ class Pool:
         if not (self.folder / ".gitignore").exists():  # CI systems often keep the cache inside the checkout
             (self.folder / ".gitignore").write_text("*\n")
         preferred = [Path(prefer).parent] if Path(prefer).parent.parent == self.folder else []
-        mine = sorted(self._mine, key=lambda slot: self._mine[slot].holds != snapshot)
-        for slots in (preferred, mine):
-            yield from filter(None, map(self._acquire, slots))
-        others = sorted(self._entries(), key=lambda slot: read_state(slot).get("setup") != provisions.setup)
+        mine = sorted(self._locked, key=lambda folder: self._locked[folder].snapshot != snapshot)
+        for folders in (preferred, mine):
+            yield from filter(None, map(self._acquire, folders))
+        others = sorted(self._entries(), key=lambda folder: read_state(folder).get("setup") != provisions.setup)
         yield from filter(None, map(self._acquire, others))
         yield from filter(None, (self._acquire(self.folder / str(number)) for number in count(1)))
 
-    def _acquire(self, slot: Path) -> Worktree | None:
-        if slot not in self._mine:
-            if _claimant(slot) or (lock := _try_lock(slot)) is None:
+    def _acquire(self, folder: Path) -> Worktree | None:
+        if folder not in self._locked:
+            if _claim_owner(folder) or (lock := _try_lock(folder)) is None:
                 return None
-            self._mine[slot] = Worktree(self.repo, slot, lock)
-        return None if self._mine[slot].busy or _claimant(slot) else self._mine[slot]
+            self._locked[folder] = Worktree(self.repo, folder, lock)
+        return None if self._locked[folder].busy or _claim_owner(folder) else self._locked[folder]
 
     def resume(self, root: str) -> Worktree:
         """Its claim keeps others out; its lock may be another keeper's for a while yet."""
         return Worktree(self.repo, Path(root).parent, None)
 
     def kept(self) -> list[str]:
-        return [path for worktree in self._mine.values() for path in worktree.entry.kept]
+        return [path for worktree in self._locked.values() for path in worktree.entry.kept]
 
     def release_claims(self, within: Path, keep: Collection[Path]) -> None:
-        for slot in self._entries():
-            if (owner := _claimant(slot)) and owner.is_relative_to(within) and owner not in keep:
-                (slot / "claim").unlink(missing_ok=True)
+        for folder in self._entries():
+            if (owner := _claim_owner(folder)) and owner.is_relative_to(within) and owner not in keep:
+                (folder / "claim").unlink(missing_ok=True)
 
     def remove_idle(self) -> int:
         removed = 0
-        for slot in self._entries():
-            if (worktree := self._acquire(slot)) and worktree.root.exists():
+        for folder in self._entries():
+            if (worktree := self._acquire(folder)) and worktree.root.exists():
                 worktree.entry.remove()
                 removed += 1
         return removed
 
     def is_empty(self) -> bool:
         """Of worktrees, and of stages that are about to make one."""
-        return all((worktree := self._acquire(slot)) and not worktree.root.exists() for slot in self._entries())
+        return all((worktree := self._acquire(folder)) and not worktree.root.exists() for folder in self._entries())
 
     def _entries(self) -> list[Path]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []
@@ -93,27 +91,25 @@ def remove_abandoned_pools() -> None:
     for record in [pool / "repository" for pool in cache_folder().glob("*/")]:  # a glob passes over a dead link
         with suppress(OSError):
             if not Path(os.readlink(record)).exists():
-                locks = [_try_lock(slot) for slot in record.parent.glob("[0-9]*")]
-                if None not in locks:
+                held = [_try_lock(folder) for folder in record.parent.glob("[0-9]*")]
+                if None not in held:
                     remove(record.parent)
-                for lock in filter(None, locks):
+                for lock in filter(None, held):
                     os.close(lock)
 
 
-def _claimant(slot: Path) -> Path | None:
+def _claim_owner(folder: Path) -> Path | None:
     try:
-        owner = Path(os.readlink(slot / "claim"))
+        owner = Path(os.readlink(folder / "claim"))
     except FileNotFoundError:
         return None
     return owner if owner.exists() else None
 
 
-def _try_lock(slot: Path) -> int | None:
-    slot.mkdir(exist_ok=True)
-    lock = os.open(slot / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+def _try_lock(folder: Path) -> int | None:
+    folder.mkdir(exist_ok=True)
+    lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    if not locks.try_lock(lock):
         os.close(lock)
         return None
     return lock

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
-from loomfile.workspace.git import Git, GitError
+from loomfile.workspace.git import Git, GitError, line_joined
 from loomfile.workspace.repo import SUBMODULE, Repo
 from loomfile.workspace.scan import index_copy, is_looms_own, scan
 
@@ -86,7 +86,7 @@ class Remote:
             return base
         raise GitError(f"commit {tip[:12]} shares no history with the stage's files")
 
-    def rebase(self, base: str, tip: str) -> list[str]:
+    def apply_changes(self, base: str, tip: str) -> list[str]:
         """Make the changes from one commit to another in the folder, wholly or not at all. Returns their paths."""
         self._fetch([base])
         now = self._snapshot()
@@ -139,7 +139,7 @@ class Remote:
     def _list(self, *patterns: str) -> dict[str, str]:
         """Ref to id, and under "default" the ref that the remote's HEAD names."""
         refs = {}
-        for line in self._reach("ls-remote", "--symref", "--", self._source, *patterns).splitlines():
+        for line in self._git_remote("ls-remote", "--symref", "--", self._source, *patterns).splitlines():
             value, _, name = line.partition("\t")
             if not value.startswith("ref: "):
                 refs[name] = value
@@ -149,17 +149,17 @@ class Remote:
 
     def _unpushed(self, commit: str, *options: str) -> list[str]:
         pushed = (f"^{tip}" for tip in self._present(self._branches.values()))
-        return self._git("rev-list", *options, "--stdin", stdin=_lines([commit, *pushed])).split()
+        return self._git("rev-list", *options, "--stdin", stdin=line_joined([commit, *pushed])).split()
 
     def _present(self, commits: Iterable[str]) -> list[str]:
         """Those that are here already, newest first."""
-        return self._git("rev-list", "--no-walk", "--ignore-missing", "--stdin", stdin=_lines(commits)).split()
+        return self._git("rev-list", "--no-walk", "--ignore-missing", "--stdin", stdin=line_joined(commits)).split()
 
     def _fetch(self, commits: Collection[str]) -> None:
         if missing := set(commits).difference(self._present(commits)):
-            self._reach("fetch", *_FETCH, "--stdin", "--", self._source, stdin=_lines(missing))
+            self._git_remote("fetch", *_FETCH, "--stdin", "--", self._source, stdin=line_joined(missing))
 
-    def _reach(self, *args: str, stdin: bytes = b"") -> str:
+    def _git_remote(self, *args: str, stdin: bytes = b"") -> str:
         done = self._git.attempt("-c", "fetch.recurseSubmodules=no", *args, stdin=stdin)
         if done.returncode:
             raise GitError(
@@ -167,7 +167,3 @@ class Remote:
                 f"Make `git fetch {self._source}` work here without a prompt, then run `loom up` again.",
             )
         return os.fsdecode(done.stdout)
-
-
-def _lines(words: Iterable[str]) -> bytes:
-    return "".join(f"{word}\n" for word in words).encode()

@@ -13,8 +13,7 @@ from loomfile.model.digest import decode, digest, encode
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.secrets import MASK, PIECE
 from loomfile.model.snapshot import Artifact, Change, Snapshot
-from loomfile.workspace.git import Git, GitError, nul_joined
-from loomfile.workspace.version import OLDEST_GIT, git_version
+from loomfile.workspace.git import OLDEST_GIT, Git, GitError, git_version, nul_joined
 
 # With a fixed author and date, the same files and ancestry give the same snapshot in every run.
 SNAPSHOT_AUTHOR = {
@@ -56,8 +55,8 @@ class Repo:
         self.git_dir = git_dir  # None outside git, where the objects are kept under .loom/
         self.common_dir = common_dir
         self._author = git.with_env(**SNAPSHOT_AUTHOR)
-        self._listed: tuple[str, dict[str, str]] | None = None
-        self._foldered: tuple[str, set[str]] | None = None
+        self._last_listing: tuple[str, dict[str, str]] | None = None
+        self._last_folders: tuple[str, set[str]] | None = None
         # `diff-tree` would read the checkout's index, which is slow in a large repository, and has no use for it.
         self._no_index = git.with_env(GIT_INDEX_FILE=str(common_dir / "loom-no-index"))
         self.listing = lru_cache(maxsize=4)(self._listing)
@@ -160,7 +159,7 @@ class Repo:
 
     def _listing(self, tree: str) -> dict[str, str]:
         """Path to "MODE TYPE ID", in no order. One tree is mostly like the last, so that is patched."""
-        if last := self._listed:
+        if last := self._last_listing:
             listing = dict(last[1])
             for path, entry in self.differences(last[0], tree).items():
                 mode, blob, status = entry.split()
@@ -170,7 +169,7 @@ class Repo:
         else:
             entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rz", "--full-tree", tree))
             listing = {path: entry for entry, _, path in entries}
-        self._listed = (tree, listing)
+        self._last_listing = (tree, listing)
         return listing
 
     def _indirections(self, tree: str) -> Indirections:
@@ -192,12 +191,12 @@ class Repo:
 
     def _folders(self, tree: str) -> list[str]:
         """Submodules aside. Patched like the listing."""
-        if last := self._foldered:
+        if last := self._last_folders:
             folders = last[1] ^ self._compared(last[0], tree).folders
         else:
             entries = (line.partition("\t") for line in self.git.fields("ls-tree", "-rdz", "--full-tree", tree))
             folders = {path for entry, _, path in entries if entry.startswith(FOLDER)}
-        self._foldered = (tree, folders)
+        self._last_folders = (tree, folders)
         return sorted(folders)
 
     def differences(self, old: str, new: str) -> dict[str, str]:

@@ -4,7 +4,6 @@
 first, and then a plan is written: while that exists, the checkout may be half changed.
 """
 
-import fcntl
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ from stat import S_IMODE
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.process import locks
 from loomfile.workspace.folders import remove
 from loomfile.workspace.repo import Repo
 
@@ -41,10 +41,8 @@ class Undo:
         """`git apply` is to hold the lock too, since it outlives a loom that is killed."""
         lock = os.open(self.folder.parent, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError("`loom apply` is writing to this checkout", "Try again when it has ended.") from None
+            if not locks.try_lock(lock):
+                raise UsageError("`loom apply` is writing to this checkout", "Try again when it has ended.")
             yield lock
         finally:
             os.close(lock)
@@ -69,7 +67,7 @@ class Undo:
             now = {path: [entry.mode, entry.blob] for path, entry in found.items()}
             if now != {path: entry for path, entry in plan.after.items() if int(entry[0])}:
                 self._refuse_later_edits(plan, now)
-                undone = self._put_back(plan)
+                undone = self._restore(plan)
             else:
                 self._keep_permissions(plan)
         self._clear()
@@ -104,7 +102,7 @@ class Undo:
         try:
             yield
         except BaseException:
-            self._put_back(plan)
+            self._restore(plan)
             self._clear()
             raise
         self._keep_permissions(plan)
@@ -122,17 +120,15 @@ class Undo:
                     permissions = permissions & ~0o111 | (permissions >> 2 & 0o111 if mode == "100755" else 0)
                 (self._root / path).chmod(permissions)
         for folder, folder_mode in plan.modes.items():
-            place = self._root / folder
-            if place.is_dir() and not place.is_symlink() and place.stat().st_mode != folder_mode:
+            directory = self._root / folder
+            if directory.is_dir() and not directory.is_symlink() and directory.stat().st_mode != folder_mode:
                 with suppress(PermissionError):  # it is another user's
-                    place.chmod(S_IMODE(folder_mode))
+                    directory.chmod(S_IMODE(folder_mode))
 
     def _prepare(self, old: str, new: str, retry: str) -> Plan:
         root = self._root
-        before, after = (
-            {path: entry.split()[:2] for path, entry in self._repo.differences(*trees).items()}
-            for trees in ((new, old), (old, new))
-        )
+        before = {path: entry.split()[:2] for path, entry in self._repo.differences(new, old).items()}
+        after = {path: entry.split()[:2] for path, entry in self._repo.differences(old, new).items()}
         stamps = {path: _stamp(root, path) for path in after}
         modes = {up: os.stat(root / up).st_mode for up in _folders_above(after) if os.path.isdir(root / up)}
         self._copies.mkdir(parents=True)
@@ -151,7 +147,7 @@ class Undo:
         changed = (path for path, stamp in plan.stamps.items() if _stamp(self._root, path) != stamp)
         return [path for path in changed if not plan.stamps[path] or os.path.lexists(self._copies / path)]
 
-    def _put_back(self, plan: Plan) -> bool:
+    def _restore(self, plan: Plan) -> bool:
         root, touched = self._root, self._touched(plan)
         try:
             for path in touched:

@@ -7,12 +7,11 @@ from pathlib import Path
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import copies, submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Workspace, digest_files
-from loomfile.workspace.by_products import is_cache
+from loomfile.workspace.folders import is_cache
 from loomfile.workspace.pool import Pool
-from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo, extend
 from loomfile.workspace.scan import ignored_paths, is_among, is_looms_own, snapshot_checkout, untracked_matching
-from loomfile.workspace.worktree import Worktree
+from loomfile.workspace.worktree import Provisions, Worktree
 
 
 class Worktrees(Workspace):

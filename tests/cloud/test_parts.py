@@ -5,8 +5,7 @@ import json
 import pytest
 
 from loomfile.integrations.cursor_cloud import ADAPTER
-from loomfile.integrations.cursor_cloud.api import private_url
-from loomfile.integrations.cursor_cloud.errors import from_response
+from loomfile.integrations.cursor_cloud.api import from_response, private_url
 from loomfile.integrations.cursor_cloud.secrets import refuse_secrets
 from loomfile.integrations.cursor_cloud.source import https_url
 from loomfile.model.errors import StageError

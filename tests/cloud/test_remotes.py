@@ -44,9 +44,9 @@ def test_a_shallow_clone_takes_changes_beside_its_own_and_refuses_a_conflict(pro
 
     (clone / "README.md").write_text("ours\n")
     with pytest.raises(StageError, match="README"):
-        remote(clone).rebase(base, tip)
+        remote(clone).apply_changes(base, tip)
     (clone / "README.md").write_text("hello\n")
     (clone / "notes").write_text("ours\n")
     assert remote(clone).base_of(tip) == base
-    assert remote(clone).rebase(base, tip) == ["README.md"]
+    assert remote(clone).apply_changes(base, tip) == ["README.md"]
     assert {path.name for path in clone.iterdir()} == {".git", "README.md", "notes"}

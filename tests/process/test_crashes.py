@@ -24,10 +24,10 @@ async def test_jobs_outlive_the_engine_and_are_taken_over(bench: Bench) -> None:
     finishing = await bench.start("./idle finishing; exit 7")
     stopped = await bench.start(["./idle", "stopped"])
     late = await bench.start(["./idle", "late"], timeout=0.3)
-    tied = await bench.start(["./idle", "tied"], tied=True)
+    bound = await bench.start(["./idle", "tied"], stop_with_engine=True)
     bench.keeper.close()
     heir = bench.new_keeper()
-    assert (await heir.wait(tied)).cause == "stopped"
+    assert (await heir.wait(bound)).cause == "stopped"
     assert (await heir.wait(late)).cause == "timeout"
     assert (await heir.stop(stopped)).cause == "stopped"
     assert probe(finishing) is None
@@ -39,8 +39,8 @@ async def test_jobs_outlive_the_engine_and_are_taken_over(bench: Bench) -> None:
 @pytest.mark.parametrize("engine_dies", [False, True])
 @on_bench
 async def test_companions_last_as_long_as_their_job(bench: Bench, engine_dies: bool) -> None:
-    service = await bench.start(["./idle", "service"], tied=True)
-    loose = await bench.start(["./idle", "loose"], tied=True)
+    service = await bench.start(["./idle", "service"], stop_with_engine=True)
+    loose = await bench.start(["./idle", "loose"], stop_with_engine=True)
     folder = await bench.start(["./idle", "job"], companions=[service])
     await bench.process("service")
     job = await bench.process("job")
@@ -73,7 +73,7 @@ async def test_a_killed_engine_leaves_its_job_but_not_its_pipes(bench: Bench) ->
 @on_bench
 async def test_a_killed_keepers_jobs_are_lost_and_swept(bench: Bench, engine_dies: bool) -> None:
     keeper = await bench.keeper_process()
-    service = await bench.start(["./idle", "service"], tied=True)
+    service = await bench.start(["./idle", "service"], stop_with_engine=True)
     folder = await bench.start(STRAYS["double fork"] + AWAIT_STRAY + "./idle job", companions=[service])
     await bench.process("job")
     await bench.process("service")

@@ -93,6 +93,6 @@ async def test_a_low_limit_on_open_files_binds_the_jobs_and_not_their_number(ben
         bench.keeper.warm()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
-    folders = [await bench.start(["sleep", "60"], tied=True) for _ in range(40)]
+    folders = [await bench.start(["sleep", "60"], stop_with_engine=True) for _ in range(40)]
     assert await bench.run("ulimit -n") == (0, "exit", "128\n", "")
     assert all(probe(folder) is None for folder in folders)

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
@@ -12,17 +11,16 @@ from loomfile.agents.base import Builtin
 from loomfile.agents.failures import last_words
 from loomfile.agents.settings import flags_of, instructed
 from loomfile.agents.stream import Fields, one_line, parse
-from loomfile.integrations.cursor_cloud import options
-from loomfile.integrations.cursor_cloud.request import CloudRequest
+from loomfile.integrations.cursor_cloud.request import CloudRequest, parse_options
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
+from loomfile.process.python import isolated_arguments
 
-_ORDER_FILE = "cloud-order.json"
-# With -I, neither the worktree nor PYTHONPATH can shadow a module. The engine's paths go last, and find an
-# installation that -I hides, such as `pip install --user`. The parent is noted first, before it has time to die.
+_REQUEST_FILE = "cloud-order.json"
+# The parent is noted first, before it has time to die.
 _BOOT = (
-    "import os, sys; parent = os.getppid(); sys.path += sys.argv[2:]; "
+    "import os; parent = os.getppid(); "
     "from loomfile.integrations.cursor_cloud.driver import main; main(sys.argv[1], parent)"
 )
 _READ_ONLY = "This task is read-only: change no file, and commit and push nothing."
@@ -35,7 +33,7 @@ class CursorCloud(Builtin):
     install = "it is part of loom; set CURSOR_API_KEY"
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        chosen, wrong = options.parse(flags_of(settings))
+        chosen, wrong = parse_options(flags_of(settings))
         if settings.get("permissions") == "read-only" and (chosen.auto_create_pr or chosen.work_on_current_branch):
             wrong.append("cannot be given --auto-create-pr or --work-on-current-branch in a read-only stage")
         found = [("flags", f"{self.name} {why}") for why in wrong]
@@ -64,9 +62,8 @@ class CursorCloud(Builtin):
         if (folder := os.path.relpath(call.cwd, root)) != ".":
             notes.append(f"Work in the repository's folder {folder}; relative paths below start there.")
         prompt = instructed(call._replace(system="\n\n".join(filter(None, [call.system, *notes]))))
-        paths = [str(Path(__file__).parents[3]), *filter(os.path.isabs, sys.path)]
-        argv = (self.executable, "-I", "-c", _BOOT, str(call.scratch / _ORDER_FILE), *paths)
-        return Launch(argv, stdin=prompt, files={_ORDER_FILE: json.dumps(request._asdict())})
+        argv = (self.executable, *isolated_arguments(_BOOT), str(call.scratch / _REQUEST_FILE))
+        return Launch(argv, stdin=prompt, files={_REQUEST_FILE: json.dumps(request._asdict())})
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()

@@ -6,8 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 
-from loomfile.integrations.cursor_cloud.api import is_loopback, private_url
-from loomfile.integrations.cursor_cloud.errors import ApiError
+from loomfile.integrations.cursor_cloud.api import ApiError, is_loopback, private_url
 from loomfile.integrations.cursor_cloud.request import say
 from loomfile.integrations.cursor_cloud.runs import CloudRun
 from loomfile.workspace.globs import globs
@@ -21,8 +20,10 @@ def download(run: CloudRun, patterns: list[str], root: Path, cwd: Path) -> None:
         if not _is_plain(path):
             say(f"refused the artifact {path!r}: its path leads outside the stage's files")
             continue
-        places = (folder / path for folder in (cwd.resolve(), root))
-        if target := next((place for place in places if place.relative_to(root).as_posix() in wanted), None):
+        targets = (folder / path for folder in (cwd.resolve(), root))
+        if target := next(
+            (candidate for candidate in targets if candidate.relative_to(root).as_posix() in wanted), None
+        ):
             matched = True
             if target.parent.resolve() == target.parent:
                 _save(run, path, target)
@@ -52,7 +53,7 @@ def _save(run: CloudRun, path: str, target: Path) -> None:
         except httpx.HTTPError as error:
             # The error's own words hold the presigned URL, which is a credential.
             why = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
-            run.api.wait_out(ApiError(f"{path} could not be downloaded ({why})"), attempt)
+            run.api.wait_to_retry(ApiError(f"{path} could not be downloaded ({why})"), attempt)
         finally:
             part.unlink(missing_ok=True)
 

@@ -8,15 +8,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from loomfile.agents.stream import Fields, with_cache
-from loomfile.integrations.cursor_cloud import artifacts, errors, source
-from loomfile.integrations.cursor_cloud.abandoned import cancel_abandoned
-from loomfile.integrations.cursor_cloud.api import Api
-from loomfile.integrations.cursor_cloud.errors import ApiError
-from loomfile.integrations.cursor_cloud.options import parse
-from loomfile.integrations.cursor_cloud.request import CloudRequest, Session, emit, say
-from loomfile.integrations.cursor_cloud.runs import CloudRun
+from loomfile.integrations.cursor_cloud import artifacts, source
+from loomfile.integrations.cursor_cloud.api import Api, ApiError, classify
+from loomfile.integrations.cursor_cloud.request import CloudRequest, Session, emit, parse_options, say
+from loomfile.integrations.cursor_cloud.runs import CloudRun, RunWatcher, cancel_abandoned
 from loomfile.integrations.cursor_cloud.secrets import refuse_secrets
-from loomfile.integrations.cursor_cloud.watch import Watch
 from loomfile.model.errors import LoomError, StageError
 from loomfile.model.status import Reason
 from loomfile.state.masks import load_masks_of_job
@@ -28,15 +24,15 @@ class Stopped(BaseException):
     pass
 
 
-def main(order_file: str, parent: int) -> NoReturn:
+def main(request_file: str, parent: int) -> NoReturn:
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if os.getppid() != parent:
             os._exit(128 + signal.SIGTERM)  # the keeper died; loom is clearing up, and will take the run over
         raise Stopped
 
-    load_masks_of_job(Path(order_file).parent)
-    driver = Driver(CloudRequest(**json.loads(Path(order_file).read_bytes())))
+    load_masks_of_job(Path(request_file).parent)
+    driver = Driver(CloudRequest(**json.loads(Path(request_file).read_bytes())))
     try:
         signal.signal(signal.SIGTERM, stop)
         emit("verdict", **driver.reply(sys.stdin.buffer.read().decode()))
@@ -52,12 +48,12 @@ def main(order_file: str, parent: int) -> NoReturn:
 
 class Driver:
     def __init__(self, request: CloudRequest) -> None:
-        self.order = request
-        self.options = parse(request.flags)[0]
+        self.request = request
+        self.options = parse_options(request.flags)[0]
         self.run: CloudRun | None = None
 
     def reply(self, prompt: str) -> dict[str, str]:
-        request = self.order
+        request = self.request
         if request.abandoned:  # first, since it is being paid for whether or not this call can start
             cancel_abandoned(Api(os.environ), request)
         refuse_secrets("its prompt", prompt, os.environ)
@@ -79,26 +75,29 @@ class Driver:
             run.send({key: value for key, value in body.items() if value})
         say(f"{'following' if adopted else 'started'} {run.agent.text('url') or run.agent_id}")
         self._check_routing(run)
-        watch = Watch(run)
-        ended = watch.until_ended()
+        watcher = RunWatcher(run)
+        ended = watcher.until_ended()
         _report_usage(run)
         _check_outcome(run, ended)
         tip = _fetch_work(origin, ended)
         base = base or (tip and origin.remote.base_of(tip))
         if tip:
-            say(f"files changed: {len(origin.remote.rebase(base, tip))}")
+            say(f"files changed: {len(origin.remote.apply_changes(base, tip))}")
         if request.artifacts:
             artifacts.download(run, request.artifacts, Path(request.root), Path.cwd())
-        return {"text": ended.text("result") or watch.text, "session": str(Session(run.agent_id, run.id, tip or base))}
+        return {
+            "text": ended.text("result") or watcher.text,
+            "session": str(Session(run.agent_id, run.id, tip or base)),
+        }
 
     def _new_agent(self, url: str, ref: str) -> dict[str, Any]:
         options = self.options
         params = [{"id": name, "value": value} for name, _, value in (one.partition("=") for one in options.param)]
-        if params and not self.order.model:
+        if params and not self.request.model:
             raise StageError(Reason.TEMPLATE, "--param sets a parameter of the model", "Give the stage a `model`.")
         return {
             "name": options.name or f"loom: {os.environ.get('LOOM_STAGE', '')}"[:100],
-            "model": self.order.model and {"id": self.order.model, **({"params": params} if params else {})},
+            "model": self.request.model and {"id": self.request.model, **({"params": params} if params else {})},
             "repos": [{"url": url, **({"prUrl": options.pr_url} if options.pr_url else {"startingRef": ref})}],
             "env": options.env,
             "autoCreatePR": options.auto_create_pr,
@@ -110,7 +109,7 @@ class Driver:
         wanted, got = self.options.env, run.agent["env"]
         if wanted and (got.text("type"), got.text("name") or wanted["name"]) != (wanted["type"], wanted["name"]):
             run.cancel(keep_result=False)
-            _report_usage(run, patient=False)
+            _report_usage(run, retry=False)
             where = f"{got.text('type')} {got.text('name')}".strip() or "a place that it did not name"
             raise StageError(
                 Reason.EXIT,
@@ -123,11 +122,11 @@ class Driver:
             self.run.cancel(keep_result=True)
         self.fail(StageError(Reason.CANCELLED, "it was stopped"))
         if self.run and self.run.id and not self.run.in_doubt:
-            _report_usage(self.run, patient=False)  # last, since SIGKILL may come first
+            _report_usage(self.run, retry=False)  # last, since SIGKILL may come first
 
     def fail(self, error: LoomError) -> None:
         run = self.run
-        in_doubt = run.in_doubt if run else self.order.repeated
+        in_doubt = run.in_doubt if run else self.request.repeated
         gone = isinstance(error, ApiError) and error.code in ("agent_not_found", "agent_archived")
         emit(
             "verdict",
@@ -135,14 +134,14 @@ class Driver:
             error=error.message,
             hint=f"{error.hint} {_TAKEN_OVER}".strip() if in_doubt and not gone else error.hint,
             in_doubt=in_doubt,
-            session_lost=gone and bool(self.order.session) and not in_doubt,
+            session_lost=gone and bool(self.request.session) and not in_doubt,
         )
 
 
-def _report_usage(run: CloudRun, *, patient: bool = True) -> None:
+def _report_usage(run: CloudRun, *, retry: bool = True) -> None:
     path = f"{run.agent_path}/usage"
     try:
-        answer = run.api.get(path, runId=run.id) if patient else run.api.once("GET", path, None, runId=run.id)
+        answer = run.api.get(path, runId=run.id) if retry else run.api.once("GET", path, None, runId=run.id)
     except ApiError as error:
         say(f"its usage is unknown: {error.message}")
         return
@@ -158,7 +157,7 @@ def _check_outcome(run: CloudRun, ended: Fields) -> None:
         return
     run.in_doubt = False
     code, words = ended["error"].text("code"), ended["error"].text("message") or ended.text("error")
-    reason, hint = errors.sort(code, words)
+    reason, hint = classify(code, words)
     if reason is Reason.EXIT:
         hint = f"See {run.agent.text('url') or run.agent_id} for how far it got; `loom up` asks again."
     raise StageError(reason, f"the cloud run ended as {status}" + (f": {words or code}" if words or code else ""), hint)

@@ -4,17 +4,21 @@ A new agent's id is made from the ticket, so the service itself refuses a second
 it arrived is told by the agent's `latestRunId`.
 """
 
+import time
 from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
-from loomfile.agents.stream import Fields
-from loomfile.integrations.cursor_cloud.api import Api
-from loomfile.integrations.cursor_cloud.errors import ApiError
+from loomfile.agents.stream import Fields, parse
+from loomfile.integrations.cursor_cloud.api import Api, ApiError
 from loomfile.integrations.cursor_cloud.request import CloudRequest, Session, say
 
 FAILED = ("ERROR", "CANCELLED", "EXPIRED")
 ENDED = ("FINISHED", *FAILED)
+
+_FRUITLESS_CONNECTIONS = 3
+_POLLS_BETWEEN_REFRESHES = 4  # while the stream is up, in case it misses the end
+_SUBJECTS = ("command", "path", "file_path", "pattern", "query", "url")
 
 
 class CloudRun:
@@ -41,7 +45,7 @@ class CloudRun:
         if not self._repeated and not self.session:
             return False
         try:
-            self._look()
+            self._refresh()
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -67,7 +71,7 @@ class CloudRun:
                 unanswered |= not error.refused
                 self.in_doubt = unanswered or exists
                 if not exists and not (unanswered and error.code == "agent_busy"):
-                    self.api.wait_out(error, attempt)
+                    self.api.wait_to_retry(error, attempt)
                 elif not self._arrived():
                     raise
                 if self.id or (unanswered and self.session and self._arrived()):
@@ -76,7 +80,7 @@ class CloudRun:
 
     def cancel(self, *, keep_result: bool) -> None:
         """One quick try. With `keep_result`, a run that had finished stays in doubt, so that it is still fetched."""
-        self.api.hurry()
+        self.api.shorten_timeout()
         try:
             if not self.id:
                 self._note(self.api.once("GET", self.agent_path))
@@ -103,15 +107,140 @@ class CloudRun:
 
     def _arrived(self) -> bool:
         try:
-            self._look()
+            self._refresh()
         except ApiError as error:
             if error.status != 404:
                 raise
         return bool(self.id)
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         self._note(self.api.get(self.agent_path))
 
     def _note(self, agent: Fields) -> None:
         self.agent, latest = agent, agent.text("latestRunId")
         self.id = "" if latest == self._before else latest
+
+
+class RunWatcher:
+    def __init__(self, run: CloudRun) -> None:
+        self.text = ""  # the stream's copy of the final answer
+        self._run = run
+        self._api = run.api
+        self._last_event = ""
+        self._status = ""
+        self._partial_line = ""  # of a line that is still arriving
+        self._calls: set[str] = set()
+        self._refreshed_at = time.monotonic()
+
+    def until_ended(self) -> Fields:
+        if ended := self._stream():
+            return ended
+        while True:
+            time.sleep(self._api.poll)
+            if ended := self._refresh():
+                return ended
+
+    def _stream(self) -> Fields | None:
+        """The run once it has ended, or None if the stream is no more use."""
+        fruitless = 0
+        while True:
+            before = self._last_event
+            try:
+                self._listen()
+                trouble = ApiError("it closed before the run ended")
+            except ApiError as error:
+                trouble = error
+            self._flush()
+            if ended := self._refresh():
+                return ended
+            fruitless = 0 if self._last_event != before else fruitless + 1
+            if trouble.code == "invalid_last_event_id" and self._last_event:
+                self._last_event = ""
+            elif not trouble.transient and trouble.code != "stream_unavailable":
+                break
+            if fruitless >= _FRUITLESS_CONNECTIONS:
+                break
+            say(f"reconnecting to the stream: {trouble.message}")
+            time.sleep(min(max(trouble.wait or 0, self._api.backoff(fruitless + 1)), 300))
+        say(f"no live activity from here on; polling every {self._api.poll:g} s: {trouble.message}")
+        return None
+
+    def _listen(self) -> None:
+        for event in self._api.events(f"{self._run.path}/stream", self._last_event):
+            self._last_event = event.id or self._last_event
+            data = Fields(parse(event.data))
+            match event.event:
+                case "assistant":
+                    *lines, self._partial_line = (self._partial_line + data.text("text")).split("\n")
+                    for line in filter(str.strip, lines):
+                        say(line)
+                case "tool_call":
+                    self._tool_call(data)
+                case "status":
+                    self._note(data.text("status"))
+                case "result":
+                    self.text = data.text("text")
+                    return
+                case "done":
+                    return
+                case "error":
+                    raise ApiError(data.text("message") or data.text("code"), data.text("code"))
+            if time.monotonic() - self._refreshed_at > _POLLS_BETWEEN_REFRESHES * self._api.poll and self._refresh():
+                return
+
+    def _tool_call(self, call: Fields) -> None:
+        self._flush()
+        name = call.text("callId")
+        if not name or name not in self._calls:  # each is reported as running, then as completed
+            self._calls.add(name)
+            say(f"{call.text('name')} {next(filter(None, map(call['args'].text, _SUBJECTS)), '')}")
+
+    def _flush(self) -> None:
+        if self._partial_line.strip():
+            say(self._partial_line)
+        self._partial_line = ""
+
+    def _refresh(self) -> Fields | None:
+        run = self._api.get(self._run.path)
+        self._refreshed_at = time.monotonic()
+        self._note(run.text("status"))
+        return run if run.text("status") in ENDED else None
+
+    def _note(self, status: str) -> None:
+        if status and status != self._status:
+            self._status = status
+            say(f"status: {status.lower()}")
+
+
+def cancel_abandoned(api: Api, request: CloudRequest) -> None:
+    """Raises if the service is out of reach, so that no second agent starts beside the first."""
+    for ticket, session in request.abandoned:
+        # The call began an agent of its own, or followed up a reply.
+        agents = {f"bc-{ticket}": ""}
+        if session and not (request.repeated and session == request.session):  # that run is being taken over
+            earlier = Session.parse(session)
+            agents[earlier.agent] = earlier.run
+        for agent, finished in agents.items():
+            try:
+                _cancel_latest(api, agent, finished)
+            except ApiError as error:
+                if error.transient:
+                    error.message = f"no new run starts, since {agent} could not be cancelled: {error.message}"
+                    error.hint = f"Run `loom up` again, or first cancel {agent} in Cursor."
+                    raise
+                if error.status != 404 and error.code != "run_not_cancellable":
+                    say(f"warning: cancel {agent} in Cursor, since loom could not: {error.message}")
+
+
+def _cancel_latest(api: Api, agent: str, finished: str) -> None:
+    run = api.get(f"agents/{agent}").text("latestRunId")
+    path = f"agents/{agent}/runs/{run}"
+    if run in ("", finished) or api.get(path).text("status") in ENDED:
+        return
+    for attempt in count(1):
+        try:
+            api.once("POST", f"{path}/cancel")
+            break
+        except ApiError as error:
+            api.wait_to_retry(error, attempt)
+    say(f"cancelled {run} of {agent}, which an earlier call started")

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from loomfile.integrations.cursor_cloud.options import Options
-from loomfile.integrations.cursor_cloud.request import CloudRequest
+from loomfile.integrations.cursor_cloud.request import CloudRequest, Options
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.workspace.remotes import Remote, Start, is_repository, remote_urls
@@ -45,12 +44,16 @@ def choose(request: CloudRequest, options: Options, env: Mapping[str, str]) -> C
     root = Path(request.root)
     remotes = remote_urls(root) if is_repository(root) else None
     if remotes is None:
-        raise _unfit("a cloud agent works on a git repository, and this folder is in none", "Choose a local `cli`.")
+        raise _workspace_error(
+            "a cloud agent works on a git repository, and this folder is in none", "Choose a local `cli`."
+        )
     wanted = options.repo or (next(iter(remotes)) if len(remotes) == 1 else "origin")
     url = https_url(remotes.get(wanted, wanted))
     if url is None:
         state = "is not on a host that Cursor can reach" if wanted in remotes else "does not exist"
-        raise _unfit(f"the remote `{wanted}` {state}", "Push to a hosted one, and name it with `flags: {repo: NAME}`.")
+        raise _workspace_error(
+            f"the remote `{wanted}` {state}", "Push to a hosted one, and name it with `flags: {repo: NAME}`."
+        )
     own = [wanted] if wanted in remotes else [name for name, other in remotes.items() if same_repository(url, other)]
     # The flag may be a template that an agent filled in, so it cannot vouch for itself.
     listed = [one for one in env.get(REPOS_VARIABLE, "").replace(",", " ").split() if same_repository(url, one)]
@@ -60,7 +63,12 @@ def choose(request: CloudRequest, options: Options, env: Mapping[str, str]) -> C
             f"nothing was sent, because {url} is not one of this repository's remotes",
             f"Add it with `git remote add`, or list it in {REPOS_VARIABLE}.",
         )
-    source = own[0] if own else listed[0] if listed[0].startswith(("ssh://", "git@")) else url
+    if own:
+        source = own[0]
+    elif listed[0].startswith(("ssh://", "git@")):
+        source = listed[0]
+    else:
+        source = url
     return CloudRepo(url, Remote(root, source, request.own_files))
 
 
@@ -69,10 +77,10 @@ def pushed_start(source: CloudRepo, options: Options) -> Start:
     ref = _ref_of_pull_request(source, options.pr_url) if options.pr_url else options.ref
     start = source.remote.start_at(ref) if ref else source.remote.closest_start()
     if start is None:
-        raise _unfit(f"{source.url} has no {ref or 'branch'}", "Push it, then run `loom up` again.")
+        raise _workspace_error(f"{source.url} has no {ref or 'branch'}", "Push it, then run `loom up` again.")
     if paths := start.differing:
         more = f" and {len(paths) - _MOST_NAMED} more" if paths[_MOST_NAMED:] else ""
-        raise _unfit(
+        raise _workspace_error(
             f"a cloud agent sees only what is pushed, and these files differ from {start.name} "
             f"on {source.url}: {', '.join(paths[:_MOST_NAMED])}{more}",
             "Commit and push them, then run `loom up` again. If an earlier stage made them, "
@@ -84,9 +92,9 @@ def pushed_start(source: CloudRepo, options: Options) -> Start:
 def _ref_of_pull_request(source: CloudRepo, url: str) -> str:
     found = _PULL_REQUEST.fullmatch(url)
     if not found or not same_repository(found[1], source.url):
-        raise _unfit(f"{url} is not a pull request of {source.url}", "Correct `pr_url`, or name its `repo`.")
+        raise _workspace_error(f"{url} is not a pull request of {source.url}", "Correct `pr_url`, or name its `repo`.")
     return f"refs/{found[2].replace('_', '-')}/{found[3]}/head"
 
 
-def _unfit(message: str, hint: str) -> StageError:
+def _workspace_error(message: str, hint: str) -> StageError:
     return StageError(Reason.WORKSPACE, message, hint)

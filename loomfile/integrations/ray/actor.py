@@ -12,8 +12,8 @@ from typing import Any
 
 import ray
 
-UNWANTED_SECONDS = 30  # with no call at all: it was queued for an engine that has gone
-FORGOTTEN_SECONDS = 120
+FIRST_CALL_SECONDS = 30  # with no call at all: it was queued for an engine that has gone
+IDLE_SECONDS = 120
 RAYS_OWN = re.compile(r"RAY_|PYTHONBREAKPOINT=ray\.")
 
 
@@ -33,7 +33,7 @@ class LoomStage:
     """Holds one stage's share of a node. It outlives `loom up` only for as long as the stage's process runs."""
 
     def __init__(self, wanted: str) -> None:
-        self._build, self._deadline = build(), time.monotonic() + UNWANTED_SECONDS
+        self._build, self._deadline = build(), time.monotonic() + FIRST_CALL_SECONDS
         self._context = ray.get_runtime_context()
         self._handle = self._context.current_actor
         self._worker: Any = None
@@ -43,26 +43,26 @@ class LoomStage:
             self._worker = Worker(
                 {name: value for name, value in os.environ.items() if not RAYS_OWN.match(f"{name}={value}")}
             )
-        threading.Thread(target=self._leave_if_forgotten, daemon=True).start()
+        threading.Thread(target=self._shut_down_when_idle, daemon=True).start()
 
-    def greet(self) -> tuple[str, str, str]:
+    def identify(self) -> tuple[str, str, str]:
         return self._context.get_node_id(), socket.gethostname(), self._build
 
-    def stay(self) -> None:
-        self._deadline = time.monotonic() + FORGOTTEN_SECONDS
+    def heartbeat(self) -> None:
+        self._deadline = time.monotonic() + IDLE_SECONDS
 
     def call(self, request: bytes) -> bytes:
-        self.stay()
+        self.heartbeat()
         return pickle.dumps(self._worker.answer(*pickle.loads(request)))
 
-    def leave(self) -> None:
+    def shut_down(self) -> None:
         try:
             if self._worker:
                 self._worker.close()
         finally:
             ray.kill(self._handle)
 
-    def _leave_if_forgotten(self) -> None:
+    def _shut_down_when_idle(self) -> None:
         while time.monotonic() < self._deadline:
             time.sleep(1)
-        self.leave()
+        self.shut_down()

@@ -5,13 +5,14 @@ import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
 from loomfile.executors.base import OWN_CLUSTER
 from loomfile.executors.machine import Machine
-from loomfile.integrations.ray.link import ClusterError, Died, Link
+from loomfile.integrations.ray.link import ActorDied, ClusterError, Link
+from loomfile.integrations.ray.node import NodeInfo
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.spec.runs_on import Demands
@@ -19,19 +20,16 @@ from loomfile.state.masks import learn_fingerprints
 from loomfile.workspace import mirror
 from loomfile.workspace.worktrees import Worktrees
 
-if TYPE_CHECKING:
-    from loomfile.integrations.ray.worker import Opened
-
 QUIET_SECONDS = 10  # of queueing, before that is said
-PLACING_SECONDS = 120  # for a worker that needs no room
+SCHEDULING_SECONDS = 120  # for a worker that needs no room
 
 
 class ActorHandle:
     """An actor on a node."""
 
     node = host = ""
-    dismissed = False
-    opened: "Opened"
+    released = False
+    info: NodeInfo
 
     def __init__(self, cluster: "Cluster", stage: str) -> None:
         self._cluster, self._stage = cluster, stage
@@ -43,8 +41,8 @@ class ActorHandle:
             kind, value = pickle.loads(await self._cluster.link.call("call", self.name, pickle.dumps(request)))
             if kind == "value":
                 return value
-            if kind == "leaving":
-                raise Died
+            if kind == "closing":
+                raise ActorDied
             if kind == "error" and value[0] is Reason.CLUSTER:
                 raise ClusterError(f"on the node {self.host}: {value[1]}", value[2])
             if kind == "error":
@@ -58,32 +56,32 @@ class ActorHandle:
         raise ClusterError(f"the node {self.host} has not answered for {seconds} s")
 
     async def open(self, method: str, *arguments: object) -> bool:
-        if opened := await self.call(method, *arguments):
-            self.opened = opened
-            learn_fingerprints(self._cluster.machine.project, opened.secrets)
-        return bool(opened)
+        if info := await self.call(method, *arguments):
+            self.info = info
+            learn_fingerprints(self._cluster.machine.project, info.secrets)
+        return bool(info)
 
-    def dismiss(self) -> None:
-        if not self.dismissed:
-            self.dismissed = True
-            self._cluster.link.tell("dismiss", self.name)
+    def release(self) -> None:
+        if not self.released:
+            self.released = True
+            self._cluster.link.notify("release", self.name)
 
 
 class Cluster:
     def __init__(self, address: str, machine: Machine) -> None:
         assert isinstance(machine.workspace, Worktrees)
         self.link, self.machine, self.workspace = Link(address, machine), machine, machine.workspace
-        self.sending: dict[str, trio.Lock] = defaultdict(trio.Lock)  # by node, so that nothing crosses twice
+        self.send_locks: dict[str, trio.Lock] = defaultdict(trio.Lock)  # by node, so that nothing crosses twice
         self._lacking_since: dict[str, float] = {}  # by demands
         self._said: set[str] = set()
 
     @cached_property
     def repo_config(self) -> mirror.RepoConfig:
-        return mirror.describe(self.workspace.repo)
+        return mirror.read_config(self.workspace.repo)
 
     @cached_property
-    def left_out(self) -> list[str]:
-        return mirror.left_out(self.workspace.repo, self.workspace.base_tree, self.repo_config)
+    def limitations(self) -> list[str]:
+        return mirror.limitations(self.workspace.repo, self.workspace.base_tree, self.repo_config)
 
     async def nodes_on(self, host: str, node: str) -> list[str]:
         """That node if it is alive, or else those that may have its disk."""
@@ -102,27 +100,27 @@ class Cluster:
         actor, link = ActorHandle(self, stage), self.link
         try:
             await link.call("start_actor", actor.name, demands.by_rays_names if demands else {}, node)
-            actor.node, actor.host, build = await self._greeting(actor, demands)
+            actor.node, actor.host, build = await self._await_identity(actor, demands)
             if build != (ours := await link.call("build")):
                 found = f"has loom {build}, and this is loom {ours}" if build else "has no loom"
                 hint = "Install this same loom in the Python that runs Ray there."
                 raise ClusterError(f"the node {actor.host} {found}", hint)
         except BaseException:
-            actor.dismiss()
+            actor.release()
             raise
         return actor
 
-    async def _greeting(self, actor: ActorHandle, demands: Demands | None) -> Any:
+    async def _await_identity(self, actor: ActorHandle, demands: Demands | None) -> Any:
         began = trio.current_time()
-        while not (greeting := await self.link.call("greeting", actor.name, 1)):
+        while not (identity := await self.link.call("identity", actor.name, 1)):
             waited = trio.current_time() - began
-            if demands is None and waited > PLACING_SECONDS:
-                raise ClusterError(f"{self.link.name} started no worker in {PLACING_SECONDS} s")
-            if demands and await self._could_have(demands) and waited > QUIET_SECONDS:
+            if demands is None and waited > SCHEDULING_SECONDS:
+                raise ClusterError(f"{self.link.name} started no worker in {SCHEDULING_SECONDS} s")
+            if demands and await self._is_satisfiable(demands) and waited > QUIET_SECONDS:
                 self.say_once(f"stages are queued until {self.link.name} has room for {demands}")
-        return greeting
+        return identity
 
-    async def _could_have(self, demands: Demands) -> bool:
+    async def _is_satisfiable(self, demands: Demands) -> bool:
         """The wait is shared, or each item of a fan-out would sit it out in turn."""
         if await self.link.call("has_node_with", demands.by_rays_names):
             self._lacking_since.pop(str(demands), None)

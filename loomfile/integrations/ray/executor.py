@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 from loomfile.executors.base import CaptureGlobs, ExecRequest, ExecutorLost, Setup
 from loomfile.integrations.ray.cluster import ActorHandle, Cluster
 from loomfile.integrations.ray.file_sync import FileSync
-from loomfile.integrations.ray.link import Died
-from loomfile.integrations.ray.remote_process import RemoteProcess, Where
+from loomfile.integrations.ray.link import ActorDied
+from loomfile.integrations.ray.remote_process import RemoteLocation, RemoteProcess
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.process.jobs import End
@@ -35,14 +35,14 @@ class RayExecutor:
         cls, cluster: Cluster, stage: str, demands: Demands, snapshot: Snapshot, prefer: JobRecord | None
     ) -> "RayExecutor":
         executor, repo = cls(cluster, stage), cluster.workspace.repo
-        earlier = Where(*prefer.placement.remote) if prefer and prefer.placement.remote else None
+        earlier = RemoteLocation(*prefer.placement.remote) if prefer and prefer.placement.remote else None
         try:
-            with executor._before_its_start():
+            with executor._detecting_loss():
                 nodes = await cluster.nodes_on(earlier.host, earlier.node) if earlier else []
                 executor._actor = actor = await cluster.start_actor(stage, demands, nodes[0] if nodes else "")
                 executor.host, executor._sync = actor.host, FileSync(cluster, actor)
                 await actor.open("open", cluster.repo_config, repo.prefix)
-                executor.where = tuple(Where(cluster.link.address, actor.host, actor.opened.folder, actor.node))
+                executor.where = tuple(RemoteLocation(cluster.link.address, actor.host, actor.info.folder, actor.node))
                 provisions = await executor._sync.send_copies(cluster.workspace.provisions)
                 executor.root = await actor.call(
                     "take", executor._stage, provisions, snapshot, prefer.placement.workdir if prefer else ""
@@ -50,14 +50,14 @@ class RayExecutor:
         except BaseException:
             executor.release()
             raise
-        for note in cluster.left_out:
+        for note in cluster.limitations:
             cluster.say_once(note)
         return executor
 
     @classmethod
     def resume(cls, cluster: Cluster, intent: JobRecord, *, giving_up: bool) -> "RayExecutor":
         """That of a process which an earlier engine started. `giving_up` counts it lost if it cannot be reached."""
-        executor, where = cls(cluster, intent.stage), Where(*intent.placement.remote)
+        executor, where = cls(cluster, intent.stage), RemoteLocation(*intent.placement.remote)
         executor.root, executor.where, executor.host = Path(intent.placement.workdir), tuple(where), where.host
         executor._process = RemoteProcess(cluster, intent.stage, intent.id, where, executor.root, None)
         executor._process.giving_up = giving_up
@@ -65,38 +65,39 @@ class RayExecutor:
 
     @property
     def gone(self) -> bool:
-        return self._actor is None or self._actor.dismissed
+        return self._actor is None or self._actor.released
 
     def ran(self, job: JobRecord) -> bool:
         return (
             job.placement.workdir == str(self.root)
             and bool(job.placement.remote)
-            and Where(*job.placement.remote)._replace(node=self.where[-1]) == self.where
+            and RemoteLocation(*job.placement.remote)._replace(node=self.where[-1]) == self.where
         )
 
     def release(self) -> None:
         if self._actor:
-            self._actor.dismiss()
+            self._actor.release()
         if self._process:
-            self._process.dismiss()
+            self._process.release()
 
     @contextmanager
-    def _before_its_start(self) -> Iterator[None]:
+    def _detecting_loss(self) -> Iterator[None]:
         try:
             yield
-        except Died:
-            raise ExecutorLost(f"its worker{self.host and ' on ' + self.host} was lost") from None
+        except ActorDied:
+            on_host = f" on {self.host}" if self.host else ""
+            raise ExecutorLost(f"its worker{on_host} was lost") from None
 
     async def _call(self, method: str, *arguments: object) -> Any:
         assert self._actor
-        with self._before_its_start():
-            await self._sync.send_named()
+        with self._detecting_loss():
+            await self._sync.send_referenced()
             return await self._actor.call(method, *arguments)
 
     @property
     def homes(self) -> Mapping[str, str]:
         assert self._actor
-        return self._actor.opened.homes
+        return self._actor.info.homes
 
     def here(self, value: T) -> T:
         return cast(T, self._sync.relocate(value))
@@ -108,7 +109,7 @@ class RayExecutor:
         return cast(tuple[int, str] | None, await self._call("on_executor", "ask", argv, env))
 
     async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
-        with self._before_its_start():
+        with self._detecting_loss():
             await self._sync.send_files(snapshot, self._cluster.workspace.base_tree)
         await self._call("on_executor", "materialize", snapshot, setup)
         return snapshot
@@ -121,31 +122,31 @@ class RayExecutor:
             (self._cluster.machine.project.job(request.job_id) / name).write_bytes(content)
         await self._call("prepare", request, time_left)
         self._process = RemoteProcess(
-            self._cluster, self._stage, request.job_id, Where(*self.where), self.root, self._actor
+            self._cluster, self._stage, request.job_id, RemoteLocation(*self.where), self.root, self._actor
         )
 
     async def abandon(self) -> None:
         self.release()  # its services end with the worker
 
     @property
-    def _followed(self) -> RemoteProcess:
+    def _started_process(self) -> RemoteProcess:
         assert self._process
         return self._process
 
     async def start(self, timeout: float | None) -> None:
-        await self._followed.attempt("start", timeout)
+        await self._started_process.try_call("start", timeout)
 
     async def wait(self, job_id: str) -> End:
-        return await self._followed.wait()
+        return await self._started_process.wait()
 
     async def stop(self, job_id: str) -> End:
-        return await self._followed.stop()
+        return await self._started_process.stop()
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str]]:
-        return await self._followed.capture(before, kept)
+        return await self._started_process.capture(before, kept)
 
     async def mark_dirty(self) -> None:
-        await self._followed.attempt("on_executor", "mark_dirty")
+        await self._started_process.try_call("on_executor", "mark_dirty")
 
     async def done(self, job_id: str) -> None:
-        await self._followed.attempt("done", job_id)
+        await self._started_process.try_call("done", job_id)

@@ -14,8 +14,8 @@ from loomfile.executors.base import CaptureGlobs
 from loomfile.integrations.ray.cluster import ActorHandle, Cluster
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import bundles, mirror
-from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
+from loomfile.workspace.worktree import Provisions
 
 CHUNK = 16 << 20
 FETCH_SECONDS = 600  # for each step; Ctrl-C waits for them, so as to keep finished work
@@ -23,31 +23,30 @@ FETCH_SECONDS = 600  # for each step; Ctrl-C waits for them, so as to keep finis
 
 class FileSync:
     def __init__(self, cluster: Cluster, actor: ActorHandle) -> None:
-        self._actor, self._alone = actor, cluster.sending[actor.node]
+        self._actor, self._send_lock = actor, cluster.send_locks[actor.node]
         self._repo, self._state = cluster.machine.workspace.repo, cluster.machine.project.folder
         self._sendable = re.compile(rf"{re.escape(str(self._state))}/(blobs/[0-9a-f]+|runs/[\w-]+/inputs/[0-9a-f]+)")
-        self._named: set[str] = set()
+        self._referenced: set[str] = set()
 
     def relocate(self, value: Any) -> Any:
         """Paths in the line's folder become the node's. Texts and envelopes among them are noted for sending."""
         if isinstance(value, Path):
-            return (
-                self._actor.opened.state / value.relative_to(self._state)
-                if value.is_relative_to(self._state)
-                else value
-            )
+            if not value.is_relative_to(self._state):
+                return value
+            return self._actor.info.state / value.relative_to(self._state)
         if isinstance(value, str):
-            self._named.update(self._sendable.findall(value))
-            return value.replace(f"{self._state}/", f"{self._actor.opened.state}/")
+            self._referenced.update(self._sendable.findall(value))
+            return value.replace(f"{self._state}/", f"{self._actor.info.state}/")
         if isinstance(value, dict):
             return {name: self.relocate(inner) for name, inner in value.items()}
         if isinstance(value, tuple | list):
-            return getattr(value, "_make", type(value))(map(self.relocate, value))
+            rebuild = getattr(value, "_make", type(value))  # a named tuple has `_make`
+            return rebuild(map(self.relocate, value))
         return value
 
-    async def send_named(self) -> None:
-        while self._named:
-            if (self._state / (name := self._named.pop())).exists():
+    async def send_referenced(self) -> None:
+        while self._referenced:
+            if (self._state / (name := self._referenced.pop())).exists():
                 await self._send(name, self._state / name, None)
 
     async def send_copies(self, provisions: Provisions) -> Provisions:
@@ -55,10 +54,10 @@ class FileSync:
         name = f"copies/{provisions.copy}"
         if provisions.copied:
             await self._send(name, provisions.source, provisions.copied)
-        return provisions._replace(source=self._actor.opened.state / name)
+        return provisions._replace(source=self._actor.info.state / name)
 
     async def _send(self, name: str, source: Path, only: Sequence[str] | None) -> None:
-        async with self._alone:
+        async with self._send_lock:
             if await self._actor.call("on_node", "lacks", name):
                 with tempfile.TemporaryFile() as file:
                     await trio.to_thread.run_sync(_archive, file, Path(name).name, source, only)
@@ -68,15 +67,15 @@ class FileSync:
 
     async def send_files(self, snapshot: Snapshot, base_tree: str) -> None:
         """Only the objects that the node lacks."""
-        there, here = partial(self._actor.call, "on_repo"), trio.to_thread.run_sync
-        async with self._alone:
-            held = await there(mirror.held_heads)
-            known = set(held).difference(await here(mirror.missing, self._repo, held))
-            needed = await here(mirror.beyond, self._repo, snapshot, known, base_tree)
-            for batch in await here(bundles.in_batches, self._repo, await there(mirror.missing, needed)):
-                await there(mirror.receive, await here(bundles.pack, self._repo, batch))
+        on_node, in_thread = partial(self._actor.call, "on_repo"), trio.to_thread.run_sync
+        async with self._send_lock:
+            held = await on_node(mirror.complete_heads)
+            known = set(held).difference(await in_thread(mirror.missing, self._repo, held))
+            needed = await in_thread(mirror.objects_needed, self._repo, snapshot, known, base_tree)
+            for batch in await in_thread(bundles.in_batches, self._repo, await on_node(mirror.missing, needed)):
+                await on_node(mirror.receive, await in_thread(bundles.pack, self._repo, batch))
             if snapshot.head and snapshot.head not in held:
-                await there(mirror.hold_head, snapshot.head)
+                await on_node(mirror.mark_complete, snapshot.head)
 
 
 async def fetch_change(

@@ -1,6 +1,5 @@
 """The engine's connection to a cluster: it starts the proxy, and if need be the cluster, and makes the calls."""
 
-import os
 import pickle
 import secrets
 import shutil
@@ -20,12 +19,11 @@ from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.process.jobs import ProcessSpec, probe
+from loomfile.process.python import isolated_arguments
 from loomfile.state.log import write_whole
 
 CONNECT_SECONDS = 60
 CLIENT_TRIES = 3
-# As for the keeper: the project cannot shadow a module, and an installation that -I hides is found all the same.
-_BOOT = "import sys; sys.path += {paths!r}; from loomfile.integrations.ray.{module} import main; main()"
 
 
 class ClusterError(StageError):
@@ -33,7 +31,7 @@ class ClusterError(StageError):
         super().__init__(Reason.CLUSTER, message, hint)
 
 
-class Died(Exception):
+class ActorDied(Exception):
     """Ray has lost an actor."""
 
 
@@ -41,7 +39,7 @@ class Link:
     def __init__(self, address: str, machine: Machine) -> None:
         self.address, self._machine = address, machine
         self.name = "the local Ray cluster" if address == OWN_CLUSTER else f"the Ray cluster at {address}"
-        self._own = machine.project.folder / "ray"
+        self._cluster_folder = machine.project.folder / "ray"
         self._folder = machine.project.folder / "ray-connections" / digest(address)[:12]
         self._socket: Path | None = None
         self._failure: ClusterError | None = None
@@ -50,11 +48,11 @@ class Link:
     @cached_property
     def owner(self) -> str:
         """Begins the name of each of this line's actors. Chance keeps apart two machines that are set up alike."""
-        luck = self._folder.parent / "owner"
-        if not luck.exists():
-            luck.parent.mkdir(exist_ok=True)
-            write_whole(luck, secrets.token_hex(8).encode())
-        return digest(luck.read_text(), str(luck), socket.gethostname())[:12]
+        salt = self._folder.parent / "owner"
+        if not salt.exists():
+            salt.parent.mkdir(exist_ok=True)
+            write_whole(salt, secrets.token_hex(8).encode())
+        return digest(salt.read_text(), str(salt), socket.gethostname())[:12]
 
     async def connect(self) -> None:
         """One try serves every stage."""
@@ -70,12 +68,12 @@ class Link:
     async def _connect(self) -> Path:
         if lack := lack_of_ray():
             raise ClusterError(lack.message, lack.hint)
-        env = await self._start_own() if self.address == OWN_CLUSTER else {"RAY_ADDRESS": self.address}
+        env = await self._start_local_cluster() if self.address == OWN_CLUSTER else {"RAY_ADDRESS": self.address}
         await self._machine.keeper.stop(self._folder)  # a dead engine's may be taking its leave
         tries = 0
         while True:
             path = Path(tempfile.mkdtemp(prefix="loom-"), "ray")  # private to the user, since pickles pass through it
-            await self._start(self._folder, "proxy", [path, self.owner], env, tied=True)
+            await self._start(self._folder, "proxy", [path, self.owner], env, stop_with_engine=True)
             try:
                 await self._await_file(path, self._folder, f"cannot reach {self.name}")
                 return path
@@ -83,50 +81,59 @@ class Link:
                 # Ray Client's server forks for each client, and now and then that fails.
                 end, said = await self._machine.keeper.stop(self._folder), (self._folder / "stdout").read_bytes()
                 flaked = self.address.startswith("ray://") and (end.cause == "stopped" or b"proxier.py" in said)
-                if (tries := tries + 1) == CLIENT_TRIES or not flaked:
+                tries += 1
+                if tries == CLIENT_TRIES or not flaked:
                     raise
                 self._machine.say(f"{self.name} failed to start a server for this client; trying again", None)
 
-    async def _start_own(self) -> dict[str, str]:
+    async def _start_local_cluster(self) -> dict[str, str]:
         """It listens on loopback alone, and only to whoever can read the token."""
-        token, address = self._own / "token", self._own / "address"
+        token, address = self._cluster_folder / "token", self._cluster_folder / "address"
         env = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        if probe(self._own) is not None or not address.exists():
+        if probe(self._cluster_folder) is not None or not address.exists():
             self._machine.say("RAY_ADDRESS is not set, so loom starts a Ray cluster on this machine for the run", None)
-            await self._machine.keeper.stop(self._own)
-            self._own.mkdir(mode=0o700, exist_ok=True)
+            await self._machine.keeper.stop(self._cluster_folder)
+            self._cluster_folder.mkdir(mode=0o700, exist_ok=True)
             address.unlink(missing_ok=True)
             token.write_text(secrets.token_hex(32))
             own = {**env, "RAY_AUTH_TOKEN": token.read_text(), "RAY_ADDRESS": ""}
-            await self._start(self._own, "own", [self._machine.project.folder, address], own, tied=False)
-            await self._await_file(address, self._own, f"cannot start {self.name}")
+            await self._start(
+                self._cluster_folder,
+                "local_cluster",
+                [self._machine.project.folder, address],
+                own,
+                stop_with_engine=False,
+            )
+            await self._await_file(address, self._cluster_folder, f"cannot start {self.name}")
         return {**env, "RAY_AUTH_TOKEN": token.read_text(), "RAY_ADDRESS": address.read_text()}
 
-    async def _start(self, folder: Path, module: str, words: list[object], env: dict[str, str], *, tied: bool) -> None:
+    async def _start(
+        self, folder: Path, module: str, words: list[object], env: dict[str, str], *, stop_with_engine: bool
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        boot = _BOOT.format(paths=[str(Path(__file__).parents[3]), *filter(os.path.isabs, sys.path)], module=module)
-        argv = [sys.executable, "-I", "-c", boot, *map(str, words)]
+        boot = f"from loomfile.integrations.ray.{module} import main; main()"
+        argv = [sys.executable, *isolated_arguments(boot), *map(str, words)]
         env = {**env, "RAY_USAGE_STATS_ENABLED": "0"}
         # Ray puts its driver's folder on every worker's sys.path.
-        await self._machine.keeper.start(ProcessSpec(folder, argv, folder, env, merge_stderr=True, tied=tied))
+        await self._machine.keeper.start(
+            ProcessSpec(folder, argv, folder, env, merge_stderr=True, stop_with_engine=stop_with_engine)
+        )
 
     async def _await_file(self, path: Path, job: Path, failure: str) -> None:
         with trio.move_on_after(CONNECT_SECONDS) as waiting:
             while not path.exists() and probe(job) is None:
                 await trio.sleep(0.02)
         if not path.exists():
-            why = f"no answer in {CONNECT_SECONDS} s" if waiting.cancelled_caught else self._last_words(job)
+            why = f"no answer in {CONNECT_SECONDS} s" if waiting.cancelled_caught else self._error_text(job)
             await self._machine.keeper.stop(job)
-            check = (
-                ""
-                if self.address == OWN_CLUSTER
-                else "Check RAY_ADDRESS, and that Ray and Python are as on the cluster. "
-            )
-            raise ClusterError(f"{failure}: {why}", f"{check}Ray's own words are in {job / 'stdout'}.")
+            hint = f"Ray's own words are in {job / 'stdout'}."
+            if self.address != OWN_CLUSTER:
+                hint = f"Check RAY_ADDRESS, and that Ray and Python are as on the cluster. {hint}"
+            raise ClusterError(f"{failure}: {why}", hint)
 
-    def _last_words(self, job: Path) -> str:
+    def _error_text(self, job: Path) -> str:
         """From the last line of a traceback on, or else the last line."""
-        said = self._machine.last_words(job).strip().splitlines() or ["it ended without a word"]
+        said = self._machine.output_tail(job).strip().splitlines() or ["it ended without a word"]
         errors = [number for number, line in enumerate(said) if line.partition(":")[0].endswith("Error")]
         return "\n".join(said[errors[-1] if errors else -1 :])
 
@@ -142,12 +149,12 @@ class Link:
             hint = value or f"Ray's own words are in {self._folder / 'stdout'}."
             raise ClusterError(f"the connection to {self.name} was lost", hint)
         if kind == "died":
-            raise Died(value)
+            raise ActorDied(value)
         if kind == "error":
             raise ClusterError(f"{self.name} refused: {value}")
         return value
 
-    def tell(self, method: str, *arguments: object) -> None:
+    def notify(self, method: str, *arguments: object) -> None:
         """Waits for nothing, so it serves where a task is being cancelled."""
         if not self._socket:
             return
@@ -160,4 +167,4 @@ class Link:
         if self._socket:  # a proxy that Ray ended could not clear up
             shutil.rmtree(self._socket.parent, ignore_errors=True)
         if self.address == OWN_CLUSTER and not in_use:
-            await self._machine.keeper.stop(self._own)
+            await self._machine.keeper.stop(self._cluster_folder)

@@ -7,8 +7,10 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from loomfile.model.digest import digest
+from loomfile.model.secrets import Fingerprint
 from loomfile.state.log import write_whole
 from loomfile.state.project import Project
 from loomfile.workspace import mirror
@@ -22,6 +24,13 @@ MIRRORED = ("*", "service-*/stdout", "mailbox/*.question", "mailbox/waiting")
 MIRRORED_BYTES = 2 << 20  # at each look
 
 
+class NodeInfo(NamedTuple):
+    folder: str  # the name of the repository's
+    state: Path  # stands there for the line's folder
+    homes: Mapping[str, str]
+    secrets: set[Fingerprint]  # the node's own, which its logs may hold
+
+
 def _home() -> Path:
     return cache_folder().parent / "node"
 
@@ -30,7 +39,7 @@ class NodeCache:
     def __init__(self, folder: Path, prefix: str = "") -> None:
         self.folder, self.origin = folder, os.readlink(folder / "origin")
         self.project = Project(folder / "stages.yaml")
-        self.repo = mirror.stand_in(folder, self.origin, prefix)
+        self.repo = mirror.open_mirror(folder, self.origin, prefix)
         self.workspace = Worktrees(self.repo, self.project.folder)
         self._draft = self.project.folder / "drafts" / os.urandom(6).hex()
 
@@ -41,11 +50,11 @@ class NodeCache:
         os.utime(folder)
         with suppress(FileExistsError):
             (folder / "origin").symlink_to(repo_config.root)
-        mirror.create_stand_in(folder, repo_config)
+        mirror.create_mirror(folder, repo_config)
         node = cls(folder, prefix)
         node.repo.require_merge_tree()
         node.project.create()
-        _forget_the_old()
+        _remove_expired()
         return node
 
     @classmethod
@@ -82,24 +91,24 @@ class NodeCache:
         os.utime(target)
         self._draft.unlink()
 
-    def grown(self, job_id: str, sizes: Mapping[str, int]) -> tuple[dict[str, bytes], bool]:
+    def read_new_output(self, job_id: str, sizes: Mapping[str, int]) -> tuple[dict[str, bytes], bool]:
         """What a process's files hold beyond these sizes, and whether that is all."""
-        folder, news, room = self.project.job(job_id), {}, MIRRORED_BYTES
+        folder, output, room = self.project.job(job_id), {}, MIRRORED_BYTES
         for name, size in sizes_in(folder).items():
             if size > sizes.get(name, -1):
                 with suppress(FileNotFoundError), (folder / name).open("rb") as file:
                     file.seek(sizes.get(name, 0))
-                    news[name] = file.read(room)
-                    room -= len(news[name])
-        return news, room > 0
+                    output[name] = file.read(room)
+                    room -= len(output[name])
+        return output, room > 0
 
-    def deliver(self, job_id: str, answers: Mapping[str, bytes]) -> None:
+    def write_answers(self, job_id: str, answers: Mapping[str, bytes]) -> None:
         for name, content in answers.items():
             if not (path := self.project.job(job_id) / name).exists():
                 write_whole(path, content)
 
 
-def _forget_the_old() -> None:
+def _remove_expired() -> None:
     stamp = _home() / "swept"
     if stamp.exists() and _days_old(stamp) < 1:
         return

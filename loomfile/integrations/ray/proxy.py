@@ -36,26 +36,26 @@ class RayProxy:
         register_pickle_by_value(actor)  # type: ignore[no-untyped-call]
         self._stage: Any = ray.remote(actor.LoomStage)
         self._build = actor.build()
-        self._hired: dict[str, tuple[Any, Future[Any]]] = {}  # an actor, and its greeting
-        self._dismissed: set[str] = set()
-        self._partings: list[Future[Any]] = []
-        self._roll = threading.Lock()
-        self._census = threading.Lock()
+        self._actors: dict[str, tuple[Any, Future[Any]]] = {}  # an actor, and its greeting
+        self._released: set[str] = set()
+        self._shutdowns: list[Future[Any]] = []
+        self._actors_lock = threading.Lock()
+        self._totals_lock = threading.Lock()
         self._totals: tuple[float, list[dict[str, float]]] = (0, [])
 
-    def dismiss_strays(self, owner: str) -> None:
+    def release_orphans(self, owner: str) -> None:
         """Those of an earlier engine whose connection broke. One that has a process running sees it out."""
         for name in ray.util.list_named_actors():
             if name.startswith(f"{owner} "):
                 with suppress(ValueError):  # it has just gone
-                    self._partings.append(_future(ray.get_actor(name).leave.remote()))
+                    self._shutdowns.append(_future(ray.get_actor(name).shut_down.remote()))
 
     def build(self) -> str:
         return self._build
 
     def start_actor(self, name: str, resources: dict[str, float], node: str) -> None:
         """Detached, so that it outlives this process. Ray neither restarts it nor repeats a call."""
-        wish = NodeAffinitySchedulingStrategy(node, soft=bool(resources)) if node else "DEFAULT"
+        strategy = NodeAffinitySchedulingStrategy(node, soft=bool(resources)) if node else "DEFAULT"
         options = self._stage.options(
             name=name,
             lifetime="detached",
@@ -66,53 +66,53 @@ class RayProxy:
             num_gpus=resources.pop("GPU", 0),
             memory=resources.pop("memory", None),
             resources=resources,
-            scheduling_strategy=wish,
+            scheduling_strategy=strategy,
         )
-        with self._roll:
-            if name not in self._dismissed:  # calls may overtake each other
+        with self._actors_lock:
+            if name not in self._released:  # calls may overtake each other
                 handle = options.remote(self._build)
-                self._hired[name] = (handle, _future(handle.greet.remote()))
+                self._actors[name] = (handle, _future(handle.identify.remote()))
 
-    def greeting(self, name: str, seconds: float) -> Any:
+    def identity(self, name: str, seconds: float) -> Any:
         """None while it is queued."""
-        greeting = self._hired[name][1]
-        return greeting.result() if wait([greeting], seconds).done else None
+        identity = self._actors[name][1]
+        return identity.result() if wait([identity], seconds).done else None
 
     def hosts(self) -> dict[str, str]:
         return {node["NodeID"]: node["NodeManagerHostname"] for node in _live_nodes()}
 
     def has_node_with(self, resources: dict[str, float]) -> bool:
-        with self._census:  # every queued stage asks
+        with self._totals_lock:  # every queued stage asks
             if time.monotonic() > self._totals[0] + 1:
                 self._totals = (time.monotonic(), [node["Resources"] for node in _live_nodes()])
         return any(all(has.get(name, 0) >= amount for name, amount in resources.items()) for has in self._totals[1])
 
     def call(self, name: str, request: bytes) -> Any:
-        if not (hired := self._hired.get(name)):
-            return pickle.dumps(("leaving", None))
-        return _future(hired[0].call.remote(request)).result()
+        if not (entry := self._actors.get(name)):
+            return pickle.dumps(("closing", None))
+        return _future(entry[0].call.remote(request)).result()
 
-    def dismiss(self, name: str) -> None:
-        with self._roll:
-            self._dismissed.add(name)
-            if name in self._hired:
-                handle, greeting = self._hired.pop(name)
-                if greeting.done():
-                    self._partings = [one for one in self._partings if not one.done()]
-                    self._partings.append(_future(handle.leave.remote()))
+    def release(self, name: str) -> None:
+        with self._actors_lock:
+            self._released.add(name)
+            if name in self._actors:
+                handle, identity = self._actors.pop(name)
+                if identity.done():
+                    self._shutdowns = [one for one in self._shutdowns if not one.done()]
+                    self._shutdowns.append(_future(handle.shut_down.remote()))
                 else:
                     ray.kill(handle)
 
     def keep_alive(self) -> None:
-        with self._roll:
-            for handle, greeting in self._hired.values():
-                if greeting.done():
-                    handle.stay.remote()
+        with self._actors_lock:
+            for handle, identity in self._actors.values():
+                if identity.done():
+                    handle.heartbeat.remote()
 
-    def dismiss_all(self) -> None:
-        for name in reversed(list(self._hired)):  # the queued first, or they would take the room that the others free
-            self.dismiss(name)
-        wait(self._partings, timeout=2)  # a call that is still on its way would end with this process
+    def release_all(self) -> None:
+        for name in reversed(list(self._actors)):  # the queued first, or they would take the room that the others free
+            self.release(name)
+        wait(self._shutdowns, timeout=2)  # a call that is still on its way would end with this process
 
 
 def _future(reference: Any) -> Future[Any]:
@@ -150,7 +150,7 @@ class Call(socketserver.StreamRequestHandler):
             self.wfile.write(pickle.dumps(reply))
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would go on trying a closed port for minutes."""
     try:
         target = urlsplit(address if "://" in address else f"//{address}")
@@ -166,12 +166,12 @@ def main() -> None:
     address, path, owner = os.environ["RAY_ADDRESS"], Path(sys.argv[1]), sys.argv[2]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        _knock(address)
+        _check_reachable(address)
         ray.init(address, namespace="loom", log_to_driver=False, logging_level=logging.ERROR)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # again, after Ray's own
         server = Server(f"{path}.new", Call)
         server.proxy = proxy = RayProxy()
-        proxy.dismiss_strays(owner)
+        proxy.release_orphans(owner)
         os.rename(f"{path}.new", path)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
@@ -179,7 +179,7 @@ def main() -> None:
                 time.sleep(HEARTBEAT_SECONDS)
                 proxy.keep_alive()
         finally:
-            proxy.dismiss_all()
+            proxy.release_all()
             ray.shutdown()  # at exit it would dawdle
     finally:
         with suppress(OSError):

@@ -11,7 +11,7 @@ import trio
 from loomfile.executors.base import CaptureGlobs
 from loomfile.integrations.ray.cluster import ActorHandle, Cluster
 from loomfile.integrations.ray.file_sync import fetch_change
-from loomfile.integrations.ray.link import ClusterError, Died
+from loomfile.integrations.ray.link import ActorDied, ClusterError
 from loomfile.integrations.ray.node import sizes_in
 from loomfile.model.errors import LoomError, StageError
 from loomfile.model.snapshot import Change, Snapshot
@@ -20,12 +20,12 @@ from loomfile.process.jobs import LOST, End
 
 T = TypeVar("T")
 
-SILENT_SECONDS = 120
+CALL_SECONDS = 120
 SLOW_STOP_SECONDS = 8  # past the grace that a process gets
 SEARCHES = 60  # a second apart: Ray may take that long to find a node dead
 
 
-class Where(NamedTuple):
+class RemoteLocation(NamedTuple):
     address: str
     host: str
     folder: str  # the repository's, on the node
@@ -34,13 +34,13 @@ class Where(NamedTuple):
 
 class RemoteProcess:
     def __init__(
-        self, cluster: Cluster, stage: str, job_id: str, where: Where, root: Path, actor: ActorHandle | None
+        self, cluster: Cluster, stage: str, job_id: str, where: RemoteLocation, root: Path, actor: ActorHandle | None
     ) -> None:
         self._cluster, self._stage, self._job_id, self._where, self._root = cluster, stage, job_id, where, root
         self._machine = cluster.machine
         self.actor = actor
         self.giving_up = False  # it counts as lost if it cannot be reached
-        self._vanished = False
+        self._lost = False
         self._stopping = False
         self._searching = trio.Lock()
 
@@ -50,53 +50,54 @@ class RemoteProcess:
         while end is None:
             sizes = sizes_in(folder)
             answers = {f"mailbox/{path.name}": path.read_bytes() for path in folder.glob("mailbox/*.answer")}
-            news, end = await self._call("look", self._job_id, sizes, answers) or ({}, LOST)
-            for name, content in news.items():
+            output, end = await self._call("poll", self._job_id, sizes, answers) or ({}, LOST)
+            for name, content in output.items():
                 _write_at(folder / name, sizes.get(name, 0), content)
         return end._replace(cause="lost") if end.cause == "stopped" and not self._stopping else end
 
     async def stop(self) -> End:
         self._stopping = True
-        with trio.move_on_after(SLOW_STOP_SECONDS) as patience:
+        with trio.move_on_after(SLOW_STOP_SECONDS) as waiting:
             await self._call("on_executor", "stop", self._job_id)
-        if patience.cancelled_caught:
+        if waiting.cancelled_caught:
             self._machine.say(f"waiting for the node {self._where.host} to stop it", self._stage)
             await self._call("on_executor", "stop", self._job_id)
         return await self.wait()
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str]]:
         repo = self._machine.workspace.repo
-        if captured := await self._insist(lambda actor: fetch_change(actor, repo, before, kept)):
+        if captured := await self._call_with_retries(lambda actor: fetch_change(actor, repo, before, kept)):
             return captured
         raise StageError(Reason.LOST, f"its node, {self._where.host}, was lost before its changes were fetched")
 
-    async def attempt(self, method: str, *arguments: object) -> None:
+    async def try_call(self, method: str, *arguments: object) -> None:
         """Once, and not cancelled half-way. If it fails, no work is lost by it."""
-        with suppress(Died, StageError), trio.CancelScope(shield=True):
+        with suppress(ActorDied, StageError), trio.CancelScope(shield=True):
             if self.actor:
-                await self.actor.call_within(SILENT_SECONDS, method, *arguments)
+                await self.actor.call_within(CALL_SECONDS, method, *arguments)
                 return
-        self.dismiss()
+        self.release()
 
-    def dismiss(self) -> None:
+    def release(self) -> None:
         if self.actor:
-            self.actor.dismiss()
+            self.actor.release()
         self.actor = None
 
     async def _call(self, method: str, *arguments: object) -> Any:
-        return await self._insist(lambda actor: actor.call_within(SILENT_SECONDS, method, *arguments))
+        return await self._call_with_retries(lambda actor: actor.call_within(CALL_SECONDS, method, *arguments))
 
-    async def _insist(self, call: Callable[[ActorHandle], Awaitable[T]]) -> T | None:
+    async def _call_with_retries(self, call: Callable[[ActorHandle], Awaitable[T]]) -> T | None:
         """None if the process went with its node. Where that is not known, the run stops rather than guess."""
         try:
             for _ in range(SEARCHES):
                 actor = None
                 try:
-                    return await call(actor) if (actor := await self._find()) else None
-                except Died as death:
+                    actor = await self._find()
+                    return await call(actor) if actor else None
+                except ActorDied as death:
                     cause = str(death)
                 if actor is self.actor:  # another task may have found the next one already
-                    self.dismiss()
+                    self.release()
                 await trio.sleep(1)
             raise ClusterError(f"every worker on the node {self._where.host} dies", cause)
         except ClusterError as error:
@@ -105,15 +106,15 @@ class RemoteProcess:
                 hint = f"{error.hint}\nIt may still be running: `{up}` takes it over, and `{down}` gives it up."
                 raise LoomError(f"{self._stage} is out of reach: {error.message}", hint.strip()) from None
             self._machine.say(f"it may still be running, but is given up: {error.headline}", self._stage)
-        self._vanished = True
-        self.dismiss()
+        self._lost = True
+        self.release()
         return None
 
     async def _find(self) -> ActorHandle | None:
         """Any worker on its machine can follow it."""
         where, prefix = self._where, self._machine.workspace.repo.prefix
         async with self._searching:
-            if not (self.actor or self._vanished):
+            if not (self.actor or self._lost):
                 for node in await self._cluster.nodes_on(where.host, where.node):
                     actor = await self._cluster.start_actor(self._stage, None, node)
                     try:
@@ -122,8 +123,8 @@ class RemoteProcess:
                             break
                     finally:
                         if actor is not self.actor:
-                            actor.dismiss()
-                self._vanished = not self.actor
+                            actor.release()
+                self._lost = not self.actor
             return self.actor
 
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import trio
 
 from loomfile.executors.base import CaptureGlobs, ExecRequest
 from loomfile.executors.local import LocalExecutor
 from loomfile.executors.machine import Machine
-from loomfile.integrations.ray.node import NodeCache
+from loomfile.integrations.ray.node import NodeCache, NodeInfo
 from loomfile.model.errors import LoomError, StageError
-from loomfile.model.secrets import Fingerprint, Mask, secrets_in
+from loomfile.model.secrets import Mask, secrets_in
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason
 from loomfile.process.jobs import End
@@ -24,19 +24,12 @@ from loomfile.process.runner import Keeper
 from loomfile.workspace import bundles, mirror
 from loomfile.workspace.base import WorkDir
 from loomfile.workspace.folders import remove
-from loomfile.workspace.provisions import Provisions
+from loomfile.workspace.worktree import Provisions
 
-LOOK_SECONDS = 0.1
-LOOKS_PER_CALL = 10
+POLL_SECONDS = 0.1
+POLLS_PER_CALL = 10
 Reply = tuple[str, Any]
-LEAVING: Reply = ("leaving", None)
-
-
-class Opened(NamedTuple):
-    folder: str  # the name of the repository's
-    state: Path  # stands there for the line's folder
-    homes: Mapping[str, str]
-    secrets: set[Fingerprint]  # the node's own, which its logs may hold
+CLOSING: Reply = ("closing", None)
 
 
 class Worker:
@@ -82,18 +75,18 @@ class Worker:
 
             def begin() -> None:
                 if calls.cancel_scope.cancel_called:
-                    replies.put(LEAVING)
+                    replies.put(CLOSING)
                 else:
                     calls.start_soon(self._perform, getattr(self, method), arguments, replies.put)
 
             try:
                 token.run_sync_soon(begin)
             except trio.RunFinishedError:
-                return LEAVING
+                return CLOSING
         return replies.get()
 
     async def _perform(self, method: Any, arguments: Sequence[object], reply: Callable[[Reply], None]) -> None:
-        outcome = LEAVING
+        outcome = CLOSING
         try:
             outcome = ("value", await method(*arguments))
         except LoomError as error:
@@ -104,38 +97,36 @@ class Worker:
         finally:
             reply(outcome)
 
-    async def open(self, repo_config: mirror.RepoConfig, prefix: str) -> Opened:
+    async def open(self, repo_config: mirror.RepoConfig, prefix: str) -> NodeInfo:
         return self._open(NodeCache.create(repo_config, prefix))
 
-    def _open(self, node: NodeCache) -> Opened:
-        self.node, self._machine = (
-            node,
-            Machine(node.project, node.workspace, self._keeper, self._say, node.setup_folder),
-        )
+    def _open(self, node: NodeCache) -> NodeInfo:
+        self.node = node
+        self._machine = Machine(node.project, node.workspace, self._keeper, self._say, node.setup_folder)
         secrets = Mask(secrets_in(self._keeper.env)).fingerprints
-        return Opened(node.folder.name, node.project.folder, self._machine.homes, secrets)
+        return NodeInfo(node.folder.name, node.project.folder, self._machine.homes, secrets)
 
     def _say(self, message: str, stage: str | None) -> None:
         self._replies.put(("notice", message))
 
     async def take(self, stage: str, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Path:
-        self._settle_in(stage, self.node.workspace.pool.take(provisions, snapshot, prefer))
+        self._create_executor(stage, self.node.workspace.pool.take(provisions, snapshot, prefer))
         return self.executor.root
 
-    async def resume(self, folder: str, stage: str, root: Path, job_id: str, prefix: str) -> Opened | None:
+    async def resume(self, folder: str, stage: str, root: Path, job_id: str, prefix: str) -> NodeInfo | None:
         """None unless this node has that process's files."""
         if not (node := NodeCache.holding(folder, job_id, prefix)):
             return None
-        opened = self._open(node)
-        self._settle_in(stage, node.workspace.resume(str(root)))
-        return opened
+        info = self._open(node)
+        self._create_executor(stage, node.workspace.resume(str(root)))
+        return info
 
-    def _settle_in(self, stage: str, workdir: WorkDir) -> None:
+    def _create_executor(self, stage: str, workdir: WorkDir) -> None:
         self.executor = LocalExecutor(self._machine, stage, workdir)
         self.executor.pipeline_folder = workdir.root / self.node.repo.prefix
         # Python finds in the worktree what was installed from the checkout, if this machine has that too.
-        self.executor.told = {"LOOM_CHECKOUT": self.node.origin}
-        self.executor.tied = True  # once Ray has given this node up, the stage may be running on another
+        self.executor.extra_env = {"LOOM_CHECKOUT": self.node.origin}
+        self.executor.stop_with_engine = True  # once Ray has given this node up, the stage may be running on another
 
     async def on_executor(self, method: str, *arguments: object) -> Any:
         return await getattr(self.executor, method)(*arguments)
@@ -156,19 +147,19 @@ class Worker:
         await self.executor.start(timeout)
         self._prepared, self._running = None, self._prepared
 
-    async def look(
+    async def poll(
         self, job_id: str, sizes: Mapping[str, int], answers: Mapping[str, bytes]
     ) -> tuple[dict[str, bytes], End | None]:
         """New output; and the end, once all the output has been given."""
-        self.node.deliver(job_id, answers)
-        for _ in range(LOOKS_PER_CALL):
+        self.node.write_answers(job_id, answers)
+        for _ in range(POLLS_PER_CALL):
             end = None
-            with trio.move_on_after(LOOK_SECONDS):
+            with trio.move_on_after(POLL_SECONDS):
                 end = await self.executor.wait(job_id)
-            news, is_all = self.node.grown(job_id, sizes)
-            if news or end:
+            output, is_all = self.node.read_new_output(job_id, sizes)
+            if output or end:
                 break
-        return news, end if is_all else None
+        return output, end if is_all else None
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str], list[list[str]]]:
         """With the objects that it made, in batches."""
@@ -177,7 +168,11 @@ class Worker:
             return change, notices, []
         mirror.refuse_filtered(self.node.repo, self.executor.root, change)
         had = {one.blob for one in before.artifacts.values()}
-        made = [name for name in mirror.beyond(self.node.repo, change.after, bundles.tops(before)) if name not in had]
+        made = [
+            name
+            for name in mirror.objects_needed(self.node.repo, change.after, bundles.object_ids(before))
+            if name not in had
+        ]
         return change, notices, [list(batch) for batch in bundles.in_batches(self.node.repo, made)]
 
     async def done(self, job_id: str) -> None:

@@ -28,7 +28,7 @@ def main() -> None:
     scratch = tempfile.mkdtemp(prefix="loom-ray-", dir="/tmp")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        _hold(*map(Path, sys.argv[1:]), scratch=scratch)
+        _run_cluster(*map(Path, sys.argv[1:]), scratch=scratch)
     except Exception:
         traceback.print_exc()
     finally:
@@ -42,7 +42,7 @@ def main() -> None:
         os._exit(0)
 
 
-def _hold(line: Path, address_file: Path, *, scratch: str) -> None:
+def _run_cluster(project_folder: Path, address_file: Path, *, scratch: str) -> None:
     cluster = ray.init(
         "local",
         object_store_memory=OBJECT_STORE_BYTES,
@@ -50,9 +50,9 @@ def _hold(line: Path, address_file: Path, *, scratch: str) -> None:
         logging_level=logging.ERROR,
         _temp_dir=scratch,
     )
-    while is_live(line):
+    while is_live(project_folder):
         write_whole(address_file, cluster.address_info["address"].encode())  # type: ignore[attr-defined]
-        while is_live(line) or _is_busy():
+        while is_live(project_folder) or _is_busy():
             time.sleep(1)
         address_file.unlink(missing_ok=True)  # an engine that read it just now is live by now
 

@@ -4,7 +4,6 @@ A place in it is a locked file, named by when it was taken. Whoever runs the pro
 so a place is given up however its holder ends, and no pid is involved.
 """
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -12,23 +11,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
+from loomfile.process import locks
+
 
 class CliPermit:
     def __init__(self, queues: Path, cli: str) -> None:
         self._queue = queues / f"{quote(cli, safe='')}.queue"
         self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._name = f"{time.time_ns()}-{os.urandom(4).hex()}"
-        with self._alone():
+        with self._queue_locked():
             self.fd = os.open(self._queue / self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self.fd, fcntl.LOCK_EX)
+            locks.lock(self.fd)
 
     def try_to_start(self, limit: int | None) -> bool:
         """Whether fewer than `limit` are running or have waited longer."""
-        with self._alone():
+        with self._queue_locked():
             ahead = sum(running or name < self._name for name, running in self._others())
             if limit is not None and ahead >= limit:
                 return False
-            os.ftruncate(self.fd, 1)
+            os.ftruncate(self.fd, 1)  # a file that is not empty means "running"
         return True
 
     def close(self) -> None:
@@ -38,19 +39,17 @@ class CliPermit:
     def _others(self) -> Iterator[tuple[str, bool]]:
         for name in set(os.listdir(self._queue)) - {self._name}:
             with (self._queue / name).open("rb") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    yield name, os.fstat(file.fileno()).st_size > 0
-                else:
+                if locks.try_lock(file, shared=True):
                     (self._queue / name).unlink()
+                else:
+                    yield name, os.fstat(file.fileno()).st_size > 0
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _queue_locked(self) -> Iterator[None]:
         fd = os.open(self._queue, os.O_RDONLY)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
+            locks.lock(fd)
             yield
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child being forked by another thread may have a copy
+            locks.unlock(fd)  # a child being forked by another thread may have a copy
             os.close(fd)
