@@ -1,4 +1,4 @@
-"""What the engine asks of the site of a stage, on this machine or on a cluster's."""
+"""What the engine asks of the executor of a stage, on this machine or on a node of a cluster."""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -17,6 +17,8 @@ OWN_CLUSTER = "local"  # the address of the one that loom starts on this machine
 
 
 class Command(NamedTuple):
+    """A program to run, with the files and variables of its own."""
+
     argv: Sequence[str]
     files: Mapping[str, bytes] = {}  # for the job's folder
     stdin: str | None = None  # one of them
@@ -27,7 +29,7 @@ class Command(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """`workspace.setup`."""
+    """The scripts of `workspace.setup`, and what they run with."""
 
     scripts: Sequence[Script]
     digest: str
@@ -36,7 +38,7 @@ class Setup(NamedTuple):
 
 
 class ExecRequest(NamedTuple):
-    """One process, with all that it needs around it."""
+    """One process to run, with its folder, environment and services."""
 
     job_id: str
     command: Command
@@ -55,68 +57,80 @@ class CaptureGlobs(NamedTuple):
 
 
 class ExecutorLost(Exception):
-    """The machine went away, and what it was doing for the stage is safe to do again."""
+    """Raised when the machine has gone away, and what it was doing for the stage is safe to do again."""
 
 
 class Executor(Protocol):
-    """A stage has it to itself, and runs one process there at a time. Paths are those of its machine."""
+    """Runs one stage's processes, one at a time, in a workdir that the stage has to itself.
+
+    Paths are those of the executor's machine.
+    """
 
     root: Path
-    where: tuple[str, ...]  # what finds it again, starting with its cluster's address; nothing on this machine
+    where: tuple[
+        str, ...
+    ]  # what finds the executor again, starting with its cluster's address; nothing on this machine
     host: str  # for people; nothing on this machine
 
     @property
     def gone(self) -> bool:
-        """It can run no further process."""
+        """Whether it can run no further process."""
 
     @property
     def homes(self) -> Mapping[str, str]:
-        """Its HOME, and the variables that give a tool a home of its own."""
+        """Returns its HOME, and the variables that give a tool a home of its own."""
 
-    def ran(self, job: JobRecord) -> bool: ...
+    def ran(self, job: JobRecord) -> bool:
+        """Whether the job ran in this executor's workdir."""
 
     def here(self, value: T) -> T:
-        """With the paths of the line's state made valid there."""
+        """Returns `value` with the paths in the project's state folder made valid on the executor's machine."""
 
-    async def has(self, executable: str, env: Mapping[str, str]) -> bool: ...
+    async def has(self, executable: str, env: Mapping[str, str]) -> bool:
+        """Whether the program is installed there."""
 
     async def ask(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
-        """A program's exit code and output, if it answers soon."""
+        """Runs a short program. Returns its exit code and output, or None unless it answers soon."""
 
     async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
-        """Returns what the stage will find there."""
+        """Puts the snapshot's files in the workdir, and runs setup if it is due. Returns what the stage will find."""
 
-    async def working_folder(self, cwd: str | None) -> Path: ...
+    async def working_folder(self, cwd: str | None) -> Path:
+        """Returns the folder that a stage's `cwd` names. Raises StageError if the stage cannot use it."""
 
     async def prepare(self, request: ExecRequest, time_left: float) -> None:
-        """Writes its files and starts its services. Then comes `start`, or `abandon`."""
+        """Writes the request's files and starts its services. Then comes `start`, or `abandon`."""
 
     async def start(self, timeout: float | None) -> None:
-        """Like `done`, it is not cancelled half-way."""
+        """Starts the prepared process. Like `done`, it is not cancelled half-way."""
 
     async def abandon(self) -> None:
         """Stops the services of a process that has not started."""
 
     async def wait(self, job_id: str) -> End:
-        """If cancelled, the process runs on."""
+        """Returns how the job's process ended. If cancelled, the process runs on."""
 
-    async def stop(self, job_id: str) -> End: ...
+    async def stop(self, job_id: str) -> End:
+        """Stops the job's process tree, and returns how it ended."""
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str]]:
-        """What has changed since `before`, and notices about it."""
+        """Returns what has changed in the workdir since `before`, and notices about it."""
 
     async def mark_dirty(self) -> None:
-        """A process has run there whose changes are to be dropped."""
+        """Notes that a process has run in the workdir whose changes are to be dropped."""
 
     async def done(self, job_id: str) -> None:
-        """Its work is recorded, so what it left need not be guarded."""
+        """Stops guarding what the job left in the workdir, now that the job is recorded."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Frees the workdir for another stage."""
 
 
 def lack_of_ray() -> MissingExtra | None:
+    """Returns the error to raise if Ray is not installed, or None if it is."""
     return None if find_spec("ray") else MissingExtra("ray", "runs_on: ray")
 
 
 def bash(script: Path) -> tuple[str, ...]:
+    """Returns the argv that runs a script, stopping at its first failure."""
     return "bash", "-e", "-o", "pipefail", str(script)

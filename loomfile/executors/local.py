@@ -1,4 +1,4 @@
-"""A stage's site on the machine that this code runs on: the user's, or a node of a cluster."""
+"""The executor for the machine that this code runs on: the user's, or a node of a cluster."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,8 @@ SETUP_SECONDS = 3600
 
 
 class LocalExecutor:
+    """Implements `Executor` with this machine's keeper."""
+
     where: tuple[str, ...] = ()
     host = ""
     gone = False
@@ -35,7 +37,9 @@ class LocalExecutor:
         self.machine, self.stage, self.workdir = machine, stage, workdir
         self.root = workdir.root
         self.pipeline_folder = machine.workspace.repo.folder
-        self.extra_env: Mapping[str, str] = {}  # variables that its processes get, whatever the place says
+        self.extra_env: Mapping[
+            str, str
+        ] = {}  # variables that its processes get, whatever the workdir's environment says
         self.stop_with_engine = False  # its process is stopped if this one dies
         self._locks = (*locks, *workdir.hold)  # for the keeper, so that they last as long as the process
         self._process: ProcessSpec | None = None

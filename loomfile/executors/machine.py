@@ -25,6 +25,8 @@ ANSWER_SECONDS = 20
 
 
 class Machine:
+    """The project, workspace, keeper and ports that the executors on one machine share."""
+
     def __init__(
         self,
         project: Project,
@@ -46,10 +48,14 @@ class Machine:
         return {name: value for name, value in self.keeper.env.items() if name.endswith("HOME")}
 
     async def offload(self, function: Callable[[], T]) -> T:
-        """Worktrees take a while to arrange; in place there is one folder, and looks at it must not overlap."""
+        """Calls a workspace function: in a thread for worktrees, and directly in place.
+
+        Worktrees take a while to materialize. In place there is one folder, and scans of it must not overlap.
+        """
         return function() if self.workspace.mode == "in-place" else await trio.to_thread.run_sync(function)
 
     async def run_to_end(self, process: ProcessSpec) -> int:
+        """Runs a process, and stops it if cancelled. Returns its exit code, which is 0 only for a success."""
         await self.keeper.start(process)
         try:
             end = await self.keeper.wait(process.folder)
@@ -59,12 +65,16 @@ class Machine:
         return end.code if end.cause == "exit" else end.code or 1
 
     def output_tail(self, folder: Path) -> str:
+        """Returns the last lines of a process's stdout after a newline, to end a message with."""
         blobs = self.project.blobs
         return f"\n{blobs.tail(blobs.take(folder / 'stdout'), 15)}".rstrip()
 
 
 def script_process(process: ProcessSpec, script: Script, folder: Path) -> ProcessSpec:
-    """These die with the engine: nothing is lost by running them again."""
+    """Writes a script into `folder`, and returns a process that runs it.
+
+    The process stops with the engine, since nothing is lost by running it again.
+    """
     folder.mkdir(exist_ok=True)
     for name, content in script.files(folder, "script.sh").items():
         (folder / name).write_bytes(content)
@@ -74,11 +84,12 @@ def script_process(process: ProcessSpec, script: Script, folder: Path) -> Proces
 
 
 def locate(executable: str, folder: Path, env: Mapping[str, str]) -> str | None:
-    """A relative path is looked for from `folder`."""
+    """Returns the path of a program, or None. A relative path is looked for from `folder`."""
     return shutil.which(str(folder / executable) if os.sep in executable else executable, path=env.get("PATH"))
 
 
 async def ask(argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
+    """Runs a short program. Returns its exit code and output, or None if it cannot start or takes too long."""
     with trio.move_on_after(ANSWER_SECONDS), suppress(OSError):
         done = await trio.run_process(argv, capture_stdout=True, stderr=subprocess.STDOUT, check=False, env=env)
         return done.returncode, done.stdout.decode(errors="replace")

@@ -17,7 +17,7 @@ READY_SECONDS = 120  # for a stage with no timeout
 
 
 class Services:
-    """Those of one process. The keeper stops them when it ends, engine or no engine."""
+    """The services of one process. The keeper stops them when it ends, even if the engine has died."""
 
     def __init__(self, machine: Machine, stage: str) -> None:
         self._machine, self._stage = machine, stage
@@ -25,7 +25,10 @@ class Services:
         self.started: list[Path] = []
 
     async def start(self, services: Mapping[str, Service], process: ProcessSpec, time_left: float) -> ProcessSpec:
-        """Returns the job with their ports."""
+        """Starts each service and waits until it is ready.
+
+        Returns `process` with their ports in its environment, and with them as its companions.
+        """
         ports = {name: self._free_port() for name in services}
         env = {**process.env, **{f"{name.upper().replace('-', '_')}_PORT": str(port) for name, port in ports.items()}}
         for name, service in services.items():

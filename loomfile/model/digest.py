@@ -7,7 +7,7 @@ LENGTH = 20
 
 
 def digest(*values: object) -> str:
-    """JSON keeps the boundaries between values, so ("ab", "c") and ("a", "bc") differ."""
+    """Returns a digest of the values. JSON keeps their boundaries, so ("ab", "c") and ("a", "bc") differ."""
     return digest_bytes(json.dumps(values, sort_keys=True).encode())
 
 

@@ -9,6 +9,7 @@ DURATION_HINT = "Write seconds, or units: 90, 90s, 10m, 1h30m."
 
 
 def to_seconds(written: str) -> float | None:
+    """Returns the duration in seconds, or None if the text is not one."""
     if not re.fullmatch(DURATION, written := written.strip()):
         return None
     return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT + "(ms|[smhd]?)", written))

@@ -28,6 +28,8 @@ class UsageError(LoomError):
 
 
 class MissingExtra(UsageError):
+    """A feature needs an optional dependency that is not installed."""
+
     def __init__(self, extra: str, feature: str = "") -> None:
         super().__init__(
             f"`{feature or f'loom {extra}'}` needs the `{extra}` extra",

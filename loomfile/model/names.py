@@ -8,6 +8,7 @@ from loomfile.model.errors import UsageError
 
 
 def path_of(instance: str) -> str:
+    """Returns an instance's name without its indexes."""
     return re.sub(r"\[\d+\]", "", instance) if "[" in instance else instance
 
 
@@ -17,6 +18,7 @@ def containers_of(name: str) -> list[str]:
 
 
 def unknown_stage(name: str, known: Iterable[str]) -> UsageError:
+    """Returns the error for a name that no stage has, with the closest name as its hint."""
     names = list(known)
     close = [other for other in names if other.endswith(f".{name}")] or difflib.get_close_matches(name, names)
     listed = ", ".join(names[:20]) + (", ..." if names[20:] else "")

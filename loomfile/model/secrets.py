@@ -38,7 +38,7 @@ HIDDEN = b"***"
 
 
 def secrets_in(env: Mapping[str, str], named: Collection[str] = ()) -> dict[str, str]:
-    """Value to name. This is the one rule of what a secret is, for masks and for keys."""
+    """Returns each secret among the variables, with its name. This is the one rule for masks and for keys."""
     return {secret: name for name, value in env.items() if (secret := _secret_part(name, value, named))}
 
 
@@ -52,6 +52,7 @@ def without_secrets(env: Mapping[str, str], named: Collection[str] = ()) -> dict
 
 
 def _secret_part(name: str, value: str, named: Collection[str]) -> str:
+    """Returns the part of a variable's value that is secret: all of it, a URL's password, or nothing."""
     if name in named:
         return value
     if len(value) < SECRET_LENGTH:
@@ -76,6 +77,8 @@ def _is_identifier(name: str, value: str) -> bool:
 
 
 class Fingerprint(NamedTuple):
+    """Enough to recognise a secret in a text, without holding the secret."""
+
     start: str  # a few bytes to search for, in hex
     length: int
     digest: str
@@ -90,6 +93,7 @@ def _hash(data: bytes) -> str:
 
 
 def _forms(secret: str) -> Iterator[bytes]:
+    """Yields the ways in which a secret may be written: as it is, by line, escaped, quoted, and in pieces."""
     lines = [line.strip() for line in secret.splitlines() if len(line.strip()) >= SECRET_LENGTH]
     for text in {secret.strip() or secret, *lines}:
         in_json = {json.dumps(text, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
@@ -103,6 +107,8 @@ def _forms(secret: str) -> Iterator[bytes]:
 
 
 class Mask:
+    """Replaces known secrets by `***`. Call it with a text."""
+
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self.fingerprints = {Fingerprint.of(form) for secret in secrets for form in _forms(secret)}
 
@@ -113,7 +119,10 @@ class Mask:
             vars(self).pop("_reach", None)
 
     def within(self, data: Any) -> Any:
-        """All of JSON data. Short names and numbers are let be, so that a short secret cannot spoil its shape."""
+        """Returns JSON data with its secrets hidden.
+
+        Short names and numbers are left alone, so that a short secret cannot spoil the data's shape.
+        """
         if not self.fingerprints:
             return data
         if isinstance(data, Mapping):
@@ -145,7 +154,7 @@ class Mask:
         return found
 
     def clean_cut(self, read: Callable[[int, int], bytes], at: int, *, forward: bool) -> int:
-        """The nearest offset in one direction that is inside no secret. `read` takes a size and an offset."""
+        """Returns the nearest offset in one direction that is inside no secret. `read` takes a size and an offset."""
         while reach := self._reach:
             start = max(0, at - reach)
             across = [span for span in self._matches(read(2 * reach, start)) if span[0] < at - start < span[1]]
@@ -155,7 +164,7 @@ class Mask:
         return at
 
     def spans(self, data: bytes) -> list[tuple[int, int]]:
-        """In order, with those that touch made one."""
+        """Returns the start and end of each secret, in order, with those that touch made one."""
         joined: list[tuple[int, int]] = []
         for begin, end in sorted(self._matches(data)):
             if joined and begin <= joined[-1][1]:
@@ -174,13 +183,15 @@ class Mask:
         return decode(_hidden(data, spans)) if (spans := self.spans(data)) else text
 
     def finds(self, chunks: Iterable[bytes]) -> bool:
+        """Whether the stream holds a secret."""
         return any(spans for _, spans in self._parts(chunks))
 
     def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Yields the stream with its secrets hidden."""
         return (_hidden(data, spans) for data, spans in self._parts(chunks))
 
     def _parts(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes, list[tuple[int, int]]]]:
-        """Holds back each chunk's end, where a secret may have begun."""
+        """Yields each chunk with its secrets' spans. It holds back each chunk's end, where a secret may have begun."""
         reach, held = self._reach, b""
         for chunk in chunks:
             data = held + chunk

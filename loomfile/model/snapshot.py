@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 def from_folder(path: str, prefix: str) -> str:
-    """A path from the top of the workspace, as it is written from the pipeline's folder."""
+    """Returns a path from the top of the workspace as it is written from the pipeline's folder."""
     return posixpath.relpath(f"/{path}", f"/{prefix}") if prefix else path
 
 
@@ -16,12 +16,16 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
 
 
 class Artifact(NamedTuple):
+    """A file that is passed between stages outside the tree, since git may ignore it."""
+
     mode: str
     blob: str
     generation: int  # how many stages have written it; at a join the later writer wins
 
 
 class Snapshot(NamedTuple):
+    """The files and the git state that a stage starts from or leaves."""
+
     tree: str  # every file that is not ignored
     commit: str  # a snapshot of that tree, whose parents are the snapshots it came from
     head: str | None = None  # what HEAD and the index hold in the stage's worktree
@@ -50,11 +54,13 @@ class Snapshot(NamedTuple):
 
 
 class Change(NamedTuple):
+    """What one job did to its files."""
+
     before: Snapshot
     after: Snapshot
     paths: tuple[str, ...] = ()  # from the top of the workspace
     artifacts: tuple[str, ...] = ()
-    digest: str = ""  # of the new contents; it stays as recorded when the change is laid on other files
+    digest: str = ""  # of the new contents; it stays as recorded when the change is rebased onto other files
 
     @classmethod
     def none(cls, snapshot: Snapshot) -> "Change":

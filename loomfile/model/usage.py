@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Usage(NamedTuple):
-    """None means that the CLI did not say; loom never estimates."""
+    """Tokens and cost. None means that the CLI did not say; loom never estimates."""
 
     input_tokens: int | None = None  # cached ones included
     output_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""What a job is, and how to tell from its folder how it ended."""
+"""Describes a job's process, and reads from the job's folder how it ended."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +10,8 @@ Cause = Literal["exit", "timeout", "stopped", "lost", "unstarted"]
 
 
 class ProcessSpec(NamedTuple):
+    """What the keeper needs to start one job's process."""
+
     folder: Path  # exists; gets the files `stdout`, `stderr` and `status`
     argv: Sequence[str]  # argv[0] is looked up on the job's PATH, relative to its cwd
     cwd: Path
@@ -41,7 +43,7 @@ UNSTARTED = End(126, "unstarted", 0.0)
 
 
 def probe(folder: Path) -> End | None:
-    """How the job in `folder` ended, or None while it runs."""
+    """Returns how the job in `folder` ended, or None while it runs."""
     try:
         with open(folder / status_file.NAME, "rb", buffering=0) as file:
             if not locks.try_lock(file, shared=True):
@@ -55,7 +57,7 @@ def probe(folder: Path) -> End | None:
 
 
 def parse_end(line: bytes) -> End | None:
-    """None for any other line, and for one that was cut short."""
+    """Returns the end that a status line records. None for any other line, and for one that was cut short."""
     try:
         word, code, cause, seconds = line.decode().split()
         end = End(int(code), cast(Cause, cause), float(seconds))

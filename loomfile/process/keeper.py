@@ -42,11 +42,13 @@ _DISK_INTERVAL = 0.1  # between looks for stop requests, and between tries to wr
 
 
 def _raise_fd_limit() -> None:
+    """Raises this process's limit on open files, as far as the hard limit allows."""
     if 0 <= _USER_FD_LIMIT < _WANTED_FD_LIMIT:
         _set_fd_limit(_HARD_FD_LIMIT if 0 <= _HARD_FD_LIMIT < _WANTED_FD_LIMIT else _WANTED_FD_LIMIT)
 
 
 def _restore_fd_limit() -> None:
+    """Restores the user's own limit on open files, for a job to inherit."""
     _set_fd_limit(_USER_FD_LIMIT)
 
 
@@ -56,6 +58,7 @@ def _set_fd_limit(soft: int) -> None:
 
 
 def _move_up(fd: int) -> int:
+    """Returns a descriptor above the reserved ones in place of `fd`, or `fd` itself if none is free."""
     try:
         moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _RESERVED_FDS)
     except OSError:
@@ -71,6 +74,12 @@ def _close_all(fds: list[int]) -> None:
 
 
 class _Relay:
+    """A pipe from a job into one of its output files.
+
+    A job cannot be given the file itself: on Linux `>/dev/stdout` opens it anew, and so truncates it. What the file
+    will not take stays here, and nothing more is read until it does, so the job waits and nothing is lost.
+    """
+
     def __init__(self, name: str, file: int) -> None:
         self.name = name
         self.unwritten = b""
@@ -87,13 +96,17 @@ class _Relay:
 
     @property
     def is_stuck(self) -> bool:
-        """Only a full disk is worth waiting for, and only while the file is there to be read."""
+        """Whether waiting cannot cure the write error.
+
+        Only a full disk is worth waiting for, and only while the file is there to be read.
+        """
         if self.error in (errno.ENOSPC, errno.EDQUOT):
             with suppress(OSError):
                 return not os.fstat(self._file).st_nlink
         return bool(self.error)
 
     def pump(self, most: int = _CHUNK) -> None:
+        """Copies up to `most` bytes from the pipe to the file."""
         if self.read_end is not None:
             with suppress(BlockingIOError):
                 if data := os.read(self.read_end, most):
@@ -103,7 +116,7 @@ class _Relay:
         self.flush()
 
     def drain(self) -> None:
-        """Takes what the pipe holds. An outside daemon may have its other end, so there need be no EOF."""
+        """Copies what the pipe holds, and closes it. An outside daemon may have its other end, so no EOF need come."""
         self.pump(_LARGEST_PIPE)
         self._close_read_end()
 
@@ -136,7 +149,10 @@ def _reset_signals() -> None:
 
 
 def _spawn(request: wire.Request, env: dict[str, str], stdout: int, stderr: int) -> int:
-    """Returns the process's id, which is also that of its session and its group."""
+    """Starts a job in a session of its own. Returns its pid, which is also the id of its session and its group.
+
+    It changes this process's folder and PATH, which only the keeper can afford.
+    """
     argv = request["argv"]
     try:
         os.chdir(request["cwd"])
@@ -188,6 +204,8 @@ def _explain(program: str, error: OSError) -> _SpawnError:
 
 
 class _Job:
+    """The keeper's record of a job, from its start until its end is reported."""
+
     def __init__(self, request: wire.Request, fds: list[int]) -> None:
         status, stdout, stderr, *held = map(_move_up, fds)
         self.marker = request["marker"]
@@ -235,7 +253,7 @@ class _Job:
             _close_all(write_ends)
 
     def check_pause(self) -> None:
-        """Its clock stands still while someone holds a lock on the pause file."""
+        """Stops the job's clock for as long as someone holds a lock on its pause file."""
         now = time.monotonic()
         elapsed, self.pause_checked_at = now - self.pause_checked_at, now
         try:
@@ -248,6 +266,7 @@ class _Job:
             self.deadline += elapsed
 
     def end(self, cause: str) -> None:
+        """Records why the job is to end, unless it has a cause already."""
         self.cause = self.cause or cause
         self.abandoned |= cause == "stopped" or self.cause != "exit"
 
@@ -258,6 +277,7 @@ class _Job:
         return status_file.ended(code, "stopped" if cut else self.cause, self.seconds or 0)
 
     def record_end(self) -> bool:
+        """Writes the end to the status file and frees the job's locks. Returns False if the write failed."""
         try:
             status_file.write(self.status, self.end_line, self.status_size)
         except OSError:
@@ -305,7 +325,7 @@ class _Keeper:
             self._report()
 
     def _relay_until_needed(self, woken: int) -> set[int]:
-        """Returns which of `woken` and the engine's socket can be read. Output alone is no reason to return."""
+        """Relays output until there is other work. Returns which of `woken` and the engine's socket can be read."""
         poll, wake_at = select.poll(), self._wake_at()
         relays = {r.read_end: r for job in self._jobs.values() for r in job.relays if r.read_end and not r.error}
         for fd in (woken, *relays):
@@ -385,7 +405,7 @@ class _Keeper:
                 relay.flush()
 
     def _check_output(self, job: _Job) -> None:
-        """The engine is told of a file that cannot be written, so that it can say so rather than hang."""
+        """Reports an output file that cannot be written, so that the engine can say so rather than hang."""
         for relay in job.relays:
             if relay.error and not job.reported_unwritable:
                 job.reported_unwritable = True
@@ -394,6 +414,7 @@ class _Keeper:
                 job.end("stopped")
 
     def _advance(self, job: _Job) -> None:
+        """Takes the job one step toward its end: deadline, companions, process tree, output, status file."""
         self._check_output(job)
         if time.monotonic() >= job.deadline:
             job.check_pause()
@@ -416,7 +437,10 @@ class _Keeper:
             self._finish(job)
 
     def _is_tree_gone(self, job: _Job) -> bool:
-        """The quick proof that a tree is gone. What is left of one hangs from a child of the keeper."""
+        """Whether the job's tree is known to be gone without a sweep.
+
+        Whatever is left of a tree descends from a child of the keeper.
+        """
         if not job.pid:
             return True
         if job.code is None or not self._adopts_orphans:
@@ -430,6 +454,7 @@ class _Keeper:
         return job.marker not in self._limits_in_use
 
     def _sweep(self, job: _Job) -> bool:
+        """Takes one step in ending the job's tree. Returns whether it is gone, or cannot be killed."""
         from loomfile.process.tree import ProcessTable, Sweep
 
         # Once the leader has been reaped, its id is good only for a moment.
@@ -461,6 +486,7 @@ class _Keeper:
 
 
 def main() -> None:
+    """Runs the keeper, whose stdin is its socket to the engine."""
     _reset_signals()
     _raise_fd_limit()
     _Keeper(socket.socket(fileno=0)).run()

@@ -1,4 +1,4 @@
-"""The marks by which a job's processes are known, wherever they have moved.
+"""The markers that identify a job's processes, wherever they have moved.
 
 Process groups and parentage are not enough: agent CLIs run commands in new sessions, and a daemon leaves its
 parent. So each job has a random marker in its environment, after those of any looms around it. `env -i` and
@@ -21,6 +21,7 @@ def new_marker() -> str:
 
 
 def variable_for(marker: str) -> str:
+    """Returns the value of `VARIABLE` for a job: the markers of any looms around it, then its own."""
     return f"{os.environ.get(VARIABLE, '')} {marker}".lstrip()
 
 
@@ -36,7 +37,7 @@ def set_limit(marker: str) -> bool:
 
 
 def limit_of(pid: int) -> str:
-    """The marker that a process carries as a limit. Zombies keep theirs."""
+    """Returns the marker that a process carries as a limit. Zombies keep theirs."""
     if sys.platform != "linux":
         return ""
     try:
@@ -46,11 +47,12 @@ def limit_of(pid: int) -> str:
 
 
 def limits_in_use() -> set[str]:
+    """Returns the markers that the machine's processes carry as limits."""
     return {limit_of(int(name)) for name in os.listdir("/proc") if name.isdecimal()}
 
 
 def adopt_orphans() -> bool:
-    """Has orphaned descendants become this process's children. Returns whether that is possible here."""
+    """Makes orphaned descendants this process's children. Returns whether that is possible here."""
     if sys.platform != "linux" or not os.path.exists(f"/proc/{os.getpid()}"):
         return False
     try:

@@ -1,7 +1,7 @@
-"""A queue for each agent CLI, across all of this user's runs on the machine.
+"""Limits how many calls of an agent CLI run at once, across all of this user's runs on the machine.
 
-A place in it is a locked file, named by when it was taken. Whoever runs the process holds the lock,
-so a place is given up however its holder ends, and no pid is involved.
+Each CLI has a queue, whose entries are locked files named by when they were made. Whoever runs the process holds the
+lock, so an entry is freed however its holder ends, and no pid is involved.
 """
 
 import os
@@ -15,6 +15,8 @@ from loomfile.process import locks
 
 
 class CliPermit:
+    """One call's entry in a CLI's queue."""
+
     def __init__(self, queues: Path, cli: str) -> None:
         self._queue = queues / f"{quote(cli, safe='')}.queue"
         self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -24,7 +26,7 @@ class CliPermit:
             locks.lock(self.fd)
 
     def try_to_start(self, limit: int | None) -> bool:
-        """Whether fewer than `limit` are running or have waited longer."""
+        """Marks the call as running if fewer than `limit` are running or have waited longer. Returns whether it did."""
         with self._queue_locked():
             ahead = sum(running or name < self._name for name, running in self._others())
             if limit is not None and ahead >= limit:
@@ -33,10 +35,11 @@ class CliPermit:
         return True
 
     def close(self) -> None:
-        """A keeper may hold the lock for longer; whoever next finds it free removes the file."""
+        """Closes this copy of the lock. A keeper may hold it longer; whoever next finds it free removes the file."""
         os.close(self.fd)
 
     def _others(self) -> Iterator[tuple[str, bool]]:
+        """Yields each other live entry's name and whether it is running, and removes the dead ones."""
         for name in set(os.listdir(self._queue)) - {self._name}:
             with (self._queue / name).open("rb") as file:
                 if locks.try_lock(file, shared=True):

@@ -45,7 +45,7 @@ class _Started:
 
 
 class _Connection:
-    """One keeper process, and the jobs whose ends it has yet to report."""
+    """The connection to one keeper process, and the jobs whose ends it has yet to report."""
 
     def __init__(self, env: dict[str, str], boot: str) -> None:
         self.running: dict[str, _Started] = {}
@@ -66,8 +66,10 @@ class _Connection:
         threading.Thread(target=process.wait, name="keeper's reaper", daemon=True).start()
 
     def send(self, kind: str, content: object, fds: list[int]) -> bool:
-        """Returns whether the keeper is still there. It always reads on, so this blocks only briefly, and
-        no cancellation can leave half a message."""
+        """Sends a message, and returns whether the keeper is still there.
+
+        The keeper always reads on, so this blocks only briefly, and no cancellation can leave half a message.
+        """
         try:
             if self.unsent_env is not None:
                 wire.send(self.socket, "env", self.unsent_env)
@@ -78,7 +80,7 @@ class _Connection:
         return True
 
     async def read_reports(self) -> None:
-        """Returns when the keeper has died or the socket is closed."""
+        """Reads the keeper's reports until it has died or the socket is closed."""
         unread = b""
         with suppress(ConnectionError, trio.ClosedResourceError):
             while self.socket.fileno() >= 0:
@@ -101,10 +103,13 @@ class _Connection:
 
 
 class Keeper:
-    """Runs jobs that outlive this process. Their ends are heard only while `serve` runs."""
+    """Runs jobs that outlive this process. Their ends are received only while `serve` runs."""
 
     def __init__(self, env: Mapping[str, str], *, as_child: bool = True) -> None:
-        """Ray kills the children of a worker that exits, and a keeper that is killed cannot end its jobs."""
+        """Sets the environment of all jobs. Without `as_child`, the keeper's process detaches from this one.
+
+        Ray kills the children of a worker that exits, and a keeper that is killed cannot end its jobs.
+        """
         self._boot = _BOOT if as_child else _DETACH + _BOOT
         self.env = _plain_strings(env)
         self._jobs: dict[Path, _Started] = {}
@@ -127,8 +132,11 @@ class Keeper:
                 self._changed = trio.Event()
 
     async def start(self, process: ProcessSpec) -> None:
-        """Hands the job over; its files exist on return, or OSError says why not. If cancelled, it has not
-        started. The caller may close its own copies of `job.hold`, but must not unlock them."""
+        """Starts a job. Its files exist on return, or OSError says why not.
+
+        If cancelled, it has not started. The caller may close its own copies of `process.hold`, but must not unlock
+        them.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
         marker, folder = marks.new_marker(), os.path.abspath(process.folder)
         companions = [self._jobs[path].marker for path in process.companions if path in self._jobs]
@@ -194,7 +202,10 @@ class Keeper:
         return await self._end_of(folder)
 
     def close(self) -> None:
-        """To the keeper this is the engine's death: it stops the tied jobs, and exits after the others."""
+        """Disconnects. The keeper takes that for the engine's death.
+
+        It stops the jobs that have `stop_with_engine`, and exits after the others.
+        """
         self._closed = True
         for connection in filter(None, [self._connection, *self._unserved]):
             connection.close()
@@ -213,6 +224,7 @@ class Keeper:
         return self._connection
 
     def _submit(self, request: "wire.Request", fds: list[int]) -> _Connection:
+        """Sends a start request, to a new keeper process if the old one has died."""
         for _old_then_new in range(2):
             connection = self._connect()
             if connection.send("start", request, fds):
@@ -232,7 +244,7 @@ class Keeper:
 
 
 def _plain_strings(env: Mapping[str, str]) -> dict[str, str]:
-    """`marshal` takes no subclass of str."""
+    """Returns the variables as exact `str`, since `marshal` takes no subclass of it."""
     return {str(name): str(value) for name, value in env.items()}
 
 
@@ -250,10 +262,12 @@ async def _lock_status(status: int, folder: str) -> None:
 
 
 async def _finish_orphan(orphan: _Started) -> None:
+    """Learns from the disk the end of a job whose keeper has died."""
     orphan.finish(await _wait_on_disk(orphan.folder, [orphan.marker]))
 
 
 async def _wait_on_disk(folder: Path, markers: list[str]) -> End:
+    """Polls a job's folder for its end, and kills what is left of a job that has lost its keeper."""
     await trio.lowlevel.checkpoint()
     while (end := probe(folder)) is None:
         await trio.sleep(_POLL_SECONDS)
@@ -266,6 +280,6 @@ async def _sweep(markers: list[str]) -> None:
     from loomfile.process.tree import ProcessTable, Sweep
 
     sweep = Sweep(markers)
-    # One census can miss a process that forks and exits while it is taken.
+    # One process table can miss a process that forks and exits while it is read.
     while not (sweep.step(ProcessTable()) and sweep.step(ProcessTable())) and not sweep.is_stuck:
         await trio.sleep(_POLL_SECONDS)

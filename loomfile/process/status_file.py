@@ -24,7 +24,7 @@ def ended(code: int, cause: str, seconds: float) -> bytes:
 
 
 def write(fd: int, line: bytes, offset: int) -> int:
-    """Returns the next line's offset. After a failure, the same call overwrites what was left."""
+    """Writes a line at `offset`, and returns the next one's. After a failure, a repeat overwrites what was left."""
     while line:
         written = os.pwrite(fd, line, offset)
         line, offset = line[written:], offset + written
@@ -32,6 +32,7 @@ def write(fd: int, line: bytes, offset: int) -> int:
 
 
 def read_markers(folder: os.PathLike[str]) -> list[str]:
+    """Returns the markers of the job in `folder` and of its companions."""
     try:
         with open(os.path.join(folder, NAME), errors="replace") as file:
             line = file.readline()

@@ -16,7 +16,7 @@ GRACE_SECONDS = 5.0
 
 
 class ProcessTable:
-    """One look, taken when first needed, at the processes that this user may signal."""
+    """The processes that this user may signal, listed once, when first needed."""
 
     def __init__(self, reaping: bool = False) -> None:
         # A zombie may have forked after the list was made. Its reaper counts it, and so looks again.
@@ -24,7 +24,7 @@ class ProcessTable:
 
     @cached_property
     def _index(self) -> dict[int | str, list[psutil.Process]]:
-        """Each process under its markers, its parent's id and its session's id."""
+        """Returns each process under its markers, its parent's id and its session's id."""
         index: dict[int | str, list[psutil.Process]] = defaultdict(list)
         for pid in set(psutil.pids()) - {0, os.getpid()}:
             with suppress(OSError, psutil.Error):
@@ -39,7 +39,7 @@ class ProcessTable:
         return index
 
     def descendants(self, keys: Iterable[int | str]) -> set[psutil.Process]:
-        """The processes with these markers, parents or sessions, and all that descend from them."""
+        """Returns the processes with these markers, parents or sessions, and all that descend from them."""
         found: set[psutil.Process] = set()
         pending = list(keys)
         while pending:
@@ -50,8 +50,10 @@ class ProcessTable:
 
 
 class Sweep:
-    """The ending of one tree, in steps that never wait. Processes are held with their start times, so one
-    that takes over a dead member's id is not signalled."""
+    """Ends one process tree, in steps that never wait.
+
+    Processes are held with their start times, so one that takes over a dead member's id is not signalled.
+    """
 
     def __init__(self, markers: Collection[str]) -> None:
         self._markers = markers
@@ -60,11 +62,11 @@ class Sweep:
 
     @property
     def is_stuck(self) -> bool:
-        """SIGKILL has had no effect, as on a process that waits for a dead network drive."""
+        """Whether SIGKILL has had no effect, as on a process that waits for a dead network drive."""
         return self._kill_at is not None and time.monotonic() > self._kill_at + GRACE_SECONDS
 
     def step(self, table: ProcessTable, roots: Collection[int] = (), group: int | None = None) -> bool:
-        """Returns whether the tree is gone. It includes the children and the sessions of `roots`."""
+        """Signals the tree, and returns whether it is gone. It includes the children and the sessions of `roots`."""
         overdue = self._kill_at is not None and time.monotonic() >= self._kill_at
         living = {process for process in self._members if _is_alive(process)}
         if living and not overdue:
@@ -78,7 +80,7 @@ class Sweep:
 
     def _signal(self, number: int, group: int | None) -> None:
         if group and self._members:
-            # This reaches even a child that was forked after the census.
+            # This reaches even a child that was forked after the process table was read.
             with suppress(OSError):
                 os.killpg(group, number)
         for process in self._members:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any, TypedDict
 
     class Request(TypedDict):
-        """Comes with descriptors: status, stdout, stderr, then those to hold."""
+        """A job to start. It comes with descriptors: status, stdout, stderr, then those to hold."""
 
         marker: str
         stop_file: str
@@ -45,7 +45,7 @@ def send(channel: socket.socket, kind: str, content: Any, fds: Sequence[int] = (
 
 
 def receive(channel: socket.socket) -> tuple[str, Any, list[int]] | None:
-    """The next message and its descriptors, or None once the engine has gone."""
+    """Returns the next message's kind, content and descriptors, or None once the engine has gone."""
     fds: list[int] = []
     try:
         header, fds, _, _ = socket.recv_fds(channel, _HEADER_SIZE, _MOST_DESCRIPTORS)

@@ -1,1 +1,1 @@
-"""Where stages run and how their files travel. The only caller of git."""
+"""Where stages run and how their files are passed on. The only caller of git."""

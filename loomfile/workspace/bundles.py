@@ -1,4 +1,4 @@
-"""Carrying snapshots to another clone, as a git pack of what they add to one commit.
+"""Sends snapshots to another clone, as a git pack of what they add to one commit.
 
 A `git bundle` would not do: snapshots have no ancestor in common with that commit, so it would hold every file.
 """
@@ -18,7 +18,10 @@ def has_commit(repo: Repo, commit: str) -> bool:
 
 
 def rev_list_input(snapshots: Iterable[Snapshot], known: Iterable[str | None], *trees: str) -> bytes:
-    """For `rev-list --stdin`: what snapshots and `trees` need, less what is behind the known commits and trees."""
+    """Returns the input for `rev-list --stdin` that lists what snapshots and `trees` need.
+
+    What is behind the `known` commits and trees is left out.
+    """
     wanted = set(trees)
     for snapshot in snapshots:
         wanted.update(object_ids(snapshot))
@@ -30,11 +33,12 @@ def rev_list_input(snapshots: Iterable[Snapshot], known: Iterable[str | None], *
 
 
 def object_ids(snapshot: Snapshot) -> list[str]:
+    """Returns the ids of the commits and trees that a snapshot names."""
     return [name for name in (snapshot.commit, snapshot.tree, snapshot.head, snapshot.staged) if name]
 
 
 def objects_beyond(repo: Repo, snapshots: list[Snapshot], head: str | None) -> dict[str, str]:
-    """Id to path, of all that a clone of `head` lacks, however shallow it is. A commit has no path."""
+    """Returns id to path, for all that a clone of `head` lacks, however shallow it is. A commit has no path."""
     listed = repo.git("rev-list", "--objects", "--stdin", stdin=rev_list_input(snapshots, [head]))
     paths = {one.blob: path for snapshot in snapshots for path, one in snapshot.artifacts.items()}
     entries = (line.partition(" ") for line in listed.split("\n") if line)
@@ -42,7 +46,7 @@ def objects_beyond(repo: Repo, snapshots: list[Snapshot], head: str | None) -> d
 
 
 def in_batches(repo: Repo, objects: Iterable[str]) -> list[dict[str, int]]:
-    """With their sizes, and few enough in each to hold in memory."""
+    """Returns the objects with their sizes, in batches small enough to hold in memory."""
     sizes = repo.git("cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=line_joined(objects))
     batches: list[dict[str, int]] = []
     room = 0
@@ -56,6 +60,7 @@ def in_batches(repo: Repo, objects: Iterable[str]) -> list[dict[str, int]]:
 
 
 def contents(repo: Repo, objects: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    """Yields each object's id and content."""
     for batch in in_batches(repo, objects):
         yield from zip(batch, repo.contents(batch), strict=True)
 
@@ -65,18 +70,19 @@ def pack(repo: Repo, objects: Iterable[str]) -> bytes:
 
 
 def unpack(repo: Repo, data: bytes) -> None:
-    """git checks each object as it does a push's, so no tree holds `..` or `.git`."""
+    """Adds a pack's objects. git checks each as it does a push's, so no tree holds `..` or `.git`."""
     repo.git("index-pack", "--stdin", "--fsck-objects", stdin=data)
 
 
 def is_whole(repo: Repo, snapshots: list[Snapshot], head: str | None) -> bool:
+    """Whether the repository has every object that the snapshots need beyond `head`."""
     return not repo.git.attempt(
         "rev-list", "--objects", "--quiet", "--stdin", stdin=rev_list_input(snapshots, [head])
     ).returncode
 
 
 def on_trial(repo: Repo, folder: Path) -> Repo:
-    """The same repository, but new objects go to `folder`, and are gone with it."""
+    """Returns the same repository, except that new objects go to `folder`, and are gone with it."""
     (folder / "info").mkdir(parents=True)
     (folder / "info" / "alternates").write_bytes(bytes(repo.common_dir / "objects") + b"\n")
     return Repo(repo.git.with_env(GIT_OBJECT_DIRECTORY=str(folder)), repo.folder, repo.git_dir, repo.common_dir)

@@ -1,4 +1,4 @@
-"""Bringing a run's result home: into the checkout, or onto a new branch."""
+"""Applies a run's result: to the checkout, or to a new branch."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def merge_into(repo: Repo, now: Snapshot, base: Snapshot, origin: Snapshot, resu
 
 
 def obstacle(repo: Repo, old: str, new: str) -> str | None:
-    """Says what keeps the checkout from being changed from one tree to the other."""
+    """Returns what keeps the checkout from being changed from one tree to the other, or None."""
     changes = repo.differences(old, new)
     return next(filter(None, (_obstacle(repo.root, path, changes) for path in changes)), None)
 
@@ -46,7 +46,7 @@ def write(repo: Repo, lock: int, old: str, new: str, retry: str) -> None:
 
 
 def ignored_in_checkout(repo: Repo, paths: list[str]) -> list[str]:
-    """Those of these files that git neither tracks nor would add."""
+    """Returns those of these files that git neither tracks nor would add."""
     if not paths or repo.git_dir is None:
         return []
     git = Git(repo.root, repo.git.env, options=("--no-literal-pathspecs",))  # which `check-ignore` refuses
@@ -55,7 +55,7 @@ def ignored_in_checkout(repo: Repo, paths: list[str]) -> list[str]:
 
 
 def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
-    """`git apply` meets these only when it has written, or deleted, part of the files."""
+    """Returns what keeps one path from being written. `git apply` would find it only after changing other files."""
     ancestor = next(up for up in Path(path).parents if os.path.lexists(root / up))
     if (root / ancestor).is_symlink() or not (root / ancestor).is_dir():
         return None if str(ancestor) in changes else f"{ancestor}, which git does not track, is in the way of {path}"
@@ -75,7 +75,10 @@ def _obstacle(root: Path, path: str, changes: Mapping[str, str]) -> str | None:
 def commit_to_branch(
     repo: Repo, base: Snapshot, result: Snapshot, branch: str, message: str, say: Say = lambda said: None
 ) -> list[str]:
-    """The run's changes and none of the user's, on top of the commit that the run began at."""
+    """Commits the run's changes, and none of the user's, to a new branch. Returns the paths that changed.
+
+    The branch starts from the commit that the run began at.
+    """
     ref = f"refs/heads/{branch}"
     if branch.startswith("-") or branch == "HEAD" or repo.git.optional("check-ref-format", ref) is None:
         raise UsageError(f"`{branch}` is not a valid branch name")

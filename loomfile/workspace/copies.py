@@ -53,7 +53,7 @@ def _is_copy(copy: Path, original: Path) -> bool:
 
 
 def secrets_in_files(root: Path, paths: Sequence[str], declared: set[str]) -> set[str]:
-    """Returns the values that would be secrets in a variable of the same name. Dependencies' code is passed over."""
+    """Returns the values that would be secrets in a variable of the same name. Dependencies' code is skipped."""
     found: set[str] = set()
     for path in paths:
         with suppress(OSError):
@@ -103,7 +103,7 @@ def _parsed(file: str, text: str) -> object:
 
 
 def _fields(data: object, name: str, seen: set[int]) -> Iterator[tuple[str, str]]:
-    """`seen` keeps YAML's aliases from being walked more than once."""
+    """Yields each string in parsed data with its key. `seen` keeps YAML's aliases from being walked twice."""
     if isinstance(data, str):
         yield name, data
     elif isinstance(data, dict | list) and id(data) not in seen:

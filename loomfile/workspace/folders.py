@@ -1,4 +1,4 @@
-"""Deleting what stages leave behind."""
+"""What stages and their tools leave in a folder: recognising caches and dependencies, and deleting."""
 
 import os
 import re
@@ -16,16 +16,17 @@ _DEPENDENCY = re.compile(rf"(^|/)({_DEPENDENCIES})/")
 
 
 def is_cache(path: str) -> bool:
-    """A folder's path ends in `/`."""
+    """Whether a tool made this path for itself, so that it is nobody's work. A folder's path ends in `/`."""
     return bool(_CACHE.search(path))
 
 
 def is_cache_or_dependency(path: str) -> bool:
-    """Whether it is a cache, or an installed dependency."""
+    """Whether the path is a cache, or an installed dependency."""
     return is_cache(path) or bool(_DEPENDENCY.search(path))
 
 
 def remove(path: Path) -> None:
+    """Deletes a file, a link or a whole folder, even a read-only one. A missing path is no error."""
     if not path.is_dir() or path.is_symlink():
         path.unlink(missing_ok=True)
         return

@@ -1,4 +1,4 @@
-"""Running git so that the user's hooks, signing and display settings have no say."""
+"""Runs git so that the user's hooks, signing and display settings have no effect."""
 
 import errno
 import os
@@ -47,6 +47,7 @@ class GitError(StageError):
 
 
 def inherited_environment() -> dict[str, str]:
+    """Returns this process's environment, less the variables that loom's children must not get."""
     return {name: value for name, value in os.environ.items() if name not in LOCATING and name not in RUNNER_FILES}
 
 
@@ -59,6 +60,8 @@ def line_joined(names: Iterable[str]) -> bytes:
 
 
 class Git:
+    """Runs git commands in one folder. Calling it returns a command's output as text, or raises GitError."""
+
     def __init__(
         self, cwd: Path, env: Mapping[str, str] | None = None, hold: Sequence[int] = (), options: Sequence[str] = ()
     ) -> None:
@@ -71,6 +74,7 @@ class Git:
         return Git(self.cwd, self.env | env, self.hold, self.options)
 
     def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        """Returns a command's result, whatever its exit code. Raises OSError for a full or read-only disk."""
         try:
             # In a session of its own, Ctrl-C cannot stop it half-way.
             done = subprocess.run(
@@ -96,6 +100,7 @@ class Git:
         return done
 
     def output(self, *args: str, stdin: bytes = b"") -> bytes:
+        """Returns a command's output as bytes. Raises GitError if it fails."""
         done = self.attempt(*args, stdin=stdin)
         if done.returncode:
             raise GitError(f"`git {args[0]}` failed in {self.cwd}: {os.fsdecode(done.stderr).strip()}")
@@ -105,11 +110,12 @@ class Git:
         return os.fsdecode(self.output(*args, stdin=stdin)).removesuffix("\n")
 
     def optional(self, *args: str) -> str | None:
+        """Returns a command's output, or None if it fails."""
         done = self.attempt(*args)
         return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
     def fields(self, *args: str, stdin: bytes = b"") -> list[str]:
-        """The output of a command that was given `-z`."""
+        """Returns the fields in the output of a command that was given `-z`."""
         return os.fsdecode(self.output(*args, stdin=stdin)).split("\0")[:-1]
 
 

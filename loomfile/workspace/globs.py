@@ -1,4 +1,7 @@
-"""Globs in gitignore syntax, written from the pipeline's folder and matched from the top."""
+"""Globs in gitignore syntax, and which paths of a tree they read through symbolic links and submodules.
+
+They are written from the pipeline's folder, and matched from the top of the workspace.
+"""
 
 import posixpath
 import warnings
@@ -14,7 +17,7 @@ MOST_HOPS = 40  # as in Linux
 
 
 class Globs:
-    """The last pattern that matches decides. A list that opens with `!` starts from everything."""
+    """A list of patterns. The last that matches decides, and a list that opens with `!` starts from everything."""
 
     def __init__(self, patterns: Sequence[str], prefix: str) -> None:
         self.patterns = [_from_top(pattern, prefix) for pattern in patterns if pattern.strip()]
@@ -66,7 +69,7 @@ class Globs:
         return Globs([pattern for pattern in written if pattern.strip("*./") and not pattern.startswith("!")], prefix)
 
     def as_excludes(self) -> list[str]:
-        """Options that make `git ls-files --ignored` list at least what matches."""
+        """Returns the options that make `git ls-files --ignored` list at least what matches."""
         return [f"--exclude={pattern}" for pattern in self.patterns if not pattern.startswith("!")]
 
 
@@ -85,6 +88,7 @@ def _reaches(pattern: str, folder: str) -> bool:
 
 
 def _from_top(pattern: str, prefix: str) -> str:
+    """Returns a pattern written from the pipeline's folder as one anchored at the top."""
     sign, body = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
     if "/" not in body.rstrip("/") and body.rstrip("/") not in (".", ".."):
         body = f"**/{body}"
@@ -96,7 +100,7 @@ def _from_top(pattern: str, prefix: str) -> str:
 
 
 class ReadSet:
-    """A path is read if the globs match it under its own name, or under one that a link gives it."""
+    """The paths that globs match under their own names, or under one that a link gives them."""
 
     def __init__(self, globs: Globs, indirections: Indirections) -> None:
         self._globs = globs
@@ -124,7 +128,7 @@ class ReadSet:
                 yield alias + path[len(start) :]
 
     def _route(self, link: str) -> list[str]:
-        """The links and the submodule that it passes through, and last the path where it ends."""
+        """Returns the links and the submodule that a link passes through, and last the path where it ends."""
         route, path = list[str](), link
         while len(route) < MOST_HOPS:
             hop = next((start for start in _prefixes(path) if start in self._links), None)
@@ -136,6 +140,6 @@ class ReadSet:
 
 
 def _prefixes(path: str) -> Iterator[str]:
-    """`a`, `a/b` and `a/b/c`, for `a/b/c`."""
+    """Yields `a`, `a/b` and `a/b/c`, for `a/b/c`."""
     parts = path.split("/")
     return ("/".join(parts[:end]) for end in range(1, len(parts) + 1))

@@ -1,4 +1,4 @@
-"""Finding the user's uncommitted work that a result would take away, as after an agent's `git checkout .`."""
+"""Finds the user's uncommitted work that a result would undo, as after an agent's `git checkout .`."""
 
 import hashlib
 import re
@@ -61,7 +61,7 @@ def _hunks(repo: Repo, old: str, new: str) -> list[Hunk]:
 
 
 def _drops_a_hunk(repo: Repo, committed: str, mine: str, theirs: str) -> bool:
-    """Whether a place that the user had edited is as committed again. One that was rewritten or moved is not."""
+    """Whether lines that the user had edited are as committed again. Those that were rewritten or moved are not."""
     my_hunks, their_hunks = _hunks(repo, committed, mine), _hunks(repo, committed, theirs)
     touching = {number: hunk for hunk in their_hunks for number in range(hunk.start, hunk.end + 1)}
     missing = Counter(line for hunk in my_hunks for line in hunk.lines)
@@ -75,7 +75,7 @@ def _drops_a_hunk(repo: Repo, committed: str, mine: str, theirs: str) -> bool:
 
 
 def _is_rewritten(hunk: Hunk, near: Collection[Hunk], old_words: set[bytes]) -> bool:
-    """Whether the result's hunks at that place build on the user's, rather than add something else there."""
+    """Whether the result's hunks at those lines build on the user's, rather than add something else there."""
     if not near:
         return False
     text = b"\n".join(hunk.lines)

@@ -1,4 +1,4 @@
-"""A repository's stand-in on a node of a cluster, and the git packs that keep the two in step."""
+"""A repository's mirror on a node of a cluster, and the git packs that keep the two in step."""
 
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -21,7 +21,7 @@ LOOSE_OBJECTS = 100  # as for a fetch: many small packs slow git down
 
 
 class RepoConfig(NamedTuple):
-    """All that a stand-in shares with the repository, objects aside."""
+    """All that a mirror shares with the repository, objects aside."""
 
     root: str
     object_format: str
@@ -31,6 +31,8 @@ class RepoConfig(NamedTuple):
 
 
 def read_config(repo: Repo) -> RepoConfig:
+    """Returns the settings and files of the repository that its mirrors need."""
+
     def text(path: Path) -> str:
         with suppress(OSError):
             return os.fsdecode(path.read_bytes())
@@ -52,7 +54,7 @@ def read_config(repo: Repo) -> RepoConfig:
 
 
 def limitations(repo: Repo, tree: str, repo_config: RepoConfig) -> list[str]:
-    """Notices of what a worktree here would have, and one on a node has not."""
+    """Returns notices of what a worktree here would have, and one on a node has not."""
     notes, listing = [], repo.listing(tree)
     if any(entry.startswith(SUBMODULE) for entry in listing.values()):
         notes.append("on a node, submodules are empty; `workspace.setup` can fetch them")
@@ -62,13 +64,16 @@ def limitations(repo: Repo, tree: str, repo_config: RepoConfig) -> list[str]:
 
 
 def _filtered(git: Git, paths: Collection[str], filters: Collection[str]) -> tuple[str, str] | None:
-    """The first of these paths that is under one of these filters."""
+    """Returns the first of these paths that is under one of these filters, with the filter."""
     fields = git.fields("check-attr", "-z", "--stdin", "filter", stdin=nul_joined(paths)) if filters and paths else []
     return next((pair for pair in zip(fields[::3], fields[2::3], strict=True) if pair[1] in filters), None)
 
 
 def refuse_filtered(repo: Repo, worktree: Path, change: Change) -> None:
-    """Such a file would be taken as git stores it: committed in the clear, or garbled in the checkout."""
+    """Raises GitError if the change writes a file that is under a git filter.
+
+    Such a file would be taken as git stores it: committed in the clear, or garbled in the checkout.
+    """
     before, after = change.before, change.after
     written = {path for path, entry in repo.differences(before.tree, after.tree).items() if not entry.endswith("D")}
     if after.head and after.head != before.head:
@@ -80,11 +85,13 @@ def refuse_filtered(repo: Repo, worktree: Path, change: Change) -> None:
 
 
 def open_mirror(folder: Path, origin: str, prefix: str) -> Repo:
+    """Returns the mirror in `folder` of the repository whose root is `origin`."""
     root = folder / "repository" / Path(origin).name
     return Repo(Git(root), root / prefix, root / ".git", root / ".git")
 
 
 def create_mirror(folder: Path, repo_config: RepoConfig) -> None:
+    """Creates the mirror in `folder`, unless it is there already."""
     repo = open_mirror(folder, repo_config.root, "")
     git, git_dir = repo.git, repo.common_dir
     repo.root.mkdir(parents=True, exist_ok=True)
@@ -107,28 +114,31 @@ def create_mirror(folder: Path, repo_config: RepoConfig) -> None:
 
 
 def complete_heads(repo: Repo) -> list[str]:
-    """Commits whose whole history has arrived."""
+    """Returns the latest commits whose whole history has arrived."""
     options = ("--sort=-committerdate", f"--count={RECENT_HEADS}", "--format=%(objectname)")
     return repo.git("for-each-ref", *options, HELD).split()
 
 
 def mark_complete(repo: Repo, head: str) -> None:
+    """Records that a commit's whole history has arrived."""
     repo.git.optional("update-ref", HELD + head, head)  # another run may be at it too
 
 
 def missing(repo: Repo, objects: Sequence[str]) -> list[str]:
+    """Returns those of the objects that the repository lacks."""
     found = repo.git("cat-file", "--batch-check=%(objectname)", stdin=line_joined(objects)) if objects else ""
     return [line.partition(" ")[0] for line in found.splitlines() if line.endswith(" missing")]
 
 
 def objects_needed(repo: Repo, snapshot: Snapshot, known: Iterable[str], *trees: str) -> list[str]:
-    """The objects that a snapshot and `trees` need, less those behind these commits and trees."""
+    """Returns the objects that a snapshot and `trees` need, less those behind the `known` commits and trees."""
     # A partial clone is not made to fetch its past.
     options = ("--objects", "--no-object-names", "--missing=allow-promisor", "--stdin")
     return repo.git("rev-list", *options, stdin=rev_list_input([snapshot], known, *trees)).split()
 
 
 def receive(repo: Repo, pack: bytes) -> None:
+    """Adds a pack's objects to the repository."""
     object_count = int.from_bytes(pack[8:12])
     if object_count < LOOSE_OBJECTS:
         repo.git("unpack-objects", "-q", stdin=pack)

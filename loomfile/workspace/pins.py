@@ -1,4 +1,4 @@
-"""Refs under refs/loom/ that keep a line's snapshots from git's garbage collector."""
+"""Refs under refs/loom/ that keep a project's snapshots from git's garbage collector."""
 
 import os
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Pins:
         self._names.update(new)
 
     def holds(self, snapshot: Snapshot) -> bool:
-        """Whether its objects still exist; someone may have deleted the refs and collected them."""
+        """Whether the snapshot's objects still exist; someone may have deleted the refs and collected them."""
         if _names(snapshot) <= self._names:
             return True
         wanted = [snapshot.commit, snapshot.head, snapshot.staged, *(a.blob for a in snapshot.artifacts.values())]
@@ -40,6 +40,7 @@ class Pins:
         return "missing" not in found
 
     def keep_only(self, snapshots: Iterable[Snapshot]) -> None:
+        """Deletes every ref that these snapshots do not need."""
         dropped = self._names - {name for snapshot in snapshots for name in _names(snapshot)}
         self._update([f"delete {self._namespace}{name}" for name in dropped])
         self._names.difference_update(dropped)

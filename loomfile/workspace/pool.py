@@ -21,10 +21,13 @@ from loomfile.workspace.worktree import Provisions, Worktree, read_state
 
 
 def cache_folder() -> Path:
+    """Returns the folder of all pools. `model.text.without_places` recognises the paths below it."""
     return (user_folder("XDG_CACHE_HOME", ".cache") / "worktrees").resolve()
 
 
 class Pool:
+    """The numbered worktrees of one repository."""
+
     def __init__(self, repo: Repo) -> None:
         self.repo = repo
         self.folder = cache_folder() / f"{repo.root.name}-{digest(str(repo.root))[:10]}"
@@ -32,13 +35,14 @@ class Pool:
         self._take_lock = threading.Lock()
 
     def take(self, provisions: Provisions, snapshot: Snapshot, prefer: str = "") -> Worktree:
+        """Returns the best free worktree for the snapshot, which is busy until it is released."""
         with self._take_lock:
             worktree = next(self._free(provisions, snapshot, prefer))
             worktree.busy, worktree.provisions = True, provisions
             return worktree
 
     def _free(self, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Iterator[Worktree]:
-        """Best first: the one asked for, one that holds these files, one that is set up alike, a new one."""
+        """Yields free worktrees, best first: the preferred, one with these files, one set up alike, a new one."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (self.folder / ".gitignore").exists():  # CI systems often keep the cache inside the checkout
             (self.folder / ".gitignore").write_text("*\n")
@@ -51,6 +55,7 @@ class Pool:
         yield from filter(None, (self._acquire(self.folder / str(number)) for number in count(1)))
 
     def _acquire(self, folder: Path) -> Worktree | None:
+        """Locks and returns the worktree in `folder`, or None if it is busy, claimed or another process's."""
         if folder not in self._locked:
             if _claim_owner(folder) or (lock := _try_lock(folder)) is None:
                 return None
@@ -58,18 +63,24 @@ class Pool:
         return None if self._locked[folder].busy or _claim_owner(folder) else self._locked[folder]
 
     def resume(self, root: str) -> Worktree:
-        """Its claim keeps others out; its lock may be another keeper's for a while yet."""
+        """Returns the worktree of an earlier engine's job, without locking it.
+
+        Its claim keeps others out; its lock may be another keeper's for a while yet.
+        """
         return Worktree(self.repo, Path(root).parent, None)
 
     def kept(self) -> list[str]:
+        """Returns the paths that `copy` and `setup` made in the worktrees that this process has locked."""
         return [path for worktree in self._locked.values() for path in worktree.entry.kept]
 
     def release_claims(self, within: Path, keep: Collection[Path]) -> None:
+        """Removes the claims of the jobs whose folders are below `within`, except those in `keep`."""
         for folder in self._entries():
             if (owner := _claim_owner(folder)) and owner.is_relative_to(within) and owner not in keep:
                 (folder / "claim").unlink(missing_ok=True)
 
     def remove_idle(self) -> int:
+        """Removes the worktrees that no stage is using. Returns how many."""
         removed = 0
         for folder in self._entries():
             if (worktree := self._acquire(folder)) and worktree.root.exists():
@@ -78,7 +89,7 @@ class Pool:
         return removed
 
     def is_empty(self) -> bool:
-        """Of worktrees, and of stages that are about to make one."""
+        """Whether it has no worktree, and no stage is about to make one."""
         return all((worktree := self._acquire(folder)) and not worktree.root.exists() for folder in self._entries())
 
     def _entries(self) -> list[Path]:
@@ -87,7 +98,7 @@ class Pool:
 
 
 def remove_abandoned_pools() -> None:
-    """Those whose repository was moved or deleted."""
+    """Removes the pools whose repository was moved or deleted."""
     for record in [pool / "repository" for pool in cache_folder().glob("*/")]:  # a glob passes over a dead link
         with suppress(OSError):
             if not Path(os.readlink(record)).exists():
@@ -99,6 +110,7 @@ def remove_abandoned_pools() -> None:
 
 
 def _claim_owner(folder: Path) -> Path | None:
+    """Returns the job folder that claims a worktree, if it still exists."""
     try:
         owner = Path(os.readlink(folder / "claim"))
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Work done on another machine: which pushed commit a folder's files are, and bringing a branch's changes back.
+"""Finds the pushed commit that matches a folder's files, and brings back the changes on a remote's branch.
 
 Commits are fetched by id, so the repository gains objects and nothing else: no ref and no FETCH_HEAD.
 """
@@ -32,7 +32,7 @@ class Start(NamedTuple):
 
 
 def remote_urls(folder: Path) -> dict[str, str]:
-    """Name to URL as it is written, before any `insteadOf`."""
+    """Returns each remote's name and its URL as it is written, before any `insteadOf`."""
     entries = Git(folder).optional("config", "-z", "--get-regexp", r"^remote\..*\.url$") or ""
     pairs = (entry.partition("\n") for entry in reversed(entries.split("\0")[:-1]))  # git fetches from the first
     return {key.removeprefix("remote.").removesuffix(".url"): url for key, _, url in pairs}
@@ -43,15 +43,17 @@ def is_repository(folder: Path) -> bool:
 
 
 class Remote:
+    """A git remote, as seen from one folder's files."""
+
     def __init__(self, folder: Path, source: str, own_files: Collection[str]) -> None:
-        """`source` is a remote's name or a URL. `own_files`, like lock files, need not have been pushed."""
+        """Opens `source`, a remote's name or a URL. `own_files`, like lock files, need not have been pushed."""
         self._repo = Repo.open(folder)
         self._git = self._repo.git.with_env(**_NO_PROMPTS)
         self._source = source
         self._own_files = own_files
 
     def start_at(self, ref: str) -> Start | None:
-        """None if the remote has no such branch, tag, ref or commit."""
+        """Returns the start at `ref`, or None if the remote has no such branch, tag, ref or commit."""
         names = (HEADS + ref, f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", ref)
         tips = self._list(*names)
         if commit := next((tips[name] for name in names if name in tips), None):
@@ -64,7 +66,7 @@ class Remote:
         return None
 
     def closest_start(self) -> Start | None:
-        """None if the remote has no branch."""
+        """Returns the pushed commit that is closest to the folder's files, or None if the remote has no branch."""
         best = self._closest_known()
         if best is None or best.differing:  # HEAD may lie behind a tip that was never fetched
             self._fetch(self._branches.values())
@@ -72,13 +74,13 @@ class Remote:
         return best
 
     def fetch_branch(self, branch: str) -> str | None:
-        """Its tip, or None if the remote has no such branch."""
+        """Fetches a branch and returns its tip, or None if the remote has no such branch."""
         if tip := self._list(HEADS + branch).get(HEADS + branch):
             self._fetch([tip])
         return tip
 
     def base_of(self, tip: str) -> str:
-        """Where work that ends at `tip` began, for a caller that did not see it begin."""
+        """Returns the commit where the work that ends at `tip` began, for a caller that did not see it begin."""
         fork = self._git.optional("merge-base", "HEAD", tip)
         later = self._git("rev-list", f"--max-count={_MOST_COMPARED}", tip, *([f"^{fork}"] if fork else [])).split()
         same = (commit for commit in filter(None, [fork, *later]) if not self._start(commit, "").differing)
@@ -87,7 +89,7 @@ class Remote:
         raise GitError(f"commit {tip[:12]} shares no history with the stage's files")
 
     def apply_changes(self, base: str, tip: str) -> list[str]:
-        """Make the changes from one commit to another in the folder, wholly or not at all. Returns their paths."""
+        """Makes the changes from one commit to another in the folder, wholly or not at all. Returns their paths."""
         self._fetch([base])
         now = self._snapshot()
         old, new = self._git("rev-parse", f"{base}^{{tree}}", f"{tip}^{{tree}}").split()
@@ -131,13 +133,13 @@ class Remote:
 
     @cached_property
     def _branches(self) -> dict[str, str]:
-        """Name to tip, the default branch first."""
+        """Returns each branch's name and tip, the default branch first."""
         refs = self._list("HEAD", f"{HEADS}*")
         names = sorted((name for name in refs if name.startswith(HEADS)), key=lambda name: name != refs.get("default"))
         return {name.removeprefix(HEADS): refs[name] for name in names}
 
     def _list(self, *patterns: str) -> dict[str, str]:
-        """Ref to id, and under "default" the ref that the remote's HEAD names."""
+        """Returns each matching ref's id, and under "default" the ref that the remote's HEAD names."""
         refs = {}
         for line in self._git_remote("ls-remote", "--symref", "--", self._source, *patterns).splitlines():
             value, _, name = line.partition("\t")
@@ -152,7 +154,7 @@ class Remote:
         return self._git("rev-list", *options, "--stdin", stdin=line_joined([commit, *pushed])).split()
 
     def _present(self, commits: Iterable[str]) -> list[str]:
-        """Those that are here already, newest first."""
+        """Returns those of the commits that are here already, newest first."""
         return self._git("rev-list", "--no-walk", "--ignore-missing", "--stdin", stdin=line_joined(commits)).split()
 
     def _fetch(self, commits: Collection[str]) -> None:

@@ -68,6 +68,7 @@ class Repo:
 
     @classmethod
     def open(cls, folder: Path) -> "Repo":
+        """Returns the repository around `folder`. Outside git, it creates one of loom's own under .loom/."""
         folder = folder.resolve()
         asked = ("--path-format=absolute", "--show-toplevel", "--git-dir", "--git-common-dir")
         found = Git(folder).attempt("rev-parse", *asked)
@@ -91,7 +92,7 @@ class Repo:
 
     @classmethod
     def holding(cls, folder: Path, *trees: str) -> "Repo":
-        """For reading a past run, which may date from before the folder's `git init`."""
+        """Returns the repository that has a past run's trees. The run may date from before the folder's `git init`."""
         for repo in (cls.open(folder), cls._shadow(folder.resolve())):
             if all(repo.git.optional("cat-file", "-e", tree) is not None for tree in trees):
                 return repo
@@ -101,13 +102,17 @@ class Repo:
         )
 
     def require_merge_tree(self) -> None:
+        """Raises UsageError if git is too old to merge without a checkout."""
         if (version := git_version()) < OLDEST_GIT:
             found = ".".join(map(str, version))
             raise UsageError(f"worktrees need git 2.38 or later, and this is git version {found}", "Upgrade git.")
 
     @cached_property
     def worktree_options(self) -> tuple[str, ...]:
-        """With `autocrlf=true`, a script that one stage wrote would reach the next with CRLF."""
+        """Returns git's options for a worktree.
+
+        With `autocrlf=true`, a script that one stage wrote would reach the next with CRLF.
+        """
         crlf = self.git.optional("config", "--type=bool", "core.autocrlf") == "true"
         return ("-c", "core.fileMode=true", *(("-c", "core.autocrlf=input") if crlf else ()))
 
@@ -115,7 +120,7 @@ class Repo:
         return self.git.optional("rev-parse", "--quiet", "--verify", "HEAD") if self.git_dir else None
 
     def refs_digest(self) -> str:
-        """Of the branches and tags, those of remotes included."""
+        """Returns a digest of the branches and tags, those of remotes included."""
         refs = ("refs/heads", "refs/tags", "refs/remotes")
         return digest(self.git("for-each-ref", "--format=%(objectname) %(refname) %(HEAD)", *refs))
 
@@ -135,6 +140,7 @@ class Repo:
         return bool(before) and before != after and not (before and after and self.descends(after, before))
 
     def tree_of(self, commit: str | None) -> str:
+        """Returns a commit's tree, or the empty tree for None."""
         if commit not in self._trees:
             self._trees[commit] = self.git("rev-parse", f"{commit}^{{tree}}") if commit else self.git("mktree")
         return self._trees[commit]
@@ -148,17 +154,17 @@ class Repo:
         return sorted(self.touched(base.head, tip) & uncommitted)
 
     def touched(self, old: str | None, new: str) -> set[str]:
-        """The paths that any of the commits from one to the other changes."""
+        """Returns the paths that any of the commits from one to the other changes."""
         options = ("-z", "-m", "--root", "--format=", "--name-only", "--no-renames")
         return set(self.git.fields("log", *options, f"{old}..{new}" if old else new, "--"))
 
     def commit(self, tree: str, label: str, *parents: str) -> str:
-        """The label keeps apart two stages that made the same change."""
+        """Returns a snapshot commit of the tree. The label keeps apart two stages that made the same change."""
         options = [word for parent in parents for word in ("-p", parent)]
         return self._author("commit-tree", "--no-gpg-sign", *options, tree, stdin=os.fsencode(label))
 
     def _listing(self, tree: str) -> dict[str, str]:
-        """Path to "MODE TYPE ID", in no order. One tree is mostly like the last, so that is patched."""
+        """Returns path to "MODE TYPE ID", in no order. One tree is mostly like the last, so that is patched."""
         if last := self._last_listing:
             listing = dict(last[1])
             for path, entry in self.differences(last[0], tree).items():
@@ -181,7 +187,7 @@ class Repo:
         return Indirections(links, frozenset(entries.keys() - blobs.keys()))
 
     def contents(self, blobs: Iterable[str]) -> Iterator[bytes]:
-        """Reads them with one git call, so they have to fit in memory together."""
+        """Yields each blob's content. One git call reads them all, so they have to fit in memory together."""
         data, at = self.git.output("cat-file", "--batch=%(objectsize)", stdin="\n".join(blobs).encode()), 0
         while at < len(data):
             start = data.index(b"\n", at) + 1
@@ -190,7 +196,7 @@ class Repo:
             at = end + 1
 
     def _folders(self, tree: str) -> list[str]:
-        """Submodules aside. Patched like the listing."""
+        """Returns the tree's folders, submodules aside. The last answer is patched, as for the listing."""
         if last := self._last_folders:
             folders = last[1] ^ self._compared(last[0], tree).folders
         else:
@@ -200,7 +206,7 @@ class Repo:
         return sorted(folders)
 
     def differences(self, old: str, new: str) -> dict[str, str]:
-        """Path to its new "MODE ID STATUS". A rename counts under both its names."""
+        """Returns each changed path's new "MODE ID STATUS". A rename counts under both its names."""
         return self._compared(old, new).files
 
     def _compare(self, old: str, new: str) -> Comparison:
@@ -215,7 +221,7 @@ class Repo:
         return found
 
     def renames(self, old: str, new: str) -> dict[str, str]:
-        """Old path to new."""
+        """Returns each renamed file's old path and its new one."""
         fields = self._no_index.fields("diff-tree", "-r", "-z", "-M", "--diff-filter=R", "--name-status", old, new)
         return dict(zip(fields[1::3], fields[2::3], strict=True))
 
@@ -232,7 +238,7 @@ class Repo:
         return _CUT_HEADING.sub(lambda found: encode(MASK(decode(found[0]))[: 1 - PIECE]), patch)
 
     def change(self, before: Snapshot, after: Snapshot, label: str) -> Change:
-        """What leads from one to the other, as one step in the ancestry of snapshots."""
+        """Returns the change from one snapshot to the other, committed as one step in their ancestry."""
         changed = self.differences(before.tree, after.tree)
         made = {
             path: after.artifacts[path][:2] if path in after.artifacts else None
@@ -246,6 +252,7 @@ class Repo:
         return Change(before, after, tuple(changed), tuple(made), content)
 
     def merge(self, ours: str, theirs: str) -> Merge:
+        """Merges two commits, without touching any folder or index."""
         options = ("--write-tree", "-z", "--name-only", "--no-messages", "--allow-unrelated-histories")
         done = self.git.attempt("merge-tree", *options, ours, theirs)
         if done.returncode > 1 or not done.stdout:
@@ -254,7 +261,7 @@ class Repo:
         return Merge(tree, not done.returncode, tuple(filter(None, conflicts)))
 
     def transplant(self, old: str, new: str, onto: str) -> Merge:
-        """Lay the difference between two trees on a third."""
+        """Applies the difference between two trees to a third, by a three-way merge."""
         if onto in (old, new) or old == new:
             return Merge(onto if old == new else new, True)
         base = self.commit(old, "base")
@@ -262,11 +269,12 @@ class Repo:
 
     @contextmanager
     def scratch_index(self, git: Git | None = None) -> Iterator[Git]:
+        """Yields a `Git` with an empty, temporary index."""
         with tempfile.TemporaryDirectory(prefix="loom-") as folder:
             yield (git or self.git).with_env(GIT_INDEX_FILE=f"{folder}/index")
 
     def edit_tree(self, tree: str | None, entries: Mapping[str, Sequence[object]]) -> str:
-        """Set each path to a (mode, blob)."""
+        """Returns the tree with each of these paths set to a (mode, blob)."""
         with self.scratch_index() as git:
             if tree:
                 git("read-tree", tree)
@@ -274,7 +282,10 @@ class Repo:
             return git("write-tree")
 
     def drop_unreachable(self, indexes: Iterable[Path]) -> None:
-        """The delay spares what a command that has only just started is writing."""
+        """Prunes the objects that no ref and none of `indexes` needs.
+
+        The delay spares what a command that has only just started is writing.
+        """
         indexed = [self.git.with_env(GIT_INDEX_FILE=str(index))("write-tree") for index in indexes]
         self.git("prune", "--expire=1.minute.ago", *indexed)
 
@@ -284,6 +295,7 @@ class Repo:
             git("checkout-index", "--all", "--force", f"--prefix={folder}/")
 
     def read_artifacts(self, git: Git, paths: Iterable[str], known: Mapping[str, Artifact]) -> dict[str, Artifact]:
+        """Stores these files as blobs, and returns them as artifacts. A change from `known` adds a generation."""
         with self.scratch_index(git) as scratch:
             scratch("update-index", "-z", "--add", "--remove", "--stdin", stdin=nul_joined(paths))
             entries = [line.partition("\t") for line in scratch.fields("ls-files", "-z", "--stage")]
@@ -296,9 +308,11 @@ class Repo:
 
 
 def set_entries(git: Git, entries: Mapping[str, Sequence[object]]) -> None:
+    """Sets each of these paths in the index to a (mode, blob)."""
     if lines := [f"{entry[0]} {entry[1]}\t{path}" for path, entry in entries.items()]:
         git("update-index", "-z", "--index-info", stdin=nul_joined(lines))
 
 
 def extend(history: str, change: str) -> str:
+    """Returns the digest of a history with one more change."""
     return digest(history, change) if change else history

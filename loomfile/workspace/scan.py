@@ -1,4 +1,4 @@
-"""Turning a folder into a tree, through an index of loom's own."""
+"""Turns a folder into a tree, through an index of loom's own."""
 
 import os
 import re
@@ -20,16 +20,17 @@ LARGE_INDEX_BYTES = 200_000  # some 2,500 files, where two git processes drew le
 
 
 def is_looms_own(path: str) -> bool:
+    """Whether the path is in a .loom/ folder, or is a lock file of loom's."""
     return "loom" in path and bool(LOOMS_OWN.search(path))
 
 
 def is_among(path: str, paths: Collection[str]) -> bool:
-    """Those that end in `/` stand for all that is inside them."""
+    """Whether `path` is one of `paths`. Those that end in `/` stand for all that is inside them."""
     return bool(paths) and (path in paths or any(f"{up}/" in paths for up in Path(path).parents))
 
 
 def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
-    """Files that differ from the index, and paths that are not in it."""
+    """Returns the files that differ from the index, and the paths that are not in it."""
     index = Path(git.env["GIT_INDEX_FILE"])
     if index.exists() and index.stat().st_size > LARGE_INDEX_BYTES and (found := _unrecorded_in_parallel(git, options)):
         return found
@@ -39,7 +40,10 @@ def unrecorded(git: Git, *options: str) -> tuple[list[str], list[str]]:
 
 
 def _unrecorded_in_parallel(git: Git, options: tuple[str, ...]) -> tuple[list[str], list[str]] | None:
-    """`diff` looks at files on every core, which `ls-files` does not. None if it passed over one that it cannot see."""
+    """Returns the same as `unrecorded`, or None if git skipped a file that it cannot see.
+
+    `diff` looks at files on every core, which `ls-files` does not.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     by_content = ("-c", "diff.autoRefreshIndex=true")  # or a file that was only touched would count
@@ -53,17 +57,20 @@ def _unrecorded_in_parallel(git: Git, options: tuple[str, ...]) -> tuple[list[st
 
 
 def not_ignored(git: Git, untracked: list[str]) -> list[str]:
-    """The files at or below these."""
+    """Returns the files at or below these paths that git does not ignore."""
     return _untracked_among(git, ("ls-files", "-z", "--others", "--exclude-standard"), untracked)
 
 
 def ignored_among(git: Git, untracked: list[str]) -> list[str]:
-    """The ignored files at or below these."""
+    """Returns the ignored files at or below these paths."""
     return _untracked_among(git, ("ls-files", "-z", "--others", "--ignored", "--exclude-standard"), untracked)
 
 
 def _untracked_among(git: Git, listing: tuple[str, ...], untracked: list[str]) -> list[str]:
-    """A few paths need no index, which in a large repository is slow to read."""
+    """Returns what `listing` finds at or below these paths.
+
+    A few paths need no index, which in a large repository is slow to read.
+    """
     if len(untracked) > 100:
         among = set(untracked)
         return [path for path in git.fields(*listing) if is_among(path, among)]
@@ -72,7 +79,7 @@ def _untracked_among(git: Git, listing: tuple[str, ...], untracked: list[str]) -
 
 
 def empty_folders(git: Git, untracked: list[str]) -> tuple[str, ...]:
-    """Those at or below these untracked ones that are not ignored."""
+    """Returns the empty folders at or below these untracked ones that are not ignored."""
     options = ("ls-files", "-z", "--others", "--directory", "--exclude-standard")
     tops = _untracked_among(git, options, untracked)
     walked = (entry for top in tops if top.endswith("/") for entry in os.walk(git.cwd / top))
@@ -82,7 +89,7 @@ def empty_folders(git: Git, untracked: list[str]) -> tuple[str, ...]:
 
 
 def files_within(root: Path, paths: list[str]) -> Iterator[str]:
-    """git lists a nested repository as one folder; its files are files like any other."""
+    """Yields the paths, with the files of each nested repository, which git lists as one folder."""
     for path in paths:
         if path.endswith("/"):
             inner = Git(root / path).fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
@@ -96,6 +103,7 @@ def _is_submodule(folder: Path, name: str) -> bool:
 
 
 def record(git: Git, changed: list[str], added: list[str]) -> str:
+    """Updates the index with these files, and returns its tree."""
     # A file that became a folder, or lies beyond a new symlink, has to leave before others can enter.
     gone = [path for path in changed if is_gone(git.cwd, path)]
     if gone:
@@ -114,13 +122,17 @@ def is_folder(root: Path, path: str) -> bool:
 
 
 def is_gone(root: Path, path: str) -> bool:
+    """Whether the path is missing, or lies beyond a symbolic link."""
     parent = (root / path).parent
     return not os.path.lexists(root / path) or parent.resolve() != parent
 
 
 @contextmanager
 def index_copy(repo: Repo) -> Iterator[Git]:
-    """The user's index is only ever read. Its mtime comes along: git judges fresh edits by it."""
+    """Yields a `Git` with a copy of the user's index, which is only ever read.
+
+    The copy keeps its mtime, since git judges fresh edits by it.
+    """
     Undo(repo).refuse_if_interrupted()
     with repo.scratch_index() as git:
         if repo.git_dir:
@@ -131,7 +143,7 @@ def index_copy(repo: Repo) -> Iterator[Git]:
 
 
 def _unhide_edits(git: Git) -> None:
-    """An edit to a file marked assume-unchanged or skip-worktree is still part of the checkout."""
+    """Clears assume-unchanged and skip-worktree, since an edit to such a file is still part of the checkout."""
     marked = [entry[2:] for entry in git.fields("ls-files", "-z", "-v") if entry[0] in "hSs"]
     if present := nul_joined(path for path in marked if os.path.lexists(git.cwd / path)):
         for option in ("--no-assume-unchanged", "--no-skip-worktree"):
@@ -139,7 +151,7 @@ def _unhide_edits(git: Git) -> None:
 
 
 def scan(git: Git, hidden: Collection[str] = ()) -> str:
-    """The user's own folder, as a tree."""
+    """Returns the user's own folder as a tree."""
     changed, untracked = unrecorded(git, "--exclude-standard", "--exclude=.loom/")
     added = [path for path in files_within(git.cwd, untracked) if not is_looms_own(path) and not is_among(path, hidden)]
     _refuse_bulk(git.cwd, added)
@@ -169,7 +181,7 @@ def with_files(repo: Repo, tree: str, paths: Collection[str]) -> str:
 
 
 def snapshot_checkout(repo: Repo, ignored: Collection[str] = ()) -> Snapshot:
-    """HEAD, the index, and the files on disk: untracked ones too, and these ignored ones."""
+    """Returns a snapshot of HEAD, the index, and the files on disk: untracked ones too, and these ignored ones."""
     head = repo.head()
     with index_copy(repo) as git:
         staged = git.optional("write-tree")  # there is none in the middle of a conflict
@@ -178,13 +190,13 @@ def snapshot_checkout(repo: Repo, ignored: Collection[str] = ()) -> Snapshot:
 
 
 def ignored_paths(git: Git) -> tuple[list[str], list[str]]:
-    """What is not in the index: (ignored files and whole folders, other files)."""
+    """Returns what is not in the index: (ignored files and whole folders, other files)."""
     options = ("--porcelain", "-z", "--no-renames", "--ignored=matching", "--untracked-files=all")
     entries = git.fields("status", *options, "--ignore-submodules=all")
     return [e[3:] for e in entries if e.startswith("!!")], [e[3:] for e in entries if e.startswith("??")]
 
 
 def untracked_matching(git: Git, excludes: list[str]) -> list[str]:
-    """Files that are not in the index, ignored or not, and that one of these `--exclude` options matches."""
+    """Returns the files outside the index, ignored or not, that one of these `--exclude` options matches."""
     found = git.fields("ls-files", "-z", "--others", "--ignored", *excludes) if excludes else []
     return [path for path in found if not is_looms_own(path) and not path.endswith("/")]

@@ -21,6 +21,7 @@ class Step(NamedTuple):
 
 
 def steps_of(repo: Repo, snapshot: Snapshot) -> set[Step]:
+    """Returns the stages' changes in a snapshot's ancestry."""
     options = ("--min-parents=1", "--no-merges", "--format=%s", "--raw", "-z", "--no-abbrev", "--no-renames")
     plain = ("--no-relative", "--ignore-submodules=none", "--no-color")
     fields = iter(repo.git.fields("log", *options, *plain, snapshot.commit, "--"))

@@ -1,4 +1,4 @@
-"""Submodules are there for a stage to read. Changes inside one belong to another repository."""
+"""Checks out submodules for a stage to read, and refuses changes inside one, which belong to another repository."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ def _submodules(listing: dict[str, str]) -> dict[str, str]:
 
 
 def populate(repo: Repo, tree: str, root: Path) -> None:
-    """Clone those that the checkout has, borrowing its objects."""
+    """Clones into `root` the submodules that the checkout has, borrowing its objects."""
     if not (root / ".gitmodules").exists():
         return
     for path, commit in _submodules(repo.listing(tree)).items():
@@ -38,13 +38,14 @@ def _is_edited(folder: Path, commit: str) -> bool:
 
 
 def edited(repo: Repo, tree: str, root: Path) -> list[str]:
+    """Returns the submodules below `root` that differ from the commits that the tree names."""
     if not (root / ".gitmodules").exists():
         return []
     return [path for path, commit in _submodules(repo.listing(tree)).items() if _is_edited(root / path, commit)]
 
 
 def edited_files(root: Path, submodule: str) -> list[str]:
-    """Returns its changed and untracked files, from `root`."""
+    """Returns a submodule's changed and untracked files, from `root`."""
     if not (root / submodule / ".git").exists():
         return []
     git = Git(root / submodule)
@@ -55,6 +56,7 @@ def edited_files(root: Path, submodule: str) -> list[str]:
 
 
 def refuse_edits(repo: Repo, tree: str, root: Path) -> None:
+    """Raises GitError if a submodule below `root` was changed."""
     if paths := edited(repo, tree, root):
         raise GitError(
             f"it changed the submodule {paths[0]}, and loom carries no changes inside a submodule",

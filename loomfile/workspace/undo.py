@@ -1,4 +1,4 @@
-"""A way back from an apply that fails or is killed.
+"""Rolls back an apply that fails or is killed.
 
 `git apply` deletes every file that it changes before it writes the first, and undoes nothing. So the files are copied
 first, and then a plan is written: while that exists, the checkout may be half changed.
@@ -38,7 +38,10 @@ class Undo:
 
     @contextmanager
     def locked(self) -> Iterator[int]:
-        """`git apply` is to hold the lock too, since it outlives a loom that is killed."""
+        """Locks the checkout against another apply, and yields the lock.
+
+        `git apply` is to hold it too, since it outlives a loom that is killed.
+        """
         lock = os.open(self.folder.parent, os.O_RDONLY)
         try:
             if not locks.try_lock(lock):
@@ -48,6 +51,7 @@ class Undo:
             os.close(lock)
 
     def refuse_if_interrupted(self) -> None:
+        """Raises UsageError if an apply is under way, or was interrupted and left the checkout half changed."""
         if not self.folder.exists():
             return
         with self.locked():
@@ -59,7 +63,7 @@ class Undo:
             self._clear()
 
     def recover(self) -> bool:
-        """Under the lock. Whether it had to take back a part of an interrupted apply."""
+        """Rolls back an interrupted apply, and returns whether any file had to be restored. Call it under the lock."""
         undone = False
         if plan := self._read():
             present = [path for path in plan.stamps if _is_file(self._root, path)]
@@ -74,7 +78,7 @@ class Undo:
         return undone
 
     def _refuse_later_edits(self, plan: Plan, now: dict[str, list[str]]) -> None:
-        """An empty file is one that git had only begun."""
+        """Raises if a file was edited after the interruption. An empty file is one that git had only begun."""
         if edited := [
             path
             for path in self._touched(plan)
@@ -93,7 +97,7 @@ class Undo:
 
     @contextmanager
     def on_failure(self, old: str, new: str, retry: str) -> Iterator[None]:
-        """Under the lock, around the change of the checkout from one tree to another."""
+        """Restores the checkout if the block, which changes it from `old` to `new`, fails. Use it under the lock."""
         try:
             plan = self._prepare(old, new, retry)
         except BaseException:
@@ -109,7 +113,10 @@ class Undo:
         self._clear()
 
     def _keep_permissions(self, plan: Plan) -> None:
-        """`git apply` makes each file anew, and each folder that it empties on the way, as the umask has them."""
+        """Gives files and folders the permissions that they had.
+
+        `git apply` makes each file anew, and each folder that it empties on the way, as the umask has them.
+        """
         moved = {plan.before[path][1]: path for path, entry in plan.after.items() if not int(entry[0])}
         for path, (mode, blob) in plan.after.items():
             source = path if plan.stamps[path] else moved.get(blob) or plan.renamed.get(path, path)
@@ -126,6 +133,7 @@ class Undo:
                     directory.chmod(S_IMODE(folder_mode))
 
     def _prepare(self, old: str, new: str, retry: str) -> Plan:
+        """Copies the files that are to change, then writes the plan."""
         root = self._root
         before = {path: entry.split()[:2] for path, entry in self._repo.differences(new, old).items()}
         after = {path: entry.split()[:2] for path, entry in self._repo.differences(old, new).items()}
@@ -143,7 +151,10 @@ class Undo:
         return plan
 
     def _touched(self, plan: Plan) -> list[str]:
-        """A file whose copy is gone was put back by an attempt that was interrupted in its turn."""
+        """Returns the paths that have changed since the plan was written, and are yet to be restored.
+
+        A file whose copy is gone was restored by an attempt that was interrupted in its turn.
+        """
         changed = (path for path, stamp in plan.stamps.items() if _stamp(self._root, path) != stamp)
         return [path for path in changed if not plan.stamps[path] or os.path.lexists(self._copies / path)]
 
@@ -182,7 +193,7 @@ def _folders_above(paths: dict[str, list[str]]) -> set[str]:
 
 
 def _is_file(root: Path, path: str) -> bool:
-    """Or a link; and not beyond one."""
+    """Whether the path is a file or a link, and does not lie beyond a link."""
     file = root / path
     return (os.path.islink(file) or os.path.isfile(file)) and file.parent.resolve() == file.parent
 

@@ -1,6 +1,7 @@
-"""One pooled worktree: putting a stage's files there, and reading back what it made of them.
+"""One pooled worktree: materializes a stage's files there, and captures what the stage made of them.
 
-loom tracks the files with an index of its own, so a stage may do as it likes with the real one.
+`PoolEntry` is what lasts on disk, `GitState` is the HEAD and index that a stage sees, and `Worktree` is the `WorkDir`
+that uses both. loom tracks the files with an index of its own, so a stage may do as it likes with the real one.
 """
 
 import json
@@ -42,7 +43,10 @@ UNBORN = "refs/worktree/unborn"
 
 
 class Provisions(NamedTuple):
-    """What a pipeline wants in each of its worktrees, besides a stage's files."""
+    """What a pipeline wants in each of its worktrees, besides a stage's files.
+
+    What `workspace.copy` and `workspace.setup` put there is kept between stages, and is in no snapshot.
+    """
 
     base_tree: str = ""
     copied: Sequence[str] = ()
@@ -52,6 +56,8 @@ class Provisions(NamedTuple):
 
 
 class PoolEntry:
+    """One folder of the pool: a git worktree, an index of loom's own, and a record of what is kept there."""
+
     def __init__(self, repo: Repo, folder: Path, hold: tuple[int, ...]) -> None:
         self.repo = repo
         self.folder = folder
@@ -66,14 +72,17 @@ class PoolEntry:
         self.git_dir = Path(state.get("git_dir", self.folder / "missing"))
         located = {"GIT_DIR": str(self.git_dir), "GIT_WORK_TREE": str(self.root)}
         self.stage_git = Git(self.root, located, self.hold, self.repo.worktree_options)
+        # `stage_git` uses the index that a stage sees, and `git` the one of loom's own.
         self.git = self.stage_git.with_env(GIT_INDEX_FILE=str(self.folder / "index"))
 
     def save(self, **changes: Any) -> None:
+        """Updates the record, on disk too."""
         (self.folder / "state.tmp").write_text(json.dumps(self.state | changes))
         (self.folder / "state.tmp").replace(self.folder / "state.json")
         self._load(self.state | changes)
 
     def is_intact(self) -> bool:
+        """Whether the worktree exists, and is still linked to its git folder."""
         try:
             return (self.root / ".git").read_text() == self.state.get("link") and (self.git_dir / "HEAD").exists()
         except (OSError, ValueError):
@@ -99,14 +108,17 @@ class PoolEntry:
         self._load({})
 
     def clear_git_dir(self) -> None:
+        """Removes what a stage left in the worktree's git folder."""
         for name in set(os.listdir(self.git_dir)) - GIT_DIR_ESSENTIALS:
             remove(self.git_dir / name)
         (self.folder / "index.lock").unlink(missing_ok=True)
 
     def is_kept(self, path: str) -> bool:
+        """Whether `copy` or `setup` made the path, so that it stays between stages."""
         return is_among(path, self.kept)
 
     def clear(self, path: str) -> None:
+        """Removes a path, except for what is kept at or below it."""
         if self.is_kept(path) or path.rstrip("/") in self.kept:
             return
         if path not in self._above_kept:
@@ -116,7 +128,10 @@ class PoolEntry:
             self.clear(path + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else ""))
 
     def drop_other_provisions(self, wanted: Provisions) -> bool:
-        """Stop keeping what another pipeline, or an earlier version of this one, asked for. Says if there was any."""
+        """Stops keeping what another pipeline, or an earlier version of this one, asked for.
+
+        Returns whether there was any.
+        """
         old_setup, old_copy = self.state.get("setup"), self.state.get("copy")
         if old_setup != wanted.setup:
             self.save(setup=wanted.setup, made=[], set_up=None)
@@ -125,6 +140,7 @@ class PoolEntry:
         return (old_setup, old_copy) != (wanted.setup, wanted.copy)
 
     def copy_in(self, wanted: Provisions) -> None:
+        """Copies in the files of `workspace.copy` that are missing or changed."""
         stale = self.stale_copies(wanted)
         for path in stale:
             (self.root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -138,7 +154,7 @@ class PoolEntry:
             self.save(copy=wanted.copy, copied=list(wanted.copied), stamps=stamps, set_up=set_up)
 
     def stale_copies(self, wanted: Provisions) -> list[str]:
-        """Those that were never made, or that a stage has changed or deleted."""
+        """Returns the copies that were never made, or that a stage has changed or deleted."""
         old = self.state.get("stamps", {})
         return [path for path, stamp in self._stamps(wanted.copied).items() if old.get(path) != stamp]
 
@@ -151,6 +167,7 @@ class PoolEntry:
         return stamps
 
     def needs_setup(self, wanted: str) -> bool:
+        """Whether the setup with this digest has to run. If so, the record of the last one is cleared."""
         made = self.state.get("made", ())
         if self.state.get("set_up") == wanted and all(os.path.lexists(self.root / path) for path in made):
             return False
@@ -158,6 +175,7 @@ class PoolEntry:
         return True
 
     def setup_done(self, wanted: str, copied: Sequence[str], artifacts: Iterable[str]) -> None:
+        """Records that the setup with this digest has run, and keeps what it made."""
         foreign = {*self.state.get("copied", ()), *artifacts}
         made = [path for paths in ignored_paths(self.git) for path in paths if path not in foreign]
         self.save(set_up=wanted, made=made, stamps=self._stamps(copied))
@@ -171,6 +189,8 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 class GitState:
+    """A worktree's HEAD and real index: set as the checkout would have them, and read back afterwards."""
+
     def __init__(self, entry: PoolEntry) -> None:
         self._entry = entry
         self._index_stat: object = None
@@ -196,7 +216,7 @@ class GitState:
         self._indexed, self._index_stat = (staged, made), self._stat_index()
 
     def _to_stage(self, snapshot: Snapshot) -> tuple[str | None, dict[str, list[str]]]:
-        """A tree, and the files that earlier stages made, so that `git diff HEAD` shows those too.
+        """Returns the index's tree, and the files that earlier stages made, so that `git diff HEAD` shows those too.
 
         Not `add -N`: that makes `git stash` fail, and the `git stash pop` after it would take an entry of the user's.
         """
@@ -205,7 +225,7 @@ class GitState:
         return snapshot.staged or snapshot.head, added
 
     def read(self, before: Snapshot, say: Say) -> Snapshot:
-        """With what the stage committed or staged."""
+        """Returns `before` with what the stage committed or staged."""
         return self._without_excluded(before, self._read_head_and_index(before), say)
 
     def _read_head_and_index(self, snapshot: Snapshot) -> Snapshot:
@@ -226,7 +246,10 @@ class GitState:
         return snapshot
 
     def _without_excluded(self, before: Snapshot, after: Snapshot, say: Say) -> Snapshot:
-        """`git add -A` takes in nested repositories, and what `copy` and `setup` made if it is not ignored."""
+        """Returns `after` less the commits and staged files that no snapshot may hold.
+
+        `git add -A` takes in nested repositories, and what `copy` and `setup` made if it is not ignored.
+        """
         if after == before:
             return after
         staged = self._entry.repo.differences(before.tree, after.staged) if after.staged else {}
@@ -250,7 +273,7 @@ class GitState:
         return after
 
     def forced(self, before: Snapshot, after: Snapshot) -> list[str]:
-        """A file that the stage put in git's index travels, ignored or not."""
+        """Returns the new files that the stage put in git's index, which are captured even if git ignores them."""
         if not after.staged or after.staged == before.staged:
             return []
         new = self._entry.repo.differences(before.tree, after.staged).items()
@@ -270,13 +293,15 @@ class GitState:
 
 
 class Leftovers(NamedTuple):
-    """What the last stage left there, which spares the next a look at every file."""
+    """What the last stage left in the worktree, which spares the next a scan of every file."""
 
     tree: str
     untracked: list[str]  # ignored paths
 
 
 class Worktree:
+    """Implements `WorkDir` with an entry of the pool."""
+
     def __init__(self, repo: Repo, folder: Path, lock: int | None) -> None:
         self.repo = repo
         self.hold: tuple[int, ...] = () if lock is None else (lock,)
@@ -284,7 +309,7 @@ class Worktree:
         self.root = self.entry.root
         self.busy = False
         self.provisions = Provisions()
-        self.snapshot: Snapshot | None = None  # what is there, if that is known to the last file
+        self.snapshot: Snapshot | None = None  # the files in it, if that is known to the last file
         self._left: Leftovers | None = None
         self._git_state = GitState(self.entry)
 
@@ -377,13 +402,16 @@ class Worktree:
         return self.repo.change(before, after, label)
 
     def _ignored_files(self, untracked: list[str]) -> list[str]:
-        """The ignored files among these, less caches and what loom, `copy` and `setup` made."""
+        """Returns the ignored files among these, less caches and what loom, `copy` and `setup` made."""
         found = ignored_among(self.entry.git, [path for path in untracked if not is_cache(path)])
         files = (path for path in found if not path.endswith("/") and not is_cache(path))
         return [path for path in files if not is_looms_own(path) and not self.entry.is_kept(path)]
 
     def _is_stages_own(self, path: str) -> bool:
-        """In a folder that `setup` made, only if it was written after the claim that precedes each process."""
+        """Whether the stage wrote the file, rather than `copy` or `setup`.
+
+        In a folder that `setup` made, that is so only if it was written after the claim that precedes each process.
+        """
         return (
             not self.entry.is_kept(path)
             or os.lstat(self.root / path).st_ctime_ns >= os.lstat(self.entry.folder / "claim").st_ctime_ns
@@ -412,7 +440,7 @@ class Worktree:
             (self.entry.folder / "claim").symlink_to(owner)
 
     def environment(self, python_path: str) -> dict[str, str]:
-        """Has Python find in the worktree what was installed, editable, from the checkout."""
+        """Returns the variables that point Python's editable installs at the worktree instead of the checkout."""
         hook = str(Path(__file__).with_name("python_hook"))
         return {
             "PYTHONPATH": os.pathsep.join(filter(None, (hook, python_path))),
@@ -425,7 +453,10 @@ class Worktree:
 
 
 def _named_in(writes: Globs, ignored: list[str]) -> list[str]:
-    """`web/**` does not mean web/node_modules/, unless a pattern names such a folder too."""
+    """Returns the ignored files that `writes` names.
+
+    `web/**` does not mean web/node_modules/, unless a pattern names such a folder too.
+    """
     with_dependencies = any(map(is_cache_or_dependency, writes.patterns))
     return [
         path for path in ignored if writes.singles_out(path) and (with_dependencies or not is_cache_or_dependency(path))

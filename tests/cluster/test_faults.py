@@ -121,7 +121,7 @@ def test_the_next_up_takes_over_after_a_kill(project, cluster, ends):
     engine.kill()
     engine.wait()
     del project.env["RAY_ADDRESS"]  # it looks where they were started
-    project.write(".git/info/exclude", "marks.env\n*.swp\n")  # and in the stand-in that they were started in
+    project.write(".git/info/exclude", "marks.env\n*.swp\n")  # and in the mirror that they were started in
     if ends == "while there is no engine":
         go(project)
         until(lambda: not cluster.stages_at_work(), "the workers to give up their room")

@@ -24,7 +24,7 @@ async def test_jobs_outlive_the_engine_and_are_taken_over(bench: Bench) -> None:
     finishing = await bench.start("./idle finishing; exit 7")
     stopped = await bench.start(["./idle", "stopped"])
     late = await bench.start(["./idle", "late"], timeout=0.3)
-    bound = await bench.start(["./idle", "tied"], stop_with_engine=True)
+    bound = await bench.start(["./idle", "bound"], stop_with_engine=True)
     bench.keeper.close()
     heir = bench.new_keeper()
     assert (await heir.wait(bound)).cause == "stopped"

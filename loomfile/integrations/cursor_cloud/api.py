@@ -1,4 +1,4 @@
-"""HTTP to Cursor: where the key may go, and which requests are tried again."""
+"""HTTP to Cursor: where the key may go, which requests are tried again, and what the user can do about each error."""
 
 import math
 import time
@@ -50,8 +50,9 @@ _TIMEOUT = httpx.Timeout(90, connect=15)
 
 
 class ApiError(StageError):
+    """A request to Cursor failed. `status` is 0 if there was no answer, or none that could be read."""
+
     def __init__(self, message: str, code: str = "", status: int = 0, wait: float | None = None) -> None:
-        """`status` is 0 if there was no answer, or none that could be read."""
         reason, hint = classify(code, message, status or 503)
         super().__init__(reason, message, _HINT_FOR_422 if status == 422 and code not in _CODES else hint)
         self.code = code
@@ -61,16 +62,18 @@ class ApiError(StageError):
 
     @property
     def transient(self) -> bool:
+        """Whether the same request may succeed later."""
         return self.status in (0, 408, 429) or self.status >= 500
 
 
 def classify(code: str, message: str, status: int | None = None) -> tuple[Reason, str]:
+    """Returns the failure reason and the hint for an error code."""
     reason, hint = _CODES.get(code) or (failures.classify(f"{code} {message}", status), "")
     return reason, hint or failures.hint(reason, _LOGIN)
 
 
 def from_response(status: int, body: bytes, wait: float | None) -> ApiError:
-    """The documents show three shapes of body, and a gateway may answer in HTML."""
+    """Returns the error in a response. The documents show three shapes of body, and a gateway may answer in HTML."""
     top = Fields(parse(body))
     inner = top["error"] if top["error"].raw else top
     code = inner.text("code")
@@ -88,7 +91,7 @@ def is_loopback(url: httpx.URL) -> bool:
 
 
 def private_url(text: str) -> httpx.URL | None:
-    """None unless what is sent there stays unread on the way."""
+    """Returns the URL, or None unless what is sent there stays unread on the way."""
     with suppress(httpx.InvalidURL, UnicodeError):
         url = httpx.URL(text)
         if url.host and (url.scheme == "https" or (url.scheme == "http" and is_loopback(url))):
@@ -116,10 +119,11 @@ class Api:
         )
 
     def shorten_timeout(self) -> None:
-        """There are five seconds between SIGTERM and SIGKILL."""
+        """Makes requests give up quickly, since there are five seconds between SIGTERM and SIGKILL."""
         self._client.timeout = httpx.Timeout(2)
 
     def once(self, method: str, path: str, body: Mapping[str, Any] | None = None, /, **query: str) -> Fields:
+        """Makes one request, with no retry, and returns its JSON."""
         with self._translated():
             response = self._client.request(method, f"/v1/{path}", json=body, params=query)
         _check(response)
@@ -128,6 +132,7 @@ class Api:
         return Fields(answer)
 
     def get(self, path: str, /, **query: str) -> Fields:
+        """Makes a GET request, with retries, and returns its JSON."""
         for attempt in count(1):
             try:
                 return self.once("GET", path, None, **query)
@@ -136,7 +141,7 @@ class Api:
         raise AssertionError
 
     def wait_to_retry(self, error: ApiError, attempt: int) -> None:
-        """Returns when the request may be made again, or raises `error`."""
+        """Sleeps until the request may be made again, or raises `error`."""
         wait = max(error.wait or 0, self.backoff(attempt))
         if not error.transient or attempt >= TRIES or (error.wait or 0) > _LONGEST_WAIT:
             raise error
@@ -147,6 +152,7 @@ class Api:
         return math.ldexp(self.poll / 15, attempt)
 
     def events(self, path: str, after: str) -> Iterator[ServerSentEvent]:
+        """Yields a stream's events, from the one that follows the id `after`."""
         headers = {"Last-Event-ID": after.encode()} if after else {}
         with self._translated(), connect_sse(self._client, "GET", f"/v1/{path}", headers=headers) as source:
             _check(source.response)

@@ -1,4 +1,4 @@
-"""Downloading the agent's artifacts that match the stage's globs."""
+"""Downloads the agent's artifacts that match the stage's globs."""
 
 import os
 from itertools import count
@@ -13,7 +13,7 @@ from loomfile.workspace.globs import globs
 
 
 def download(run: CloudRun, patterns: list[str], root: Path, cwd: Path) -> None:
-    """An artifact keeps its path, from the stage's folder or else from the top."""
+    """Downloads the matching artifacts. Each keeps its path, from the stage's folder or else from the top."""
     wanted, root, matched = globs(tuple(patterns), ""), root.resolve(), False
     for item in run.api.get(f"{run.agent_path}/artifacts").each("items"):
         path = item.text("path")
@@ -59,6 +59,6 @@ def _save(run: CloudRun, path: str, target: Path) -> None:
 
 
 def _fetch(url: httpx.URL, file: Path) -> None:
-    """Not through the API's client, which would send the key to this other host."""
+    """Downloads a URL without the API's client, which would send the key to this other host."""
     with httpx.stream("GET", url, timeout=60, trust_env=not is_loopback(url)) as response, file.open("xb") as out:
         out.writelines(response.raise_for_status().iter_bytes())

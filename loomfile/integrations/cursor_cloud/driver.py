@@ -21,7 +21,8 @@ _TAKEN_OVER = "No work is lost: the next `loom up` takes over the cloud run, if 
 
 
 class Stopped(BaseException):
-    pass
+    """Raised in the driver when it receives SIGTERM."""
+
 
 
 def main(request_file: str, parent: int) -> NoReturn:
@@ -53,6 +54,7 @@ class Driver:
         self.run: CloudRun | None = None
 
     def reply(self, prompt: str) -> dict[str, str]:
+        """Runs the call to its end, and returns the reply's text and session."""
         request = self.request
         if request.abandoned:  # first, since it is being paid for whether or not this call can start
             cancel_abandoned(Api(os.environ), request)
@@ -106,6 +108,7 @@ class Driver:
         }
 
     def _check_routing(self, run: CloudRun) -> None:
+        """Cancels the run and raises if Cursor did not put it on the machine or pool that was asked for."""
         wanted, got = self.options.env, run.agent["env"]
         if wanted and (got.text("type"), got.text("name") or wanted["name"]) != (wanted["type"], wanted["name"]):
             run.cancel(keep_result=False)
@@ -118,6 +121,7 @@ class Driver:
             )
 
     def stop(self) -> None:
+        """Cancels the cloud run, if there may be one, and reports the call as stopped."""
         if self.run and self.run.in_doubt:
             self.run.cancel(keep_result=True)
         self.fail(StageError(Reason.CANCELLED, "it was stopped"))
@@ -125,6 +129,7 @@ class Driver:
             _report_usage(self.run, retry=False)  # last, since SIGKILL may come first
 
     def fail(self, error: LoomError) -> None:
+        """Reports a failure to the adapter."""
         run = self.run
         in_doubt = run.in_doubt if run else self.request.repeated
         gone = isinstance(error, ApiError) and error.code in ("agent_not_found", "agent_archived")
@@ -164,7 +169,7 @@ def _check_outcome(run: CloudRun, ended: Fields) -> None:
 
 
 def _fetch_work(origin: source.CloudRepo, ended: Fields) -> str:
-    """The tip of the agent's branch, or nothing if it has none."""
+    """Fetches the agent's branch and returns its tip, or "" if it has none."""
     pushed = [entry for entry in ended["git"].each("branches") if entry.text("branch")]
     ours = [entry for entry in pushed if source.same_repository(entry.text("repoUrl") or origin.url, origin.url)]
     afresh = "`loom run --stage STAGE` starts a new agent."

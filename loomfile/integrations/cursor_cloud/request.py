@@ -1,4 +1,4 @@
-"""What the adapter and the driver tell each other."""
+"""What the adapter and the driver tell each other: the request, the options in its flags, and the driver's events."""
 
 import json
 import os
@@ -42,6 +42,7 @@ class Session(NamedTuple):
 
 
 def emit(kind: str, **fields: Any) -> None:
+    """Prints one event for the adapter, with the API key hidden."""
     line = json.dumps({"type": kind, **fields})
     if len(key := os.environ.get(KEY_VARIABLE, "").strip()) >= 8:  # a server may quote it in an error
         line = line.replace(json.dumps(key)[1:-1], "***")
@@ -49,10 +50,13 @@ def emit(kind: str, **fields: Any) -> None:
 
 
 def say(text: str) -> None:
+    """Shows a line of activity to the user."""
     emit("activity", text=text)
 
 
 class Options(NamedTuple):
+    """A stage's `flags`, as options of a cloud agent."""
+
     repo: str = ""
     ref: str = ""
     pr_url: str = ""
@@ -67,13 +71,13 @@ class Options(NamedTuple):
 
     @property
     def env(self) -> dict[str, str]:
-        """Empty for Cursor's own machines."""
+        """Returns the API's `env` field, which is empty for Cursor's own machines."""
         kind = "machine" if self.machine else "pool"
         return {"type": kind, "name": name} if (name := self.machine or self.pool) else {}
 
 
 def parse_options(flags: Sequence[str]) -> tuple[Options, list[str]]:
-    """The options, and what is wrong with them."""
+    """Returns the options in a stage's flags, and what is wrong with them."""
     values: dict[str, Any] = {}
     wrong = []
     words = list(flags)

@@ -1,4 +1,6 @@
-"""Starting one cloud run for a call, and never a second, however often a request or the call is repeated.
+"""Starts, follows and cancels cloud runs.
+
+A call starts one run and never a second, however often a request or the call is repeated.
 
 A new agent's id is made from the ticket, so the service itself refuses a second. A follow-up has no such id: whether
 it arrived is told by the agent's `latestRunId`.
@@ -22,6 +24,8 @@ _SUBJECTS = ("command", "path", "file_path", "pattern", "query", "url")
 
 
 class CloudRun:
+    """The cloud run of one call."""
+
     def __init__(self, api: Api, request: CloudRequest) -> None:
         self.api = api
         self.session = Session.parse(request.session) if request.session else None
@@ -41,7 +45,7 @@ class CloudRun:
         return f"agents/{self.agent_id}"
 
     def adopt(self) -> bool:
-        """Look for the run of an earlier call with this ticket."""
+        """Looks for the run of an earlier call with this ticket. Returns whether there is one to take over."""
         if not self._repeated and not self.session:
             return False
         try:
@@ -61,6 +65,7 @@ class CloudRun:
         return bool(self.id)
 
     def send(self, body: Mapping[str, Any]) -> None:
+        """Starts the run. After a request with no answer, it first checks whether that one arrived."""
         unanswered = False
         for attempt in count(1):
             self.in_doubt = True
@@ -79,7 +84,10 @@ class CloudRun:
         raise AssertionError
 
     def cancel(self, *, keep_result: bool) -> None:
-        """One quick try. With `keep_result`, a run that had finished stays in doubt, so that it is still fetched."""
+        """Makes one quick try to cancel the run.
+
+        With `keep_result`, a run that had finished stays in doubt, so that it is still fetched.
+        """
         self.api.shorten_timeout()
         try:
             if not self.id:
@@ -122,6 +130,8 @@ class CloudRun:
 
 
 class RunWatcher:
+    """Waits for a run to end. The stream is for display alone; only the run object gives the verdict."""
+
     def __init__(self, run: CloudRun) -> None:
         self.text = ""  # the stream's copy of the final answer
         self._run = run
@@ -133,6 +143,7 @@ class RunWatcher:
         self._refreshed_at = time.monotonic()
 
     def until_ended(self) -> Fields:
+        """Returns the run object once the run has ended."""
         if ended := self._stream():
             return ended
         while True:
@@ -141,7 +152,7 @@ class RunWatcher:
                 return ended
 
     def _stream(self) -> Fields | None:
-        """The run once it has ended, or None if the stream is no more use."""
+        """Follows the stream. Returns the run once it has ended, or None if the stream is no more use."""
         fruitless = 0
         while True:
             before = self._last_event
@@ -201,6 +212,7 @@ class RunWatcher:
         self._partial_line = ""
 
     def _refresh(self) -> Fields | None:
+        """Fetches the run object, and returns it if the run has ended."""
         run = self._api.get(self._run.path)
         self._refreshed_at = time.monotonic()
         self._note(run.text("status"))
@@ -213,7 +225,10 @@ class RunWatcher:
 
 
 def cancel_abandoned(api: Api, request: CloudRequest) -> None:
-    """Raises if the service is out of reach, so that no second agent starts beside the first."""
+    """Cancels the runs of calls in doubt that no call will take over, since the stage has changed.
+
+    Raises if the service is out of reach, so that no second agent starts beside the first.
+    """
     for ticket, session in request.abandoned:
         # The call began an agent of its own, or followed up a reply.
         agents = {f"bc-{ticket}": ""}

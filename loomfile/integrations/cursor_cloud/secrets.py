@@ -25,6 +25,7 @@ _SHAPES = {
 
 
 def refuse_secrets(what: str, text: str, env: Mapping[str, str]) -> None:
+    """Raises StageError if the text holds a known secret, or what looks like one."""
     known = [f"the value of {name}" for value, name in secrets_in(env).items() if value in text]
     if not known and MASK(text) != text:
         known = ["one of the pipeline's secrets"]

@@ -28,7 +28,7 @@ class CloudRepo(NamedTuple):
 
 
 def https_url(address: str) -> str | None:
-    """None for a path on this machine."""
+    """Returns a git address as an https URL, or None for a path on this machine."""
     for pattern in _ADDRESSES:
         if found := re.fullmatch(pattern, address):
             return f"https://{found['host'].lower()}/{found['path'].strip('/').removesuffix('.git')}"
@@ -41,6 +41,7 @@ def same_repository(one: str, other: str) -> bool:
 
 
 def choose(request: CloudRequest, options: Options, env: Mapping[str, str]) -> CloudRepo:
+    """Returns the repository for the agent. Raises StageError unless it is a remote, or is listed as allowed."""
     root = Path(request.root)
     remotes = remote_urls(root) if is_repository(root) else None
     if remotes is None:
@@ -73,7 +74,7 @@ def choose(request: CloudRequest, options: Options, env: Mapping[str, str]) -> C
 
 
 def pushed_start(source: CloudRepo, options: Options) -> Start:
-    """The commit on the remote whose files are the stage's."""
+    """Returns the commit on the remote whose files are the stage's. Raises StageError if there is none."""
     ref = _ref_of_pull_request(source, options.pr_url) if options.pr_url else options.ref
     start = source.remote.start_at(ref) if ref else source.remote.closest_start()
     if start is None:

@@ -1,4 +1,7 @@
-"""The shell around a worker. Ray gets this module by value, so a node can say that its loom is missing or differs."""
+"""The Ray actor around a worker.
+
+Ray gets this module by value, so a node can say that its loom is missing or differs.
+"""
 
 import hashlib
 import os
@@ -18,7 +21,10 @@ RAYS_OWN = re.compile(r"RAY_|PYTHONBREAKPOINT=ray\.")
 
 
 def build() -> str:
-    """Installations from git share a version number, so the code itself is compared."""
+    """Returns loom's version and a digest of its code, or "" if it is not installed.
+
+    Installations from git share a version number, so the code itself is compared.
+    """
     try:
         import loomfile
     except ImportError:
@@ -46,16 +52,20 @@ class LoomStage:
         threading.Thread(target=self._shut_down_when_idle, daemon=True).start()
 
     def identify(self) -> tuple[str, str, str]:
+        """Returns the node's id, its host name and its build of loom."""
         return self._context.get_node_id(), socket.gethostname(), self._build
 
     def heartbeat(self) -> None:
+        """Postpones the shutdown that follows when no engine calls."""
         self._deadline = time.monotonic() + IDLE_SECONDS
 
     def call(self, request: bytes) -> bytes:
+        """Passes a pickled call to the worker, and returns its pickled reply."""
         self.heartbeat()
         return pickle.dumps(self._worker.answer(*pickle.loads(request)))
 
     def shut_down(self) -> None:
+        """Waits for the stage's process, if one is running, then ends this actor."""
         try:
             if self._worker:
                 self._worker.close()

@@ -1,4 +1,4 @@
-"""One cluster, as an engine sees it: it hires a worker for each stage, and Ray decides where and when."""
+"""One cluster, as an engine sees it: it starts an actor for each stage, and Ray decides where and when."""
 
 import os
 import pickle
@@ -21,11 +21,11 @@ from loomfile.workspace import mirror
 from loomfile.workspace.worktrees import Worktrees
 
 QUIET_SECONDS = 10  # of queueing, before that is said
-SCHEDULING_SECONDS = 120  # for a worker that needs no room
+SCHEDULING_SECONDS = 120  # for an actor that needs no resources
 
 
 class ActorHandle:
-    """An actor on a node."""
+    """The engine's handle on an actor on a node."""
 
     node = host = ""
     released = False
@@ -36,6 +36,7 @@ class ActorHandle:
         self.name = f"{cluster.link.owner} {stage[:100]} {os.urandom(6).hex()}"
 
     async def call(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the actor's `Worker`, and shows its notices meanwhile. Raises ActorDied if it is gone."""
         request: tuple[str | None, Sequence[object]] = (method, arguments)
         while True:
             kind, value = pickle.loads(await self._cluster.link.call("call", self.name, pickle.dumps(request)))
@@ -56,12 +57,14 @@ class ActorHandle:
         raise ClusterError(f"the node {self.host} has not answered for {seconds} s")
 
     async def open(self, method: str, *arguments: object) -> bool:
+        """Calls the worker's `open` or `resume`, and keeps the `NodeInfo`. Returns whether there was one."""
         if info := await self.call(method, *arguments):
             self.info = info
             learn_fingerprints(self._cluster.machine.project, info.secrets)
         return bool(info)
 
     def release(self) -> None:
+        """Tells the actor to shut down, without waiting."""
         if not self.released:
             self.released = True
             self._cluster.link.notify("release", self.name)
@@ -84,7 +87,7 @@ class Cluster:
         return mirror.limitations(self.workspace.repo, self.workspace.base_tree, self.repo_config)
 
     async def nodes_on(self, host: str, node: str) -> list[str]:
-        """That node if it is alive, or else those that may have its disk."""
+        """Returns that node if it is alive, or else those that may have its disk."""
         hosts: dict[str, str] = await self.link.call("hosts")
         if node in hosts:
             return [node]
@@ -96,7 +99,10 @@ class Cluster:
             self.machine.say(message, None)
 
     async def start_actor(self, stage: str, demands: Demands | None, node: str) -> ActorHandle:
-        """With no demands it only looks after a process that has its room already, and has to be on `node`."""
+        """Starts an actor, and returns once Ray has scheduled it. Raises ClusterError if its node's loom differs.
+
+        With no demands it only follows a process that has its resources already, and has to be on `node`.
+        """
         actor, link = ActorHandle(self, stage), self.link
         try:
             await link.call("start_actor", actor.name, demands.by_rays_names if demands else {}, node)
@@ -121,7 +127,10 @@ class Cluster:
         return identity
 
     async def _is_satisfiable(self, demands: Demands) -> bool:
-        """The wait is shared, or each item of a fan-out would sit it out in turn."""
+        """Whether some node is large enough. Raises ClusterError once none has been for `demands.wait`.
+
+        The wait is shared, or each item of a fan-out would sit it out in turn.
+        """
         if await self.link.call("has_node_with", demands.by_rays_names):
             self._lacking_since.pop(str(demands), None)
             return True

@@ -1,4 +1,4 @@
-"""A stage's site on a node of a cluster, as the engine sees it."""
+"""The engine's side of an executor on a node of a cluster."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,11 +19,14 @@ T = TypeVar("T")
 
 
 class RayExecutor:
-    """Until its process starts, nothing is lost with the node. From then on a `RemoteProcess` follows it."""
+    """Implements `Executor` by calls to a node's `Worker`.
+
+    Until its process starts, nothing is lost with the node. From then on a `RemoteProcess` follows it.
+    """
 
     root: Path
     where: tuple[str, ...]
-    _actor: ActorHandle | None = None  # the worker that holds the stage's room
+    _actor: ActorHandle | None = None  # it holds the stage's resources
     _process: RemoteProcess | None = None
     _sync: FileSync
 
@@ -34,6 +37,7 @@ class RayExecutor:
     async def take(
         cls, cluster: Cluster, stage: str, demands: Demands, snapshot: Snapshot, prefer: JobRecord | None
     ) -> "RayExecutor":
+        """Returns an executor with an actor and a worktree of its own, where `prefer` ran if that is possible."""
         executor, repo = cls(cluster, stage), cluster.workspace.repo
         earlier = RemoteLocation(*prefer.placement.remote) if prefer and prefer.placement.remote else None
         try:
@@ -56,7 +60,10 @@ class RayExecutor:
 
     @classmethod
     def resume(cls, cluster: Cluster, intent: JobRecord, *, giving_up: bool) -> "RayExecutor":
-        """That of a process which an earlier engine started. `giving_up` counts it lost if it cannot be reached."""
+        """Returns the executor of a process that an earlier engine started.
+
+        With `giving_up`, the process counts as lost if it cannot be reached.
+        """
         executor, where = cls(cluster, intent.stage), RemoteLocation(*intent.placement.remote)
         executor.root, executor.where, executor.host = Path(intent.placement.workdir), tuple(where), where.host
         executor._process = RemoteProcess(cluster, intent.stage, intent.id, where, executor.root, None)
@@ -82,6 +89,7 @@ class RayExecutor:
 
     @contextmanager
     def _detecting_loss(self) -> Iterator[None]:
+        """Turns the actor's death into ExecutorLost, which is right only before the process has started."""
         try:
             yield
         except ActorDied:
@@ -126,7 +134,7 @@ class RayExecutor:
         )
 
     async def abandon(self) -> None:
-        self.release()  # its services end with the worker
+        self.release()  # its services end with the actor
 
     @property
     def _started_process(self) -> RemoteProcess:

@@ -1,4 +1,4 @@
-"""What crosses between the engine and a node: snapshots as git packs, and other files as tar archives."""
+"""Copies files between the engine and a node: snapshots as git packs, and other files as tar archives."""
 
 import re
 import tarfile
@@ -29,7 +29,10 @@ class FileSync:
         self._referenced: set[str] = set()
 
     def relocate(self, value: Any) -> Any:
-        """Paths in the line's folder become the node's. Texts and envelopes among them are noted for sending."""
+        """Returns `value` with the paths in the project's state folder replaced by the node's.
+
+        The texts and envelopes among them are noted for `send_referenced`.
+        """
         if isinstance(value, Path):
             if not value.is_relative_to(self._state):
                 return value
@@ -45,12 +48,16 @@ class FileSync:
         return value
 
     async def send_referenced(self) -> None:
+        """Sends the files whose paths `relocate` has met."""
         while self._referenced:
             if (self._state / (name := self._referenced.pop())).exists():
                 await self._send(name, self._state / name, None)
 
     async def send_copies(self, provisions: Provisions) -> Provisions:
-        """Not through git, which would leave a .env file among the repository's objects."""
+        """Sends the files of `workspace.copy`, and returns the provisions with the node's folder as their source.
+
+        They do not go through git, which would leave a .env file among the repository's objects.
+        """
         name = f"copies/{provisions.copy}"
         if provisions.copied:
             await self._send(name, provisions.source, provisions.copied)
@@ -66,7 +73,7 @@ class FileSync:
                 await self._actor.call("on_node", "unpack", name)
 
     async def send_files(self, snapshot: Snapshot, base_tree: str) -> None:
-        """Only the objects that the node lacks."""
+        """Sends those of a snapshot's objects that the node lacks."""
         on_node, in_thread = partial(self._actor.call, "on_repo"), trio.to_thread.run_sync
         async with self._send_lock:
             held = await on_node(mirror.complete_heads)
@@ -81,6 +88,7 @@ class FileSync:
 async def fetch_change(
     actor: ActorHandle, repo: Repo, before: Snapshot, kept: CaptureGlobs
 ) -> tuple[Change, list[str]]:
+    """Captures a change on the node and fetches its objects. Returns it with its notices."""
     change, notices, batches = await actor.call_within(FETCH_SECONDS, "capture", before, kept)
     for batch in batches:
         pack = await actor.call_within(FETCH_SECONDS, "on_repo", bundles.pack, batch)

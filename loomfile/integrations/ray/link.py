@@ -32,7 +32,7 @@ class ClusterError(StageError):
 
 
 class ActorDied(Exception):
-    """Ray has lost an actor."""
+    """Raised when Ray has lost an actor."""
 
 
 class Link:
@@ -47,7 +47,10 @@ class Link:
 
     @cached_property
     def owner(self) -> str:
-        """Begins the name of each of this line's actors. Chance keeps apart two machines that are set up alike."""
+        """Returns the prefix of the names of this project's actors.
+
+        A random salt keeps apart two machines that are set up alike.
+        """
         salt = self._folder.parent / "owner"
         if not salt.exists():
             salt.parent.mkdir(exist_ok=True)
@@ -55,7 +58,7 @@ class Link:
         return digest(salt.read_text(), str(salt), socket.gethostname())[:12]
 
     async def connect(self) -> None:
-        """One try serves every stage."""
+        """Connects, unless that is done. One attempt, and its failure, serves every stage."""
         async with self._connecting:
             if self._failure:
                 raise ClusterError(self._failure.message, self._failure.hint)
@@ -66,10 +69,11 @@ class Link:
                 raise
 
     async def _connect(self) -> Path:
+        """Starts the proxy, and returns the path of its socket."""
         if lack := lack_of_ray():
             raise ClusterError(lack.message, lack.hint)
         env = await self._start_local_cluster() if self.address == OWN_CLUSTER else {"RAY_ADDRESS": self.address}
-        await self._machine.keeper.stop(self._folder)  # a dead engine's may be taking its leave
+        await self._machine.keeper.stop(self._folder)  # a dead engine's proxy may still be shutting down
         tries = 0
         while True:
             path = Path(tempfile.mkdtemp(prefix="loom-"), "ray")  # private to the user, since pickles pass through it
@@ -87,7 +91,10 @@ class Link:
                 self._machine.say(f"{self.name} failed to start a server for this client; trying again", None)
 
     async def _start_local_cluster(self) -> dict[str, str]:
-        """It listens on loopback alone, and only to whoever can read the token."""
+        """Starts a cluster on this machine, unless one is running. Returns the variables that reach it.
+
+        It listens on loopback alone, and only to whoever can read the token.
+        """
         token, address = self._cluster_folder / "token", self._cluster_folder / "address"
         env = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         if probe(self._cluster_folder) is not None or not address.exists():
@@ -120,6 +127,7 @@ class Link:
         )
 
     async def _await_file(self, path: Path, job: Path, failure: str) -> None:
+        """Waits until the process in `job` has made `path`. Raises ClusterError if it ends or takes too long."""
         with trio.move_on_after(CONNECT_SECONDS) as waiting:
             while not path.exists() and probe(job) is None:
                 await trio.sleep(0.02)
@@ -132,12 +140,13 @@ class Link:
             raise ClusterError(f"{failure}: {why}", hint)
 
     def _error_text(self, job: Path) -> str:
-        """From the last line of a traceback on, or else the last line."""
+        """Returns a process's output from the last line of a traceback on, or else its last line."""
         said = self._machine.output_tail(job).strip().splitlines() or ["it ended without a word"]
         errors = [number for number, line in enumerate(said) if line.partition(":")[0].endswith("Error")]
         return "\n".join(said[errors[-1] if errors else -1 :])
 
     async def call(self, method: str, *arguments: object) -> Any:
+        """Calls a method of `RayProxy`, and returns its value."""
         await self.connect()
         try:
             async with await trio.open_unix_socket(str(self._socket)) as stream:
@@ -155,7 +164,7 @@ class Link:
         return value
 
     def notify(self, method: str, *arguments: object) -> None:
-        """Waits for nothing, so it serves where a task is being cancelled."""
+        """Calls a method of `RayProxy` without waiting, so it serves where a task is being cancelled."""
         if not self._socket:
             return
         with suppress(OSError), socket.socket(socket.AF_UNIX) as stream:
@@ -163,6 +172,7 @@ class Link:
             stream.sendall(pickle.dumps((method, arguments)))
 
     async def close(self, *, in_use: bool) -> None:
+        """Stops the proxy, and the local cluster too unless it is `in_use`."""
         await self._machine.keeper.stop(self._folder)
         if self._socket:  # a proxy that Ray ended could not clear up
             shutil.rmtree(self._socket.parent, ignore_errors=True)

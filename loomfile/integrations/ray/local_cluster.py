@@ -1,6 +1,6 @@
-"""The process that holds the one-node cluster of a line with no RAY_ADDRESS.
+"""The process that holds the one-node cluster of a project with no RAY_ADDRESS.
 
-Like a stage, it outlives an engine that is killed: it stays until the line has no engine and no stage is at work.
+Like a stage, it outlives an engine that is killed: it stays until the project has no engine and no stage is running.
 """
 
 import logging
@@ -32,7 +32,7 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        # Ray's own way down takes seconds, and there is nothing of its own to save.
+        # Ray's own shutdown takes seconds, and there is nothing of its own to save.
         children = psutil.Process().children(recursive=True)
         for child in children:
             with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""What a node keeps for one repository, in its cache folder: a stand-in for it, and the files that stages were sent."""
+"""What a node keeps for one repository, in its cache folder: a mirror of it, and the files that stages were sent."""
 
 import os
 import tarfile
@@ -21,12 +21,14 @@ from loomfile.workspace.worktrees import Worktrees
 DAY = 24 * 3600
 KEPT_DAYS = 14
 MIRRORED = ("*", "service-*/stdout", "mailbox/*.question", "mailbox/waiting")
-MIRRORED_BYTES = 2 << 20  # at each look
+MIRRORED_BYTES = 2 << 20  # at each poll
 
 
 class NodeInfo(NamedTuple):
-    folder: str  # the name of the repository's
-    state: Path  # stands there for the line's folder
+    """What a worker tells the engine about its node."""
+
+    folder: str  # the name of the repository's cache folder
+    state: Path  # the node's counterpart of the project's state folder
     homes: Mapping[str, str]
     secrets: set[Fingerprint]  # the node's own, which its logs may hold
 
@@ -59,15 +61,17 @@ class NodeCache:
 
     @classmethod
     def holding(cls, name: str, job_id: str, prefix: str) -> "NodeCache | None":
+        """Returns the cache of that name, or None unless it has that job's folder."""
         return cls(_home() / name, prefix) if Project(_home() / name / "stages.yaml").job(job_id).is_dir() else None
 
     def setup_folder(self, run: str) -> Path:
-        """Not numbered, since the engine gives out the numbers."""
+        """Creates a folder for a setup command's logs. It is not numbered, since the engine gives out the numbers."""
         folder = self.project.runs / run / f"setup-{os.urandom(4).hex()}"
         folder.mkdir(parents=True)
         return folder
 
     def lacks(self, name: str) -> bool:
+        """Whether the file has yet to be sent. One that is here is marked as recently used."""
         try:
             os.utime(self.project.folder / name)
         except FileNotFoundError:
@@ -75,12 +79,13 @@ class NodeCache:
         return False
 
     def append(self, chunk: bytes) -> None:
+        """Adds a chunk to the archive that is arriving."""
         self._draft.parent.mkdir(exist_ok=True)
         with self._draft.open("ab") as file:
             file.write(chunk)
 
     def unpack(self, name: str) -> None:
-        """The archive that was appended, whose one entry becomes `name`: wholly or not at all."""
+        """Unpacks the appended archive, whose one entry becomes `name`, wholly or not at all."""
         target = self.project.folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         with tarfile.open(self._draft) as archive, tempfile.TemporaryDirectory(dir=self._draft.parent) as scratch:
@@ -92,7 +97,7 @@ class NodeCache:
         self._draft.unlink()
 
     def read_new_output(self, job_id: str, sizes: Mapping[str, int]) -> tuple[dict[str, bytes], bool]:
-        """What a process's files hold beyond these sizes, and whether that is all."""
+        """Returns what a process's files hold beyond these sizes, and whether that is all."""
         folder, output, room = self.project.job(job_id), {}, MIRRORED_BYTES
         for name, size in sizes_in(folder).items():
             if size > sizes.get(name, -1):
@@ -103,12 +108,14 @@ class NodeCache:
         return output, room > 0
 
     def write_answers(self, job_id: str, answers: Mapping[str, bytes]) -> None:
+        """Writes new answers into the job's mailbox."""
         for name, content in answers.items():
             if not (path := self.project.job(job_id) / name).exists():
                 write_whole(path, content)
 
 
 def _remove_expired() -> None:
+    """Removes, at most once a day, what has not been used for `KEPT_DAYS`."""
     stamp = _home() / "swept"
     if stamp.exists() and _days_old(stamp) < 1:
         return
@@ -122,7 +129,7 @@ def _remove_expired() -> None:
 
 
 def forget(origin: Path) -> int:
-    """What this machine keeps as a node for that repository, unless a stage has it. Returns how many worktrees."""
+    """Removes what this machine keeps as a node for a repository, unless in use. Returns how many worktrees went."""
     removed = 0
     for folder in list(_home().glob("*/")):
         if (folder / "origin").is_symlink() and (node := NodeCache(folder)).origin == str(origin):
@@ -138,7 +145,7 @@ def _days_old(path: Path) -> float:
 
 
 def sizes_in(job: Path) -> dict[str, int]:
-    """Of the files of a process that are kept alike on the node and beside the engine."""
+    """Returns the sizes of those files of a process that are mirrored from the node to the engine."""
     sizes = {}
     for path in (path for pattern in MIRRORED for path in job.glob(pattern)):
         with suppress(FileNotFoundError):

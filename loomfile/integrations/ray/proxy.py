@@ -30,13 +30,16 @@ CONCURRENT_CALLS = 8
 
 
 class RayProxy:
-    """It waits on futures: each call that blocks takes one of the hundred threads of Ray Client's server."""
+    """The calls that an engine can make on Ray.
+
+    It waits on futures: each call that blocks takes one of the hundred threads of Ray Client's server.
+    """
 
     def __init__(self) -> None:
         register_pickle_by_value(actor)  # type: ignore[no-untyped-call]
         self._stage: Any = ray.remote(actor.LoomStage)
         self._build = actor.build()
-        self._actors: dict[str, tuple[Any, Future[Any]]] = {}  # an actor, and its greeting
+        self._actors: dict[str, tuple[Any, Future[Any]]] = {}  # an actor, and its answer to `identify`
         self._released: set[str] = set()
         self._shutdowns: list[Future[Any]] = []
         self._actors_lock = threading.Lock()
@@ -44,7 +47,7 @@ class RayProxy:
         self._totals: tuple[float, list[dict[str, float]]] = (0, [])
 
     def release_orphans(self, owner: str) -> None:
-        """Those of an earlier engine whose connection broke. One that has a process running sees it out."""
+        """Shuts down the actors of an earlier engine whose connection broke. A running process is waited for."""
         for name in ray.util.list_named_actors():
             if name.startswith(f"{owner} "):
                 with suppress(ValueError):  # it has just gone
@@ -54,7 +57,7 @@ class RayProxy:
         return self._build
 
     def start_actor(self, name: str, resources: dict[str, float], node: str) -> None:
-        """Detached, so that it outlives this process. Ray neither restarts it nor repeats a call."""
+        """Starts an actor, detached so that it outlives this process. Ray neither restarts it nor repeats a call."""
         strategy = NodeAffinitySchedulingStrategy(node, soft=bool(resources)) if node else "DEFAULT"
         options = self._stage.options(
             name=name,
@@ -74,14 +77,16 @@ class RayProxy:
                 self._actors[name] = (handle, _future(handle.identify.remote()))
 
     def identity(self, name: str, seconds: float) -> Any:
-        """None while it is queued."""
+        """Returns the actor's answer to `identify`, or None if it is still queued after `seconds`."""
         identity = self._actors[name][1]
         return identity.result() if wait([identity], seconds).done else None
 
     def hosts(self) -> dict[str, str]:
+        """Returns each live node's id and host name."""
         return {node["NodeID"]: node["NodeManagerHostname"] for node in _live_nodes()}
 
     def has_node_with(self, resources: dict[str, float]) -> bool:
+        """Whether some node has these resources in all, free or not."""
         with self._totals_lock:  # every queued stage asks
             if time.monotonic() > self._totals[0] + 1:
                 self._totals = (time.monotonic(), [node["Resources"] for node in _live_nodes()])
@@ -93,6 +98,7 @@ class RayProxy:
         return _future(entry[0].call.remote(request)).result()
 
     def release(self, name: str) -> None:
+        """Shuts an actor down, or kills it if it is still queued."""
         with self._actors_lock:
             self._released.add(name)
             if name in self._actors:
@@ -110,7 +116,9 @@ class RayProxy:
                     handle.heartbeat.remote()
 
     def release_all(self) -> None:
-        for name in reversed(list(self._actors)):  # the queued first, or they would take the room that the others free
+        for name in reversed(
+            list(self._actors)
+        ):  # the queued first, or they would take the resources that the others free
             self.release(name)
         wait(self._shutdowns, timeout=2)  # a call that is still on its way would end with this process
 
@@ -151,7 +159,7 @@ class Call(socketserver.StreamRequestHandler):
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would go on trying a closed port for minutes."""
+    """Exits if nothing listens at the address, since Ray would go on trying a closed port for minutes."""
     try:
         target = urlsplit(address if "://" in address else f"//{address}")
         if target.scheme.startswith("http"):
@@ -180,7 +188,7 @@ def main() -> None:
                 proxy.keep_alive()
         finally:
             proxy.release_all()
-            ray.shutdown()  # at exit it would dawdle
+            ray.shutdown()  # at exit it would be slow
     finally:
         with suppress(OSError):
             path.unlink(missing_ok=True)

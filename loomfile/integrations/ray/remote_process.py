@@ -1,4 +1,4 @@
-"""Following a process on a node. The node's disk knows how it went, whatever becomes of the worker that started it."""
+"""Follows a process on a node. The node's disk records how it went, whatever becomes of the actor that started it."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -26,9 +26,11 @@ SEARCHES = 60  # a second apart: Ray may take that long to find a node dead
 
 
 class RemoteLocation(NamedTuple):
+    """What finds a job's worktree on a cluster again. It is stored with the job, in this order."""
+
     address: str
     host: str
-    folder: str  # the repository's, on the node
+    folder: str  # the repository's cache folder on the node
     node: str  # Ray's id, which changes when Ray is restarted there
 
 
@@ -45,6 +47,7 @@ class RemoteProcess:
         self._searching = trio.Lock()
 
     async def wait(self) -> End:
+        """Mirrors the process's output and mailbox until it ends, and returns how it did."""
         folder = self._machine.project.job(self._job_id)
         end: End | None = None
         while end is None:
@@ -71,7 +74,7 @@ class RemoteProcess:
         raise StageError(Reason.LOST, f"its node, {self._where.host}, was lost before its changes were fetched")
 
     async def try_call(self, method: str, *arguments: object) -> None:
-        """Once, and not cancelled half-way. If it fails, no work is lost by it."""
+        """Calls the worker once, and is not cancelled half-way. A failure releases the actor, and loses no work."""
         with suppress(ActorDied, StageError), trio.CancelScope(shield=True):
             if self.actor:
                 await self.actor.call_within(CALL_SECONDS, method, *arguments)
@@ -87,7 +90,10 @@ class RemoteProcess:
         return await self._call_with_retries(lambda actor: actor.call_within(CALL_SECONDS, method, *arguments))
 
     async def _call_with_retries(self, call: Callable[[ActorHandle], Awaitable[T]]) -> T | None:
-        """None if the process went with its node. Where that is not known, the run stops rather than guess."""
+        """Makes a call, on a new actor whenever one dies. Returns None if the process went with its node.
+
+        Where that is not known, the run stops rather than guess.
+        """
         try:
             for _ in range(SEARCHES):
                 actor = None
@@ -111,7 +117,7 @@ class RemoteProcess:
         return None
 
     async def _find(self) -> ActorHandle | None:
-        """Any worker on its machine can follow it."""
+        """Returns an actor that can follow the process, or None. Any actor on its machine can."""
         where, prefix = self._where, self._machine.workspace.repo.prefix
         async with self._searching:
             if not (self.actor or self._lost):
@@ -129,7 +135,7 @@ class RemoteProcess:
 
 
 def _write_at(path: Path, offset: int, content: bytes) -> None:
-    """Not an append: two tasks may fetch the same bytes."""
+    """Writes at an offset rather than appends, since two tasks may fetch the same bytes."""
     path.parent.mkdir(exist_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)

@@ -1,4 +1,4 @@
-"""A stage's site on a node: the same `LocalExecutor` as beside the engine, behind calls that Ray carries."""
+"""A stage's executor on a node: the same `LocalExecutor` as beside the engine, behind calls that Ray carries."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +33,8 @@ CLOSING: Reply = ("closing", None)
 
 
 class Worker:
+    """Serves the engine's calls in a trio thread of its own. `ActorHandle.call` names its async methods."""
+
     node: NodeCache
     executor: LocalExecutor
 
@@ -60,14 +62,14 @@ class Worker:
             self._keeper.close()
 
     def close(self) -> None:
-        """Cancels what is under way, but for the stage's own process: that is waited for."""
+        """Cancels the calls under way, and waits for the stage's own process."""
         token, calls = self._loop.result()
         with suppress(trio.RunFinishedError):
             token.run_sync_soon(calls.cancel_scope.cancel)
         self._thread.join()
 
     def answer(self, method: str | None, arguments: Sequence[object]) -> Reply:
-        """A call's value or error; or a notice on the way there, after which None asks for what follows."""
+        """Returns a call's value or error, or a notice on the way there. A `method` of None asks for what follows."""
         replies = self._replies
         if method:
             token, calls = self._loop.result()
@@ -98,6 +100,7 @@ class Worker:
             reply(outcome)
 
     async def open(self, repo_config: mirror.RepoConfig, prefix: str) -> NodeInfo:
+        """Creates or opens this node's cache for the repository."""
         return self._open(NodeCache.create(repo_config, prefix))
 
     def _open(self, node: NodeCache) -> NodeInfo:
@@ -110,11 +113,12 @@ class Worker:
         self._replies.put(("notice", message))
 
     async def take(self, stage: str, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Path:
+        """Takes a worktree for the stage, and returns its root."""
         self._create_executor(stage, self.node.workspace.pool.take(provisions, snapshot, prefer))
         return self.executor.root
 
     async def resume(self, folder: str, stage: str, root: Path, job_id: str, prefix: str) -> NodeInfo | None:
-        """None unless this node has that process's files."""
+        """Takes over a process that another worker started. Returns None unless this node has its files."""
         if not (node := NodeCache.holding(folder, job_id, prefix)):
             return None
         info = self._open(node)
@@ -150,7 +154,7 @@ class Worker:
     async def poll(
         self, job_id: str, sizes: Mapping[str, int], answers: Mapping[str, bytes]
     ) -> tuple[dict[str, bytes], End | None]:
-        """New output; and the end, once all the output has been given."""
+        """Delivers answers, and returns new output, with the end once all the output has been given."""
         self.node.write_answers(job_id, answers)
         for _ in range(POLLS_PER_CALL):
             end = None
@@ -162,7 +166,7 @@ class Worker:
         return output, end if is_all else None
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str], list[list[str]]]:
-        """With the objects that it made, in batches."""
+        """Returns the change, its notices, and in batches the objects that it made."""
         change, notices = await self.executor.capture(before, kept)
         if change.after == before:
             return change, notices, []
@@ -176,6 +180,6 @@ class Worker:
         return change, notices, [list(batch) for batch in bundles.in_batches(self.node.repo, made)]
 
     async def done(self, job_id: str) -> None:
-        """The claim on its worktree ends with the folder."""
+        """Removes the job's folder, which ends its claim on the worktree."""
         await trio.to_thread.run_sync(partial(remove, self.node.project.job(job_id)))
         self._running = None

@@ -27,7 +27,7 @@ def _remap(path: str, checkout: str, worktree: str) -> str:
 
 
 def _is_ignored(path: str, checkout: str) -> bool:
-    """Such as a build's output, which is in no worktree."""
+    """Whether git ignores the path, as it does a build's output, which is in no worktree."""
     import subprocess
 
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
@@ -55,7 +55,10 @@ def _remap_installs(checkout: str, worktree: str) -> None:
 
 
 def _remap_stubs(checkout: str, worktree: str) -> None:
-    """`editables` can also install a module that only sets `__path__`, or that replaces itself with another file."""
+    """Points stub modules at the worktree.
+
+    `editables` can also install a module that only sets `__path__`, or that replaces itself with another file.
+    """
     from importlib.machinery import SourceFileLoader
 
     get_code = SourceFileLoader.get_code
@@ -71,7 +74,7 @@ def _remap_stubs(checkout: str, worktree: str) -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """This module shadows the one that the environment may have of its own."""
+    """Runs the environment's own `sitecustomize`, if it has one, since this module shadows it."""
     from importlib.machinery import PathFinder
 
     here = os.path.dirname(__file__)
