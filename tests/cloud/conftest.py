@@ -6,7 +6,7 @@ from tests.e2e.conftest import project, tools  # noqa: F401
 
 @pytest.fixture
 def cloud(project):  # noqa: F811
-    """The stand-in service, with the project's `origin` pushed to its bare repository."""
+    """The fake service, with the project's `origin` pushed to its bare repository."""
     service = Service(project.home, dict(project.env))
     with (project.home / ".gitconfig").open("a") as config:
         config.write(f'[url "{service.bare}"]\ninsteadOf = {service.repo}\n')

@@ -1,4 +1,4 @@
-"""A loopback stand-in for the Cloud Agents API v1, written from its reference. Agents push to a bare repository."""
+"""A loopback fake of the Cloud Agents API v1, written from its reference. Agents push to a bare repository."""
 
 import json
 import re

@@ -8,7 +8,7 @@ from tests.real_clis.conftest import model_requests  # noqa: F401  Importing it 
 
 
 class ClusterProject(Project):
-    """The nodes cannot see its folders, but for $OUT and the stand-in agent's log."""
+    """The nodes cannot see its folders, but for $OUT and the fake agent's log."""
 
     def __init__(self, home, tools, shared):
         super().__init__(home, tools)

@@ -257,7 +257,7 @@ def test_a_node_keeps_no_logs_and_drops_what_is_long_unused(project, cluster):
     (old,) = run()
     until(lambda: not cluster.stages_at_work())
     assert not list(cache.rglob("stdout"))
-    project.git("config", "user.name", "Another")  # so the node needs another stand-in
+    project.git("config", "user.name", "Another")  # so the node needs another mirror
     for path in (old, cache / "node/swept"):
         os.utime(path, (time.time() - 15 * 24 * 3600,) * 2)
     (new,) = run()
