@@ -24,7 +24,6 @@ class Stopped(BaseException):
     """Raised in the driver when it receives SIGTERM."""
 
 
-
 def main(request_file: str, parent: int) -> NoReturn:
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
