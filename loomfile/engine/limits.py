@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import trio
 
-from loomfile.process.slots import CliPermit
+from loomfile.process.permits import CliPermit
 from loomfile.workspace.pool import cache_folder
 
 PERMIT_POLL_SECONDS = 0.1

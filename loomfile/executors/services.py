@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from loomfile.executors.machine import Machine, scripted
+from loomfile.executors.machine import Machine, script_process
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
 from loomfile.process.jobs import ProcessSpec, probe
@@ -17,7 +17,7 @@ READY_SECONDS = 120  # for a stage with no timeout
 
 
 class Services:
-    """Those of one process. The keeper stops them when it ends, engine or no engine."""
+    """The services of one process. The keeper stops them when it ends, even if the engine has died."""
 
     def __init__(self, machine: Machine, stage: str) -> None:
         self._machine, self._stage = machine, stage
@@ -25,12 +25,15 @@ class Services:
         self.started: list[Path] = []
 
     async def start(self, services: Mapping[str, Service], process: ProcessSpec, time_left: float) -> ProcessSpec:
-        """Returns the job with their ports."""
+        """Starts each service and waits until it is ready.
+
+        Returns `process` with their ports in its environment, and with them as its companions.
+        """
         ports = {name: self._free_port() for name in services}
         env = {**process.env, **{f"{name.upper().replace('-', '_')}_PORT": str(port) for name, port in ports.items()}}
         for name, service in services.items():
             own = process._replace(env={**env, "PORT": str(ports[name])})
-            server = scripted(own, service.run, process.folder / f"service-{name}")
+            server = script_process(own, service.run, process.folder / f"service-{name}")
             await self._machine.keeper.start(server)
             self.started.append(server.folder)
             seconds = time_left if time_left < math.inf else READY_SECONDS
@@ -49,20 +52,24 @@ class Services:
 
     async def _await_ready(self, name: str, service: Service, server: ProcessSpec, port: int, seconds: float) -> None:
         machine = self._machine
-        check = service.ready and scripted(server, service.ready, server.folder / "ready")
+        check = service.ready and script_process(server, service.ready, server.folder / "ready")
         delay = 0.02
         with trio.move_on_after(max(seconds, 0)):
             while True:
-                ready = not await machine.finish(check) if check else await _accepts(port)
+                if check:
+                    ready = await machine.run_to_end(check) == 0
+                else:
+                    ready = await _accepts(port)
                 if end := probe(server.folder):
                     message = f"service {name} exited with code {end.code} before the stage began"
                     hint = "" if end.code else "A service has to stay in the foreground."
-                    raise StageError(Reason.SERVICE, message + machine.last_words(server.folder), hint)
+                    raise StageError(Reason.SERVICE, message + machine.output_tail(server.folder), hint)
                 if ready:
                     return
-                await trio.sleep(delay := min(delay * 1.5, 0.5))
+                delay = min(delay * 1.5, 0.5)
+                await trio.sleep(delay)
         message = f"service {name} was not ready in {seconds:.3g} s"
-        raise StageError(Reason.SERVICE, message + machine.last_words(server.folder))
+        raise StageError(Reason.SERVICE, message + machine.output_tail(server.folder))
 
     def _free_port(self) -> int:
         while True:

@@ -28,6 +28,8 @@ class UsageError(LoomError):
 
 
 class MissingExtra(UsageError):
+    """A feature needs an optional dependency that is not installed."""
+
     def __init__(self, extra: str, feature: str = "") -> None:
         super().__init__(
             f"`{feature or f'loom {extra}'}` needs the `{extra}` extra",
@@ -63,9 +65,9 @@ class Diagnostic:
 class FileError(UsageError):
     """Every mistake found in a pipeline or rehearsal file."""
 
-    def __init__(self, mistakes: Sequence[Diagnostic]) -> None:
-        super().__init__("\n\n".join(map(str, mistakes)))
-        self.diagnostics = tuple(mistakes)
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        super().__init__("\n\n".join(map(str, diagnostics)))
+        self.diagnostics = tuple(diagnostics)
 
 
 class StageError(LoomError):

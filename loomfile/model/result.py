@@ -12,7 +12,7 @@ from loomfile.model.digest import digest_bytes
 from loomfile.model.errors import StageError
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason, Status
-from loomfile.model.text import Text, likeness, without_places
+from loomfile.model.text import Text, stable_id, without_places
 from loomfile.model.usage import Usage
 
 
@@ -84,7 +84,7 @@ class StageResult:
     @cached_property
     def id(self) -> str:
         """The envelope's id: a digest of its content alone, so that the same result leaves later stages current."""
-        text, handoff = likeness(self.text), likeness(self.handoff)
+        text, handoff = stable_id(self.text), stable_id(self.handoff)
         content = (self.status, self.reason, text, self.outputs, handoff, self.change.digest)
         return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))
 

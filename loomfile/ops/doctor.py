@@ -19,8 +19,7 @@ from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.target import Target
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.variables import bind_vars, is_required
-from loomfile.workspace.git import inherited_environment
-from loomfile.workspace.version import OLDEST_GIT, git_version
+from loomfile.workspace.git import OLDEST_GIT, git_version, inherited_environment
 
 Report = dict[str, Any]
 

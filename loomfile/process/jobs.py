@@ -1,16 +1,17 @@
-"""What a job is, and how to tell from its folder how it ended."""
+"""Describes a job's process, and reads from the job's folder how it ended."""
 
-import fcntl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, cast, get_args
 
-from loomfile.process import status_file
+from loomfile.process import locks, status_file
 
 Cause = Literal["exit", "timeout", "stopped", "lost", "unstarted"]
 
 
 class ProcessSpec(NamedTuple):
+    """What the keeper needs to start one job's process."""
+
     folder: Path  # exists; gets the files `stdout`, `stderr` and `status`
     argv: Sequence[str]  # argv[0] is looked up on the job's PATH, relative to its cwd
     cwd: Path
@@ -18,7 +19,7 @@ class ProcessSpec(NamedTuple):
     stdin: Path | None = None
     timeout: float | None = None
     merge_stderr: bool = False
-    tied: bool = False  # stopped if the engine dies, unless a running job lists it in `companions`
+    stop_with_engine: bool = False  # stopped if the engine dies, unless a running job lists it in `companions`
     companions: Sequence[Path] = ()  # folders of jobs that are stopped before this one's end is recorded
     hold: Sequence[int] = ()  # locked descriptors that stay open until the job's end; it inherits none
     pause_file: Path | None = None  # while anyone holds a lock on it, the job's time does not count
@@ -42,13 +43,12 @@ UNSTARTED = End(126, "unstarted", 0.0)
 
 
 def probe(folder: Path) -> End | None:
-    """How the job in `folder` ended, or None while it runs."""
+    """Returns how the job in `folder` ended, or None while it runs."""
     try:
         with open(folder / status_file.NAME, "rb", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if not locks.try_lock(file, shared=True):
+                return None
             lines = file.read().splitlines(keepends=True)
-    except BlockingIOError:
-        return None
     except FileNotFoundError:
         return UNSTARTED
     if status_file.STARTED not in lines:
@@ -57,7 +57,7 @@ def probe(folder: Path) -> End | None:
 
 
 def parse_end(line: bytes) -> End | None:
-    """None for any other line, and for one that was cut short."""
+    """Returns the end that a status line records. None for any other line, and for one that was cut short."""
     try:
         word, code, cause, seconds = line.decode().split()
         end = End(int(code), cast(Cause, cause), float(seconds))

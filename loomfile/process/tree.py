@@ -15,8 +15,8 @@ from loomfile.process import marks
 GRACE_SECONDS = 5.0
 
 
-class Census:
-    """One look, taken when first needed, at the processes that this user may signal."""
+class ProcessTable:
+    """The processes that this user may signal, listed once, when first needed."""
 
     def __init__(self, reaping: bool = False) -> None:
         # A zombie may have forked after the list was made. Its reaper counts it, and so looks again.
@@ -24,7 +24,7 @@ class Census:
 
     @cached_property
     def _index(self) -> dict[int | str, list[psutil.Process]]:
-        """Each process under its markers, its parent's id and its session's id."""
+        """Returns each process under its markers, its parent's id and its session's id."""
         index: dict[int | str, list[psutil.Process]] = defaultdict(list)
         for pid in set(psutil.pids()) - {0, os.getpid()}:
             with suppress(OSError, psutil.Error):
@@ -38,8 +38,8 @@ class Census:
                         index[key].append(process)
         return index
 
-    def family(self, keys: Iterable[int | str]) -> set[psutil.Process]:
-        """The processes with these markers, parents or sessions, and all that descend from them."""
+    def descendants(self, keys: Iterable[int | str]) -> set[psutil.Process]:
+        """Returns the processes with these markers, parents or sessions, and all that descend from them."""
         found: set[psutil.Process] = set()
         pending = list(keys)
         while pending:
@@ -50,8 +50,10 @@ class Census:
 
 
 class Sweep:
-    """The ending of one tree, in steps that never wait. Processes are held with their start times, so one
-    that takes over a dead member's id is not signalled."""
+    """Ends one process tree, in steps that never wait.
+
+    Processes are held with their start times, so one that takes over a dead member's id is not signalled.
+    """
 
     def __init__(self, markers: Collection[str]) -> None:
         self._markers = markers
@@ -59,17 +61,17 @@ class Sweep:
         self._kill_at: float | None = None
 
     @property
-    def hopeless(self) -> bool:
-        """SIGKILL has had no effect, as on a process that waits for a dead network drive."""
+    def is_stuck(self) -> bool:
+        """Whether SIGKILL has had no effect, as on a process that waits for a dead network drive."""
         return self._kill_at is not None and time.monotonic() > self._kill_at + GRACE_SECONDS
 
-    def step(self, census: Census, roots: Collection[int] = (), group: int | None = None) -> bool:
-        """Returns whether the tree is gone. It includes the children and the sessions of `roots`."""
+    def step(self, table: ProcessTable, roots: Collection[int] = (), group: int | None = None) -> bool:
+        """Signals the tree, and returns whether it is gone. It includes the children and the sessions of `roots`."""
         overdue = self._kill_at is not None and time.monotonic() >= self._kill_at
         living = {process for process in self._members if _is_alive(process)}
         if living and not overdue:
             return False  # what they start now is their way of cleaning up
-        self._members = living | census.family([*self._markers, *roots, *(process.pid for process in living)])
+        self._members = living | table.descendants([*self._markers, *roots, *(process.pid for process in living)])
         self._kill_at = self._kill_at or time.monotonic() + GRACE_SECONDS
         # A suspended process acts on SIGTERM only once it is continued.
         for number in (signal.SIGKILL,) if overdue else (signal.SIGTERM, signal.SIGCONT):
@@ -78,7 +80,7 @@ class Sweep:
 
     def _signal(self, number: int, group: int | None) -> None:
         if group and self._members:
-            # This reaches even a child that was forked after the census.
+            # This reaches even a child that was forked after the process table was read.
             with suppress(OSError):
                 os.killpg(group, number)
         for process in self._members:

@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from loomfile.model.secrets import URL_LOGIN, secrets_in
-from loomfile.workspace.by_products import is_by_product
+from loomfile.workspace.folders import is_cache_or_dependency
 
 LARGEST_SETTINGS_FILE = 1 << 20
 # `name = value`, `"name": "value"` and the like, as in JSON, YAML, TOML, INI and .npmrc.
@@ -53,11 +53,11 @@ def _is_copy(copy: Path, original: Path) -> bool:
 
 
 def secrets_in_files(root: Path, paths: Sequence[str], declared: set[str]) -> set[str]:
-    """Returns the values that would be secrets in a variable of the same name. Dependencies' code is passed over."""
+    """Returns the values that would be secrets in a variable of the same name. Dependencies' code is skipped."""
     found: set[str] = set()
     for path in paths:
         with suppress(OSError):
-            if not is_by_product(path) and (root / path).stat().st_size <= LARGEST_SETTINGS_FILE:
+            if not is_cache_or_dependency(path) and (root / path).stat().st_size <= LARGEST_SETTINGS_FILE:
                 text = (root / path).read_text("utf-8-sig", errors="replace")
                 for name, value in _settings(Path(path).name, text):
                     variable = re.sub(r"[-.]|(?<=[a-z])(?=[A-Z])", "_", name)
@@ -103,7 +103,7 @@ def _parsed(file: str, text: str) -> object:
 
 
 def _fields(data: object, name: str, seen: set[int]) -> Iterator[tuple[str, str]]:
-    """`seen` keeps YAML's aliases from being walked more than once."""
+    """Yields each string in parsed data with its key. `seen` keeps YAML's aliases from being walked twice."""
     if isinstance(data, str):
         yield name, data
     elif isinstance(data, dict | list) and id(data) not in seen:

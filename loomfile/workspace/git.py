@@ -1,7 +1,8 @@
-"""Running git so that the user's hooks, signing and display settings have no say."""
+"""Runs git so that the user's hooks, signing and display settings have no effect."""
 
 import errno
 import os
+import re
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -29,13 +30,15 @@ SETTINGS = {
 OPTIONS = (
     "--no-optional-locks",
     "--literal-pathspecs",
-    *(f for s in SETTINGS.items() for f in ("-c", "=".join(s))),
+    *(word for name, value in SETTINGS.items() for word in ("-c", f"{name}={value}")),
 )
 # A hook sets these for its own repository; they would send every worktree's git to the user's index.
 LOCATING = frozenset({"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR", "GIT_NAMESPACE"})
 # Whoever writes to these files sets the environment, outputs or summary of a GitHub Actions job.
 RUNNER_FILES = frozenset({"GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"})
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+
+OLDEST_GIT = (2, 38)  # the first with `merge-tree --write-tree`
 
 
 class GitError(StageError):
@@ -44,6 +47,7 @@ class GitError(StageError):
 
 
 def inherited_environment() -> dict[str, str]:
+    """Returns this process's environment, less the variables that loom's children must not get."""
     return {name: value for name, value in os.environ.items() if name not in LOCATING and name not in RUNNER_FILES}
 
 
@@ -51,7 +55,13 @@ def nul_joined(paths: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
+def line_joined(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()
+
+
 class Git:
+    """Runs git commands in one folder. Calling it returns a command's output as text, or raises GitError."""
+
     def __init__(
         self, cwd: Path, env: Mapping[str, str] | None = None, hold: Sequence[int] = (), options: Sequence[str] = ()
     ) -> None:
@@ -64,6 +74,7 @@ class Git:
         return Git(self.cwd, self.env | env, self.hold, self.options)
 
     def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        """Returns a command's result, whatever its exit code. Raises OSError for a full or read-only disk."""
         try:
             # In a session of its own, Ctrl-C cannot stop it half-way.
             done = subprocess.run(
@@ -89,6 +100,7 @@ class Git:
         return done
 
     def output(self, *args: str, stdin: bytes = b"") -> bytes:
+        """Returns a command's output as bytes. Raises GitError if it fails."""
         done = self.attempt(*args, stdin=stdin)
         if done.returncode:
             raise GitError(f"`git {args[0]}` failed in {self.cwd}: {os.fsdecode(done.stderr).strip()}")
@@ -98,9 +110,14 @@ class Git:
         return os.fsdecode(self.output(*args, stdin=stdin)).removesuffix("\n")
 
     def optional(self, *args: str) -> str | None:
+        """Returns a command's output, or None if it fails."""
         done = self.attempt(*args)
         return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
     def fields(self, *args: str, stdin: bytes = b"") -> list[str]:
-        """The output of a command that was given `-z`."""
+        """Returns the fields in the output of a command that was given `-z`."""
         return os.fsdecode(self.output(*args, stdin=stdin)).split("\0")[:-1]
+
+
+def git_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", Git(Path("/"))("version"))[:3]))

@@ -1,4 +1,4 @@
-"""Downloading the agent's artifacts that match the stage's globs."""
+"""Downloads the agent's artifacts that match the stage's globs."""
 
 import os
 from itertools import count
@@ -6,23 +6,24 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 
-from loomfile.integrations.cursor_cloud.api import is_loopback, private_url
-from loomfile.integrations.cursor_cloud.errors import ApiError
+from loomfile.integrations.cursor_cloud.api import ApiError, is_loopback, private_url
 from loomfile.integrations.cursor_cloud.request import say
 from loomfile.integrations.cursor_cloud.runs import CloudRun
 from loomfile.workspace.globs import globs
 
 
 def download(run: CloudRun, patterns: list[str], root: Path, cwd: Path) -> None:
-    """An artifact keeps its path, from the stage's folder or else from the top."""
+    """Downloads the matching artifacts. Each keeps its path, from the stage's folder or else from the top."""
     wanted, root, matched = globs(tuple(patterns), ""), root.resolve(), False
     for item in run.api.get(f"{run.agent_path}/artifacts").each("items"):
         path = item.text("path")
         if not _is_plain(path):
             say(f"refused the artifact {path!r}: its path leads outside the stage's files")
             continue
-        places = (folder / path for folder in (cwd.resolve(), root))
-        if target := next((place for place in places if place.relative_to(root).as_posix() in wanted), None):
+        targets = (folder / path for folder in (cwd.resolve(), root))
+        if target := next(
+            (candidate for candidate in targets if candidate.relative_to(root).as_posix() in wanted), None
+        ):
             matched = True
             if target.parent.resolve() == target.parent:
                 _save(run, path, target)
@@ -52,12 +53,12 @@ def _save(run: CloudRun, path: str, target: Path) -> None:
         except httpx.HTTPError as error:
             # The error's own words hold the presigned URL, which is a credential.
             why = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
-            run.api.wait_out(ApiError(f"{path} could not be downloaded ({why})"), attempt)
+            run.api.wait_to_retry(ApiError(f"{path} could not be downloaded ({why})"), attempt)
         finally:
             part.unlink(missing_ok=True)
 
 
 def _fetch(url: httpx.URL, file: Path) -> None:
-    """Not through the API's client, which would send the key to this other host."""
+    """Downloads a URL without the API's client, which would send the key to this other host."""
     with httpx.stream("GET", url, timeout=60, trust_env=not is_loopback(url)) as response, file.open("xb") as out:
         out.writelines(response.raise_for_status().iter_bytes())
