@@ -29,6 +29,7 @@ lint: $(BIN)/pytest
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 lint-workflows:
 	$(ACTIONLINT) examples/workflows/*.yml
@@ -42,12 +43,12 @@ test-agents: $(BIN)/pytest
 
 # A Ray head and two workers, in the same loopback-only network as the real CLIs. Linux only.
 test-cluster: $(BIN)/pytest
-	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis env REAL_STARTS=1 $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/cluster
+	LAB_PATH="$(CURDIR)/$(BIN)" tests/real_clis/with-real-clis env REAL_STARTS=1 $(BIN)/pytest -q -o addopts=--import-mode=importlib tests/integrations/ray
 
 # Needs Chromium or Chrome on PATH, or its path in $CHROMIUM.
 test-browser: $(BIN)/pytest
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[browser-tests]'
-	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/browser
+	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/integrations/web
 
 # Task and DVC, for comparison, get an environment of their own.
 .venv/peers/bin/dvc: | $(BIN)/loom

@@ -82,18 +82,18 @@ class Reply(NamedTuple):
 class Reader(Protocol):
     """Parses one call's output, line by line, into a Reply."""
 
-    hopeless: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
-    over: bool  # the CLI has reported its result: if it does not exit soon, stop it and keep the reply
+    retries_in_vain: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
+    has_verdict: bool  # the CLI has reported its result: if it does not exit soon, stop it and keep the reply
 
     @property
-    def aside(self) -> str | None:
+    def side_file(self) -> str | None:
         """Returns the name of a second file in the scratch folder to follow, such as "stderr"."""
 
     def feed(self, line: bytes) -> list[str]:
         """Reads one line of stdout, and returns the agent's activity in it as short lines."""
 
-    def overhear(self, line: bytes) -> list[str]:
-        """Reads one line of the file that `aside` names, and returns the activity in it as `feed` does."""
+    def feed_side_file(self, line: bytes) -> list[str]:
+        """Reads one line of the file that `side_file` names, and returns the activity in it as `feed` does."""
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         """Returns the reply once the process has exited. Success needs exit 0 and a good end to the stream."""

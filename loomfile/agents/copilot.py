@@ -84,7 +84,7 @@ class _Reader(EventReader):
     name = "copilot"
     login = "Run `copilot login` or set COPILOT_GITHUB_TOKEN"
     unknown_session = "No session, task, or name matched"
-    aside = _USAGE_FILE  # the stream has no token counts
+    side_file = _USAGE_FILE  # the stream has no token counts
 
     def __init__(self, earlier: Usage) -> None:
         super().__init__(earlier)
@@ -109,7 +109,7 @@ class _Reader(EventReader):
                 self.session, self.succeeded = event.text("sessionId"), event.count("exitCode") == 0
         return []
 
-    def overhear(self, line: bytes) -> list[str]:
+    def feed_side_file(self, line: bytes) -> list[str]:
         self._report += line
         return []
 

@@ -81,7 +81,7 @@ class _Reader(EventReader):
             case "tool_call", step:
                 return self._tool_call(event["tool_call"], step)
             case "result", outcome:
-                self.over = True  # the process is known to stay alive at times
+                self.has_verdict = True  # the process is known to stay alive at times
                 self.succeeded = outcome == "success" and event.raw.get("is_error") is False
                 self.error = "" if self.succeeded else event.text("result") or "cursor reported a failure"
                 names = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")

@@ -63,25 +63,25 @@ class TextReader:
     """Reads a CLI whose whole stdout is the reply."""
 
     def __init__(self, name: str) -> None:
-        self.hopeless = False  # set once the reply is too long to keep
-        self.over = False
-        self.aside: str | None = None
+        self.retries_in_vain = False  # set once the reply is too long to keep
+        self.has_verdict = False
+        self.side_file: str | None = None
         self._name = name
         self._stdout = bytearray()
 
     def feed(self, line: bytes) -> list[str]:
-        self.hopeless = self.hopeless or len(self._stdout) + len(line) > MAX_REPLY_BYTES
-        if self.hopeless:
+        self.retries_in_vain = self.retries_in_vain or len(self._stdout) + len(line) > MAX_REPLY_BYTES
+        if self.retries_in_vain:
             return []
         self._stdout += line
         shown = one_line(line.decode(errors="replace"))
         return [shown] if shown else []
 
-    def overhear(self, line: bytes) -> list[str]:
+    def feed_side_file(self, line: bytes) -> list[str]:
         return []
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
-        if self.hopeless:
+        if self.retries_in_vain:
             return Reply(
                 failure=Reason.EXIT,
                 error=f"{self._name} printed more than {MAX_REPLY_BYTES >> 20} MiB",

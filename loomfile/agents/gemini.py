@@ -95,7 +95,7 @@ class _Reader(EventReader):
     name = "gemini"
     login = "Run `gemini` and sign in, or set GEMINI_API_KEY"
     unknown_session = "Error resuming session"
-    aside = "stderr"  # the only place where it mentions a retry
+    side_file = "stderr"  # the only place where it mentions a retry
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,7 +130,7 @@ class _Reader(EventReader):
         pieces, self._pieces = self._pieces, []
         return self.said("".join(pieces)) if pieces else []
 
-    def overhear(self, line: bytes) -> list[str]:
+    def feed_side_file(self, line: bytes) -> list[str]:
         found = _RETRY.match(line)
         return self.one_line_each(self.retrying(found[0].decode(errors="replace"))) if found else []
 

@@ -83,7 +83,7 @@ class _Reader(EventReader):
     name = "opencode"
     login = "Run `opencode auth login` or set the provider's API key"
     unknown_session = "Session not found"
-    aside = "stderr"  # stdout is silent while it retries
+    side_file = "stderr"  # stdout is silent while it retries
 
     def read(self, event: Fields) -> list[str]:
         self.session, part = event.text("sessionID") or self.session, event["part"]
@@ -110,7 +110,7 @@ class _Reader(EventReader):
         call = self.describe(tool, state["input"])
         return self.deny(call, edit=tool in _EDITING_TOOLS) if _REFUSAL.match(state.text("error")) else [call]
 
-    def overhear(self, line: bytes) -> list[str]:
+    def feed_side_file(self, line: bytes) -> list[str]:
         found = _FAILED_REQUEST.search(line)
         return self.one_line_each(self.retrying(found[1].decode(errors="replace"))) if found else []
 

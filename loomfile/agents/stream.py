@@ -121,11 +121,11 @@ class EventReader(ABC):
     login: str  # how to log in, as the start of a sentence
     unknown_session: str | None = None  # a pattern of the CLI's words for a conversation that it cannot find
     explains_on_stderr = False  # a failure in mid-conversation may have no event
-    aside: str | None = None
+    side_file: str | None = None
 
     def __init__(self, earlier: Usage | None = None) -> None:
-        self.hopeless = False
-        self.over = False
+        self.retries_in_vain = False
+        self.has_verdict = False
         self.succeeded = False  # the stream came to a good end
         self.error = ""  # why it came to a bad one
         self.status: int | None = None  # the HTTP status behind `error`
@@ -196,12 +196,12 @@ class EventReader(ABC):
             self._failed_requests = []
         self._failed_requests.append((reason, message))
         limits = _MAX_FAILURES_ONCE_STARTED if self._has_started else _MAX_FAILURES
-        self.hopeless = give_up or (reason in limits and len(self._failed_requests) >= limits[reason])
+        self.retries_in_vain = give_up or (reason in limits and len(self._failed_requests) >= limits[reason])
         return [f"retrying: {message}"]
 
     def answered(self) -> None:
         """Records that a request succeeded, which ends a run of failed ones."""
-        self.hopeless = False
+        self.retries_in_vain = False
         self._failed_requests = []
         self._has_started = True
 
@@ -209,7 +209,7 @@ class EventReader(ABC):
         event = parse(line)
         return [] if event is None else self.one_line_each(self.read(Fields(event)))
 
-    def overhear(self, line: bytes) -> list[str]:
+    def feed_side_file(self, line: bytes) -> list[str]:
         return []
 
     def one_line_each(self, activity: list[str]) -> list[str]:
@@ -218,9 +218,9 @@ class EventReader(ABC):
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
-        if self.succeeded and (exit_code == 0 or (self.over and exit_code in _STOPPED)):
+        if self.succeeded and (exit_code == 0 or (self.has_verdict and exit_code in _STOPPED)):
             return reply
-        if self.hopeless:
+        if self.retries_in_vain:
             reason, words = self._failed_requests[-1]
             error = f"{self.name} {'could not log in' if reason is Reason.AUTH else 'is rate-limited'}: {words}"
         elif self.error:

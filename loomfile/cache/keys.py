@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from loomfile.model.digest import digest_bytes
 from loomfile.model.snapshot import some_of
-from loomfile.model.text import without_places
+from loomfile.model.text import normalize_paths
 
 Key = Mapping[str, str]
 
@@ -48,7 +48,7 @@ def part_texts(parts: Mapping[str, object], stand_ins: Mapping[str, str]) -> dic
 
 
 def digest_texts(texts: Mapping[str, str]) -> dict[str, str]:
-    return {part: digest_bytes(without_places(text.encode()))[:16] for part, text in texts.items()}
+    return {part: digest_bytes(normalize_paths(text.encode()))[:16] for part, text in texts.items()}
 
 
 def named_variables(words: set[str], env: Mapping[str, str]) -> dict[str, str]:

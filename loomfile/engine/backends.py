@@ -12,7 +12,7 @@ import trio
 from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
 from loomfile.engine.limits import JobLimiter, permit_for
-from loomfile.executors.base import OWN_CLUSTER, Executor, ExecutorLost
+from loomfile.executors.base import LOCAL_CLUSTER, Executor, ExecutorLost
 from loomfile.executors.local import LocalExecutor
 from loomfile.executors.machine import Machine
 from loomfile.model.job import JobRecord
@@ -79,14 +79,14 @@ class RayBackend(Backend):
         super().__init__(config, backends.machine)
         self._backends = backends
         self._demands = demands
-        self._address = config.names["env"].get("RAY_ADDRESS", "").strip() or OWN_CLUSTER
+        self._address = config.names["env"].get("RAY_ADDRESS", "").strip() or LOCAL_CLUSTER
 
     async def acquire(
         self, stage: str, snapshot: Snapshot, prefer: JobRecord | None, last_root: str, locks: tuple[int, ...]
     ) -> Executor:
         from loomfile.integrations.ray.executor import RayExecutor
 
-        return await RayExecutor.take(self._backends.cluster(self._address), stage, self._demands, snapshot, prefer)
+        return await RayExecutor.acquire(self._backends.cluster(self._address), stage, self._demands, snapshot, prefer)
 
     def note_wait(self, limiter: JobLimiter) -> None:
         said = f"stages on a cluster count towards `-j {limiter.most}`; raise it to run more at once"
@@ -94,7 +94,7 @@ class RayBackend(Backend):
 
     def _sent(self) -> Mapping[str, str]:
         config = self.config
-        if self._address == OWN_CLUSTER:
+        if self._address == LOCAL_CLUSTER:
             return config.env
         secrets = {name: config.env[name] for name in config.pipeline.secret_names if name in config.env}
         return {**config.env_files, **secrets}
@@ -155,7 +155,7 @@ class Backends:
 
         if job.call.cli:  # no keeper here has held its permit under `limits`
             held.enter_context(closing(permit_for(job.call.cli))).try_to_start(None)
-        return RayExecutor.resume(self.cluster(job.placement.remote[0]), job, giving_up=giving_up)
+        return RayExecutor.reattach(self.cluster(job.placement.remote[0]), job, giving_up=giving_up)
 
     def cluster(self, address: str) -> "Cluster":
         from loomfile.integrations.ray.cluster import Cluster

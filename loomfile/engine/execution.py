@@ -114,7 +114,7 @@ async def materialize(stage: StageRun, executor: Executor, snapshot: Snapshot) -
     stage.backend.passed_on("workspace.setup", keys.named_variables(named, config.env))
     env = stage.backend.variables(config.file_env)
     setup = Setup(scripts, config.workspace.setup_digest, env, stage.invocation.journal.state.id)
-    return await executor.materialize(snapshot, executor.here(setup))
+    return await executor.materialize(snapshot, executor.relocate(setup))
 
 
 class Live(Strategy):
@@ -172,10 +172,10 @@ class Live(Strategy):
             launch.so_far._replace(after=before) if launch.so_far else Change.none(before),
             key_version=keys.VERSION,
             attempt=launch.attempt,
-            placement=Placement(str(executor.root), executor.where, stage.settings.artifacts, stage.may_write),
+            placement=Placement(str(executor.root), executor.location, stage.settings.artifacts, stage.may_write),
             call=launch.call,
         )
-        command = launch.command(JobPaths(executor, cwd, executor.here(stage.config.project.job(intent.id))))
+        command = launch.command(JobPaths(executor, cwd, executor.relocate(stage.config.project.job(intent.id))))
         job = await _execute(stage, intent, command, executor, cwd)
         if is_recorded := job.id in stage.cache.store.jobs:
             stage.use(job)
@@ -198,8 +198,8 @@ async def _execute(stage: StageRun, intent: JobRecord, command: Command, executo
     """Starts the job's services and its process, within the time that the stage and its groups have left."""
     invocation, folder = stage.invocation, stage.config.project.job(intent.id)
     own = {"LOOM_RUN": intent.run, "LOOM_INPUTS": str(handoffs.inputs_folder(stage))}
-    env = executor.here({**stage.backend.variables(stage.env), **own})
-    services = executor.here(stage.settings.services) if command.real else {}
+    env = executor.relocate({**stage.backend.variables(stage.env), **own})
+    services = executor.relocate(stage.settings.services) if command.real else {}
     request = ExecRequest(
         intent.id, command, cwd, env, services, intent.kind == "verify", intent.call.adapter is not None
     )

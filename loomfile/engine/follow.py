@@ -111,9 +111,9 @@ class Follower:
         self.denied: tuple[str, ...] = ()
         self.edits_denied = False
         if reader:
-            aside = [Stream(folder / reader.aside, reader.overhear)] if reader.aside else []
+            side_file = [Stream(folder / reader.side_file, reader.feed_side_file)] if reader.side_file else []
             self._sources = [
-                *aside,
+                *side_file,
                 Stream(folder / "stdout", reader.feed),
             ]  # old complaints first, then what cleared them
 
@@ -124,10 +124,10 @@ class Follower:
     async def until_nothing_is_to_come(self) -> None:
         """Shows new output. It returns only for a CLI that retries in vain, or that stays on after its verdict."""
         reader = self._reader
-        while not (reader and (reader.hopeless or reader.over)):
+        while not (reader and (reader.retries_in_vain or reader.has_verdict)):
             await trio.sleep(LOOK_SECONDS)
             self.look(last=False)
-        await trio.sleep(0 if reader.hopeless else SECONDS_TO_EXIT)
+        await trio.sleep(0 if reader.retries_in_vain else SECONDS_TO_EXIT)
 
     def finish(self, end: End) -> JobRecord:
         """Returns the job's record, but for its file changes."""
@@ -140,7 +140,7 @@ class Follower:
             job = job.with_outcome(text=self._blobs.take(self._folder / "stdout"))
             if end.code:
                 job = job.with_outcome(reason=Reason.EXIT, error=f"it exited with code {end.code}")
-        spoke_first = reader and (reader.over or (reader.hopeless and job.outcome.reason))
+        spoke_first = reader and (reader.has_verdict or (reader.retries_in_vain and job.outcome.reason))
         if end.cause in ENDINGS and not (spoke_first and end.cause in ("stopped", "timeout")):
             reason, error = ENDINGS[end.cause]
             job = job.with_outcome(reason=reason, error=error, hint="")

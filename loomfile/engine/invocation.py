@@ -10,7 +10,7 @@ import trio
 from loomfile.engine.context import Invocation, Walk
 from loomfile.engine.jobs import JobRunner
 from loomfile.engine.outcome import outcome_of, with_facts_for_apply
-from loomfile.engine.stage import run_graph
+from loomfile.engine.walk import run_graph
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Mode, Status
 from loomfile.state.events import (

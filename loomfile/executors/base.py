@@ -13,7 +13,7 @@ from loomfile.templates.shell import Script, Service
 
 T = TypeVar("T")
 
-OWN_CLUSTER = "local"  # the address of the one that loom starts on this machine
+LOCAL_CLUSTER = "local"  # the address of the one that loom starts on this machine
 
 
 class Command(NamedTuple):
@@ -67,7 +67,7 @@ class Executor(Protocol):
     """
 
     root: Path
-    where: tuple[
+    location: tuple[
         str, ...
     ]  # what finds the executor again, starting with its cluster's address; nothing on this machine
     host: str  # for people; nothing on this machine
@@ -83,13 +83,13 @@ class Executor(Protocol):
     def ran(self, job: JobRecord) -> bool:
         """Whether the job ran in this executor's workdir."""
 
-    def here(self, value: T) -> T:
+    def relocate(self, value: T) -> T:
         """Returns `value` with the paths in the project's state folder made valid on the executor's machine."""
 
     async def has(self, executable: str, env: Mapping[str, str]) -> bool:
         """Whether the program is installed there."""
 
-    async def ask(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
+    async def query(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
         """Runs a short program. Returns its exit code and output, or None unless it answers soon."""
 
     async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
@@ -126,7 +126,7 @@ class Executor(Protocol):
         """Frees the workdir for another stage."""
 
 
-def lack_of_ray() -> MissingExtra | None:
+def missing_ray_error() -> MissingExtra | None:
     """Returns the error to raise if Ray is not installed, or None if it is."""
     return None if find_spec("ray") else MissingExtra("ray", "runs_on: ray")
 

@@ -29,7 +29,7 @@ SETUP_SECONDS = 3600
 class LocalExecutor:
     """Implements `Executor` with this machine's keeper."""
 
-    where: tuple[str, ...] = ()
+    location: tuple[str, ...] = ()
     host = ""
     gone = False
 
@@ -52,7 +52,7 @@ class LocalExecutor:
     def ran(self, job: JobRecord) -> bool:
         return job.placement.workdir == str(self.root) and not job.placement.remote
 
-    def here(self, value: T) -> T:
+    def relocate(self, value: T) -> T:
         return value
 
     def _locate(self, executable: str, env: Mapping[str, str]) -> str | None:
@@ -61,7 +61,7 @@ class LocalExecutor:
     async def has(self, executable: str, env: Mapping[str, str]) -> bool:
         return self._locate(executable, env) is not None
 
-    async def ask(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
+    async def query(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
         return await ask([self._locate(argv[0], env) or argv[0], *argv[1:]], {**self.machine.keeper.env, **env})
 
     async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:

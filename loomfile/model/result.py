@@ -12,7 +12,7 @@ from loomfile.model.digest import digest_bytes
 from loomfile.model.errors import StageError
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason, Status
-from loomfile.model.text import Text, stable_id, without_places
+from loomfile.model.text import Text, normalize_paths, stable_id
 from loomfile.model.usage import Usage
 
 
@@ -86,7 +86,7 @@ class StageResult:
         """The envelope's id: a digest of its content alone, so that the same result leaves later stages current."""
         text, handoff = stable_id(self.text), stable_id(self.handoff)
         content = (self.status, self.reason, text, self.outputs, handoff, self.change.digest)
-        return digest_bytes(without_places(json.dumps(content, sort_keys=True).encode()))
+        return digest_bytes(normalize_paths(json.dumps(content, sort_keys=True).encode()))
 
     def with_provenance(self, **fields: Any) -> StageResult:
         return replace(self, provenance=self.provenance._replace(**fields))

@@ -12,7 +12,7 @@ class Blob(TypedDict):
 
     blob: str
     size: int
-    likeness: NotRequired[str]  # its digest `without_places`, where that differs
+    likeness: NotRequired[str]  # its digest `normalize_paths`, where that differs
 
 
 Text = str | Blob
@@ -22,7 +22,7 @@ Text = str | Blob
 _VARYING_PATHS = re.compile(rb"/loom/worktrees/[^/\n]{1,300}/\d+/|/runs/\d{8}-\d{6}-[0-9a-f]+/(\d+|inputs/[0-9a-f]+)")
 
 
-def without_places(data: bytes) -> bytes:
+def normalize_paths(data: bytes) -> bytes:
     """Returns the data with the paths that differ by chance replaced, so that its digest is the same in each run.
 
     Stored keys and digests depend on exactly what is replaced.
@@ -31,5 +31,5 @@ def without_places(data: bytes) -> bytes:
 
 
 def stable_id(text: Text) -> str:
-    """Returns what stands for a text in a digest: short text itself, or a blob's digest `without_places`."""
+    """Returns what stands for a text in a digest: short text itself, or a blob's digest `normalize_paths`."""
     return text if isinstance(text, str) else text.get("likeness", text["blob"])

@@ -136,7 +136,7 @@ def apply(
                 f"Finish it with `{project.command('up')}`{partly}.",
             )
         result = result_of(project, state)
-        repo = Repo.holding(project.pipeline.parent, state.origin.tree, result.tree)
+        repo = Repo.containing(project.pipeline.parent, state.origin.tree, result.tree)
         replies = [job_id for job_id in replies_in(state, store) if not store.marked("applied", store.jobs[job_id])]
         applied = Applied(
             state.id, result.tree, ignored=ignored_applied(project, repo), replies=replies, time=time.time()
@@ -227,7 +227,7 @@ def _revert(project: Project, repo: Repo, applied: Applied, say: Say) -> list[st
         raise LoomError("the files from before that apply are gone from the repository")
     with _writing(project, repo, say) as lock:
         now = _checkout(project, repo)
-        merge = repo.transplant(after.tree, before.tree, now.tree)
+        merge = repo.rebase_tree(after.tree, before.tree, now.tree)
         if not merge.clean:
             raise LoomError(
                 f"you have changed the same lines of {', '.join(merge.conflicts)} since; nothing was taken back",

@@ -81,7 +81,7 @@ def ask(text: str, choices: Sequence[str], seconds: float, patience: float | Non
     question = Question(text.strip(), tuple(dict.fromkeys(choices)), time.time() + seconds)
     give_up = question.deadline + GRACE_SECONDS if patience is None else time.time() + patience
     mailbox.post(question)
-    with mailbox.clock_stopped():
+    with mailbox.timeout_paused():
         while (answer := mailbox.answer_to(question)) is None and time.time() < give_up:
             time.sleep(LOOK_SECONDS)
     if answer is None and patience is not None:

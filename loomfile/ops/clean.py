@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from loomfile.cache.environment import forget_environments
 from loomfile.cache.states import JobState, state_of
-from loomfile.integrations.ray.node import forget
+from loomfile.integrations.ray.node import remove_cache
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Snapshot
 from loomfile.ops.apply import replies_in
@@ -39,7 +39,7 @@ def clean(project: Project, *, keep: int, may_lose: Callable[[list[str]], bool])
 
 def remove_worktrees(project: Project) -> int:
     repo = Repo.open(project.pipeline.parent)
-    return Pool(repo).remove_idle() + forget(repo.root)
+    return Pool(repo).remove_idle() + remove_cache(repo.root)
 
 
 def prune(

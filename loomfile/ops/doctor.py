@@ -12,7 +12,7 @@ from loomfile import __version__
 from loomfile.agents.registry import BUILTIN
 from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
-from loomfile.executors.base import lack_of_ray
+from loomfile.executors.base import missing_ray_error
 from loomfile.executors.machine import ask
 from loomfile.model.errors import FileError, LoomError, UsageError
 from loomfile.ops.needed_clis import needed_clis
@@ -38,7 +38,7 @@ def examine(target: Target) -> Report:
     clis |= {cli.name: cli for _, choices in needs for cli in choices}
     found = trio.run(_examine_all, clis, names["env"])
 
-    if pipeline and any(map(pipeline.may_leave, pipeline.nodes)) and (lack := lack_of_ray()):
+    if pipeline and any(map(pipeline.runs_on_cluster, pipeline.nodes)) and (lack := missing_ray_error()):
         problems.append(str(lack).replace("\n", ". "))
     lacking: dict[str, list[str]] = defaultdict(list)
     for node, choices in needs:

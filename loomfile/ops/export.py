@@ -65,7 +65,7 @@ def export(project: Project, wanted: str | None, path: Path) -> RunState:
                 f"run {state.id} has processes that no engine has seen to their end",
                 f"Take them over with `{project.command('up')}`, or stop them with `{project.command('down')}`.",
             )
-        repo = Repo.holding(project.pipeline.parent, state.origin.tree)
+        repo = Repo.containing(project.pipeline.parent, state.origin.tree)
         exported = RunExport(run, records, list(_results(project, state, events, repo)))
         objects = bundles.objects_beyond(repo, exported.snapshots(), state.origin.head)
         _refuse([*_leaks_in_records(project, exported), *_leaks_in_objects(repo, exported, objects)], project)

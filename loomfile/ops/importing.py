@@ -45,7 +45,7 @@ def import_run(target: Target, path: Path) -> Imported:
             repo, pack = Repo.open(project.pipeline.parent), (folder / archive.PACK).read_bytes()
             if manifest.get("pipeline") != (here := repo.prefix + project.pipeline.name):
                 raise Unfit(f"holds a run of {manifest.get('pipeline')}, not of {here}")
-            notes = _check_base(bundles.on_trial(repo, folder / "objects"), exported, pack, path)
+            notes = _check_base(bundles.quarantined(repo, folder / "objects"), exported, pack, path)
         except Unfit as why:
             raise UsageError(f"{path} {why}", "Nothing was imported.") from None
         with project.locked():

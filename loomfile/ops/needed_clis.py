@@ -13,7 +13,7 @@ def needed_clis(pipeline: Pipeline, names: Mapping[str, Any]) -> Iterator[tuple[
     """Each agent stage on this machine, with its CLI and then its fallbacks; once for each CLI that its items name."""
     known: dict[tuple[Source, str], Cli] = {}
     for node in pipeline.nodes.values():
-        if node.kind != "agent" or pipeline.may_leave(node.path):
+        if node.kind != "agent" or pipeline.runs_on_cluster(node.path):
             continue
         source, fallbacks = node.source, [str(one.cli) for one in getattr(node.stage, "fallback", ())]
         # A used file's vars come from `with`, which may depend on earlier stages.

@@ -54,7 +54,7 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
     config = RunConfig.load(pipeline, project, selection, fail_fast=options.fail_fast)
     keeper = Keeper(config.env)
     if writer:
-        keeper.warm()
+        keeper.prestart()
     rehearsal, last = _rehearsal(pipeline, options), last_run(project)
     variables = choose_variables(pipeline, last, options, config.env)
     config = config.with_vars(variables.values)

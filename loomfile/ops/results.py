@@ -52,7 +52,7 @@ class Diff(NamedTuple):
 def diff(project: Project, state: RunState, stage: str | None, *, from_base: bool = False) -> Diff:
     """Returns what `loom apply` would do to the checkout, or what a run or a stage changed."""
     trees = trees_to_compare(project, state, stage)
-    repo, notes = Repo.holding(project.pipeline.parent, *trees), list[str]()
+    repo, notes = Repo.containing(project.pipeline.parent, *trees), list[str]()
     if stage is not None:
         return Diff(repo, trees, notes)
     if state.status is not Status.SUCCEEDED:

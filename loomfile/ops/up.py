@@ -14,7 +14,7 @@ from loomfile.engine.context import Invocation
 from loomfile.engine.execution import Live
 from loomfile.engine.invocation import invoke
 from loomfile.engine.selection import Selection
-from loomfile.executors.base import lack_of_ray
+from loomfile.executors.base import missing_ray_error
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, StageError, UsageError
 from loomfile.model.names import path_of, unknown_stage
@@ -135,7 +135,11 @@ def _require_tools(prepared: Prepared) -> None:
                 prepared.workspace.require_portable()
         except StageError as refusal:
             raise UsageError(f"{path} cannot run: {refusal.message}", refusal.hint) from None
-        if asked and prepared.config.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE) and (lack := lack_of_ray()):
+        if (
+            asked
+            and prepared.config.selection.mode(path) not in (Mode.OFF, Mode.PASSIVE)
+            and (lack := missing_ray_error())
+        ):
             missing[path] = lack
     for name, expected in plan_entries(prepared).items() if missing else ():
         if expected.action != "reuse" and (error := missing.get(path_of(name))):

@@ -118,7 +118,7 @@ class Keeper:
         self._changed = trio.Event()
         self._closed = False
 
-    def warm(self) -> None:
+    def prestart(self) -> None:
         """Starts the keeper's process, so that it is ready by the time of the first job."""
         self._connect()
 

@@ -47,7 +47,7 @@ class Node:
     asks_after_skipped_needs: bool = False  # an approval whose `if` alone decides; see `spec.approvals`
 
     @cached_property
-    def list_makers(self) -> set[object]:
+    def item_sources(self) -> set[object]:
         """Returns the stages that `for_each` names."""
         return {path[1] for path in _named_in(self.stage.for_each) if path[0] == "stages" and path[1:]}
 
@@ -91,7 +91,7 @@ class Pipeline:
     def secret_names(self) -> set[str]:
         return {name for source in {node.source for node in self.nodes.values()} for name in source.file.secrets}
 
-    def may_leave(self, path: str) -> bool:
+    def runs_on_cluster(self, path: str) -> bool:
         """Whether the stage may run on a cluster, by its own `runs_on` or that of the nearest group that has one."""
         while path and "runs_on" not in self.nodes[path].written:
             path = path.rpartition(".")[0]

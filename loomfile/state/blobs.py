@@ -9,7 +9,7 @@ from pathlib import Path
 from loomfile.model.digest import LENGTH, decode, digest_bytes, encode
 from loomfile.model.errors import TemplateError
 from loomfile.model.secrets import MASK
-from loomfile.model.text import Blob, Text, without_places
+from loomfile.model.text import Blob, Text, normalize_paths
 
 INLINE = 4096
 CHUNK = 1 << 20
@@ -24,7 +24,7 @@ class Blobs:
         data = encode(text)
         if len(data) <= INLINE:
             return text
-        return _blob(self._file(data).name, len(data), digest_bytes(without_places(data)))
+        return _blob(self._file(data).name, len(data), digest_bytes(normalize_paths(data)))
 
     def join(self, texts: Iterable[Text]) -> Text:
         texts = list(texts)
@@ -108,7 +108,7 @@ class Blobs:
         try:
             with draft.open("wb") as file:
                 for chunk in chunks:
-                    if (plain := without_places(chunk)) != chunk and alike is content:
+                    if (plain := normalize_paths(chunk)) != chunk and alike is content:
                         alike = content.copy()
                     if alike is not content:
                         alike.update(plain)

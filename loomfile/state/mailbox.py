@@ -1,6 +1,5 @@
 """How `loom ask` reaches the engine: files in a folder of the stage's job, which a sandbox can be opened to."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
+from loomfile.process.locks import lock
 from loomfile.state.answers import Answer
 from loomfile.state.log import write_whole
 
@@ -64,8 +64,8 @@ class Mailbox:
             return None
 
     @contextmanager
-    def clock_stopped(self) -> Iterator[None]:
+    def timeout_paused(self) -> Iterator[None]:
         """Pauses the job's timeout: the keeper puts off the deadline for as long as this lock is held."""
         with self.pause_file.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
+            lock(file, shared=True)
             yield

@@ -1,6 +1,5 @@
 """A project: the runs of one pipeline file under one `-p` name, and their folder in `.loom/`."""
 
-import fcntl
 import os
 import re
 import time
@@ -10,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from loomfile.model.errors import UsageError
+from loomfile.process.locks import try_lock
 from loomfile.state.blobs import Blobs
 from loomfile.state.log import write_whole
 
@@ -111,10 +111,7 @@ class Project:
         """Holds the lock that makes this process the project's only writer."""
         self.create()
         with (self.folder / "lock").open("ab") as file:
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+            while not try_lock(file):
                 # Someone who is only looking holds it shared, and for an instant.
                 if self.is_live():
                     raise UsageError(
@@ -139,9 +136,6 @@ class Project:
 def is_live(folder: Path) -> bool:
     try:
         with (folder / "lock").open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return not try_lock(file, shared=True)
     except (FileNotFoundError, NotADirectoryError):
         return False
-    except BlockingIOError:
-        return True
-    return False

@@ -134,7 +134,7 @@ def _changes(project: Project, state: RunState) -> Iterator[Block]:
         return
     trees = state.base.tree, state.result.tree
     try:
-        stat = Repo.holding(project.pipeline.parent, *trees).diff(*trees, "--stat=100", "--stat-count=50")
+        stat = Repo.containing(project.pipeline.parent, *trees).diff(*trees, "--stat=100", "--stat-count=50")
     except LoomError as error:
         yield _fenced("### Changes", error.message)
     else:

@@ -81,7 +81,7 @@ def is_whole(repo: Repo, snapshots: list[Snapshot], head: str | None) -> bool:
     ).returncode
 
 
-def on_trial(repo: Repo, folder: Path) -> Repo:
+def quarantined(repo: Repo, folder: Path) -> Repo:
     """Returns the same repository, except that new objects go to `folder`, and are gone with it."""
     (folder / "info").mkdir(parents=True)
     (folder / "info" / "alternates").write_bytes(bytes(repo.common_dir / "objects") + b"\n")

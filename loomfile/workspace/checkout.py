@@ -20,7 +20,7 @@ def merge_into(repo: Repo, now: Snapshot, base: Snapshot, origin: Snapshot, resu
     undone = {
         path: entry.split() for path, entry in earlier.items() if path not in repo.differences(base.tree, now.tree)
     }
-    return repo.transplant(repo.edit_tree(origin.tree, undone) if undone else origin.tree, result.tree, now.tree)
+    return repo.rebase_tree(repo.edit_tree(origin.tree, undone) if undone else origin.tree, result.tree, now.tree)
 
 
 def obstacle(repo: Repo, old: str, new: str) -> str | None:
@@ -85,7 +85,7 @@ def commit_to_branch(
     if repo.git.optional("rev-parse", "--quiet", "--verify", ref) or repo.git.optional("symbolic-ref", "HEAD") == ref:
         raise UsageError(f"the branch {branch} exists already", "Name a new one.")
     start = repo.tree_of(base.head)
-    merge = repo.transplant(base.tree, result.tree, start)
+    merge = repo.rebase_tree(base.tree, result.tree, start)
     if not merge.clean:
         raise LoomError(
             f"the run's changes to {', '.join(merge.conflicts)} build on changes of yours that were not committed",

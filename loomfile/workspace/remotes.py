@@ -93,7 +93,7 @@ class Remote:
         self._fetch([base])
         now = self._snapshot()
         old, new = self._git("rev-parse", f"{base}^{{tree}}", f"{tip}^{{tree}}").split()
-        merge = self._repo.transplant(old, new, now)
+        merge = self._repo.rebase_tree(old, new, now)
         if not merge.clean:
             raise StageError(Reason.CONFLICT, f"its branch and the local files differ in {', '.join(merge.conflicts)}")
         changes = self._repo.differences(now, merge.tree)

@@ -91,7 +91,7 @@ class Repo:
         return cls(Git(folder, {"GIT_DIR": str(shadow), "GIT_WORK_TREE": str(folder)}), folder, None, shadow)
 
     @classmethod
-    def holding(cls, folder: Path, *trees: str) -> "Repo":
+    def containing(cls, folder: Path, *trees: str) -> "Repo":
         """Returns the repository that has a past run's trees. The run may date from before the folder's `git init`."""
         for repo in (cls.open(folder), cls._shadow(folder.resolve())):
             if all(repo.git.optional("cat-file", "-e", tree) is not None for tree in trees):
@@ -260,7 +260,7 @@ class Repo:
         tree, *conflicts = os.fsdecode(done.stdout).split("\0")
         return Merge(tree, not done.returncode, tuple(filter(None, conflicts)))
 
-    def transplant(self, old: str, new: str, onto: str) -> Merge:
+    def rebase_tree(self, old: str, new: str, onto: str) -> Merge:
         """Applies the difference between two trees to a third, by a three-way merge."""
         if onto in (old, new) or old == new:
             return Merge(onto if old == new else new, True)

@@ -83,7 +83,7 @@ class Worktrees(Workspace):
         committed = after.head != before.head
         if (committed and snapshot.head != before.head) or not (self.pins.holds(before) and self.pins.holds(after)):
             return None
-        merge = self.repo.transplant(before.tree, after.tree, snapshot.tree)
+        merge = self.repo.rebase_tree(before.tree, after.tree, snapshot.tree)
         if not merge.clean:
             return None
         artifacts = {path: entry for path, entry in snapshot.artifacts.items() if path not in change.artifacts}
@@ -117,7 +117,7 @@ class Worktrees(Workspace):
     def _rebase_index(self, old: str | None, new: str | None, onto: str | None) -> str | None:
         if not (old and new and onto):
             return onto
-        merge = self.repo.transplant(old, new, onto)
+        merge = self.repo.rebase_tree(old, new, onto)
         return merge.tree if merge.clean else onto
 
     def take(self, snapshot: Snapshot, prefer: str = "") -> Worktree:

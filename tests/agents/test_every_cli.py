@@ -72,8 +72,8 @@ def test_a_rate_limit_is_left_for_loom_to_retry(cli):
     reader, retries = builtin(cli).reader(Usage()), 0
     told = [b"Attempt 1 failed with status 429. Retrying with backoff...\n"] * 9 if cli == "gemini" else None
     for each in told or lines(cli, "rate-limit"):
-        retries += len(reader.overhear(each) if told else reader.feed(each))
-        if reader.hopeless:
+        retries += len(reader.feed_side_file(each) if told else reader.feed(each))
+        if reader.retries_in_vain:
             break
     assert (retries, reader.finish(-15, "").failure) == (1 if cli == "qwen" else 3, Reason.QUOTA)
 
@@ -81,16 +81,16 @@ def test_a_rate_limit_is_left_for_loom_to_retry(cli):
 def test_a_rate_limit_gets_longer_once_there_is_work_to_lose():
     reader = builtin("kimi").reader(Usage())
     reader.feed(line({"role": "assistant", "content": "Half done"}))
-    verdicts = [reader.feed(each) and reader.hopeless for each in lines("kimi", "rate-limit")[1:7]]
+    verdicts = [reader.feed(each) and reader.retries_in_vain for each in lines("kimi", "rate-limit")[1:7]]
     assert verdicts == [False] * 5 + [True]
     reader.feed(line({"role": "assistant", "content": "Done"}))
-    assert not reader.hopeless
+    assert not reader.retries_in_vain
 
 
 @pytest.mark.parametrize(("cli", "file"), [("gemini", "rate-limit.stderr"), ("opencode", "retries.stderr")])
 def test_retries_that_the_stream_omits_are_overheard(cli, file):
     reader = builtin(cli).reader(Usage())
-    seen = [seen for each in (STREAMS / cli / file).read_bytes().splitlines() for seen in reader.overhear(each)]
+    seen = [seen for each in (STREAMS / cli / file).read_bytes().splitlines() for seen in reader.feed_side_file(each)]
     assert seen
     assert all(re.match("retrying: .*429", each) for each in seen)
 
@@ -107,9 +107,9 @@ def test_only_cumulative_usage_has_the_earlier_share_taken_off(cli, spent):
 
 def test_copilots_usage_comes_from_a_file_and_is_cumulative():
     reader = builtin("copilot").reader(Usage(400, 80))
-    assert f"--usage-output-file=/scratch/{reader.aside}" in launch("copilot").argv
+    assert f"--usage-output-file=/scratch/{reader.side_file}" in launch("copilot").argv
     for each in (STREAMS / "copilot/resume-usage.json").read_bytes().splitlines(keepends=True):
-        reader.overhear(each)
+        reader.feed_side_file(each)
     assert reader.finish(0, "").usage[:2] == (200, 40)
 
 

@@ -91,7 +91,7 @@ def test_a_bad_key_is_hopeless_at_the_second_refusal(cli):
     reader, retries = builtin(cli).reader(Usage()), 0
     for each in lines(cli, "auth-error"):
         retries += sum(seen.startswith("retrying") for seen in reader.feed(each))
-        if reader.hopeless:
+        if reader.retries_in_vain:
             break
     reply = reader.finish(143, "")
     assert (retries, reply.failure) == (2, Reason.AUTH)
@@ -104,7 +104,7 @@ def test_other_retries_are_left_to_the_cli(cli, case):
     reader = builtin(cli).reader(Usage())
     for each in lines(cli, case):
         reader.feed(each)
-        assert not reader.hopeless
+        assert not reader.retries_in_vain
     assert (reader.finish(0, "").failure is None) == (case == "retry-then-ok")
 
 

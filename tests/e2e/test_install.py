@@ -51,4 +51,4 @@ def test_an_installed_copy_runs_an_example(project, origin):
     options = {"cwd": project.root, "env": project.env}
     run(home / "bin/loom", "up", "--rehearse", "rehearsal.yaml", **options)
     assert "+from pathlib import Path" in run(home / "bin/loom", "diff", **options)
-    assert list(packages.glob("loomfile/engine/__pycache__/agent.*")), "another copy of loom ran"
+    assert list(packages.glob("loomfile/engine/stages/__pycache__/agent.*")), "another copy of loom ran"

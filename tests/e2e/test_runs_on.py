@@ -1,4 +1,4 @@
-"""What `runs_on` does before any cluster is needed. tests/cluster has the rest."""
+"""What `runs_on` does before any cluster is needed. tests/integrations/ray has the rest."""
 
 import pytest
 

@@ -70,7 +70,7 @@ async def test_a_job_that_cannot_start_says_why(
 @on_bench
 async def test_a_job_has_its_own_session_and_default_signals(bench: Bench, platform: None) -> None:
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    bench.keeper.warm()
+    bench.keeper.prestart()
     signal.signal(signal.SIGHUP, previous)
     for number in (signal.SIGHUP, signal.SIGPIPE):
         assert (await bench.run(f"kill -{number:d} $$"))[0] == 128 + number

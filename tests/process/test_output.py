@@ -90,7 +90,7 @@ async def test_a_low_limit_on_open_files_binds_the_jobs_and_not_their_number(ben
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, usual[1]))
     try:
-        bench.keeper.warm()
+        bench.keeper.prestart()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     folders = [await bench.start(["sleep", "60"], stop_with_engine=True) for _ in range(40)]

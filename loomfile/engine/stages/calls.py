@@ -108,8 +108,8 @@ class Caller:
 
     async def _version(self, executor: Executor) -> str | None:
         stage, versions = self.stage, self.stage.invocation.memos.versions
-        if (which := (self.cli.name, *executor.where)) not in versions:
-            versions[which] = await self.cli.version(partial(executor.ask, env=stage.backend.variables(stage.env)))
+        if (which := (self.cli.name, *executor.location)) not in versions:
+            versions[which] = await self.cli.version(partial(executor.query, env=stage.backend.variables(stage.env)))
         return versions[which]
 
     def _can_resume(self, earlier: JobRecord | None, executor: Executor) -> bool:
@@ -176,7 +176,7 @@ class Caller:
             own_files=tuple(sorted(stage.workspace.own)),
             **self._asked_of(self.choices[self._index]),
         )
-        call = executor.here(call)
+        call = executor.relocate(call)
         launch = self.cli.adapter.launch(call)
         stdin = "prompt.md" if launch.stdin == call.prompt else "stdin"
         texts = {stdin: launch.stdin, **launch.files, "prompt.md": call.prompt}

@@ -169,7 +169,7 @@ async def verify_files(stage: StageRun, snapshot: Snapshot, purpose: str, reply:
     def command(paths: JobPaths) -> Command:
         files: dict[str, bytes] = {}
         lines = []
-        for number, script in enumerate(paths.executor.here(scripts), 1):
+        for number, script in enumerate(paths.executor.relocate(scripts), 1):
             name = f"verify-{number}.sh"
             files |= script.files(paths.folder, name)
             heading = f"$ {MASK(script.shown).strip()[:1000]}"

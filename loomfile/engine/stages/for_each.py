@@ -77,7 +77,7 @@ def _count(stage: StageRun, items: int) -> None:
 def _without_the_list(stage: StageRun, items: Sequence[Any]) -> StageRun:
     needs = list(stage.inputs.needs)
     for index, need in enumerate(needs):
-        if handoffs.short_name(need) in stage.node.list_makers:
+        if handoffs.short_name(need) in stage.node.item_sources:
             needs[index] = handoffs.less_the_list(stage.blobs, need, items)
     return replace(stage, inputs=stage.inputs._replace(needs=tuple(needs)))
 

@@ -22,9 +22,9 @@ async def run_shell(stage: StageRun) -> StageResult:
     def command(paths: JobPaths) -> Command:
         if isinstance(script, Script):
             return Command(
-                bash(paths.folder / "script.sh"), paths.executor.here(script).files(paths.folder, "script.sh")
+                bash(paths.folder / "script.sh"), paths.executor.relocate(script).files(paths.folder, "script.sh")
             )
-        return Command(paths.executor.here(script))
+        return Command(paths.executor.relocate(script))
 
     job, why = await find_job(stage, spec)
     latest = cache.store.latest(stage.instance_id)

@@ -68,8 +68,8 @@ class CursorCloud(Builtin):
 
 
 class _Reader:
-    hopeless = over = False
-    aside: str | None = None
+    retries_in_vain = has_verdict = False
+    side_file: str | None = None
 
     def __init__(self) -> None:
         self._verdict: Fields | None = None
@@ -87,7 +87,7 @@ class _Reader:
                 self._verdict = event
         return []
 
-    def overhear(self, line: bytes) -> list[str]:
+    def feed_side_file(self, line: bytes) -> list[str]:
         return []
 
     def finish(self, exit_code: int, stderr: str) -> Reply:

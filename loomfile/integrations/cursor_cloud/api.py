@@ -12,7 +12,7 @@ import httpx
 from httpx_sse import ServerSentEvent, connect_sse
 
 from loomfile import __version__
-from loomfile.agents.stream import Fields, classify, failure_hint, one_line, parse
+from loomfile.agents.stream import Fields, classify, one_line, parse
 from loomfile.integrations.cursor_cloud.request import KEY_VARIABLE, say
 from loomfile.model.errors import StageError
 from loomfile.model.secrets import MASK
@@ -67,8 +67,8 @@ class ApiError(StageError):
 
 def classify(code: str, message: str, status: int | None = None) -> tuple[Reason, str]:
     """Returns the failure reason and the hint for an error code."""
-    reason, hint = _CODES.get(code) or (classify(f"{code} {message}", status), "")
-    return reason, hint or failure_hint(reason, _LOGIN)
+    reason, hint = _CODES.get(code) or (stream.classify(f"{code} {message}", status), "")
+    return reason, hint or stream.failure_hint(reason, _LOGIN)
 
 
 def from_response(status: int, body: bytes, wait: float | None) -> ApiError:

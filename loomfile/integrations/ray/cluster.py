@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from loomfile.executors.base import OWN_CLUSTER
+from loomfile.executors.base import LOCAL_CLUSTER
 from loomfile.executors.machine import Machine
 from loomfile.integrations.ray.link import ActorDied, ClusterError, Link
 from loomfile.integrations.ray.node import NodeInfo
@@ -91,7 +91,7 @@ class Cluster:
         hosts: dict[str, str] = await self.link.call("hosts")
         if node in hosts:
             return [node]
-        return [other for other in hosts if hosts[other] == host or self.link.address == OWN_CLUSTER]
+        return [other for other in hosts if hosts[other] == host or self.link.address == LOCAL_CLUSTER]
 
     def say_once(self, message: str) -> None:
         if message not in self._said:

@@ -25,7 +25,7 @@ class RayExecutor:
     """
 
     root: Path
-    where: tuple[str, ...]
+    location: tuple[str, ...]
     _actor: ActorHandle | None = None  # it holds the stage's resources
     _process: RemoteProcess | None = None
     _sync: FileSync
@@ -34,7 +34,7 @@ class RayExecutor:
         self._cluster, self._stage, self.host = cluster, str(stage), ""
 
     @classmethod
-    async def take(
+    async def acquire(
         cls, cluster: Cluster, stage: str, demands: Demands, snapshot: Snapshot, prefer: JobRecord | None
     ) -> "RayExecutor":
         """Returns an executor with an actor and a worktree of its own, where `prefer` ran if that is possible."""
@@ -46,7 +46,9 @@ class RayExecutor:
                 executor._actor = actor = await cluster.start_actor(stage, demands, nodes[0] if nodes else "")
                 executor.host, executor._sync = actor.host, FileSync(cluster, actor)
                 await actor.open("open", cluster.repo_config, repo.prefix)
-                executor.where = tuple(RemoteLocation(cluster.link.address, actor.host, actor.info.folder, actor.node))
+                executor.location = tuple(
+                    RemoteLocation(cluster.link.address, actor.host, actor.info.folder, actor.node)
+                )
                 provisions = await executor._sync.send_copies(cluster.workspace.provisions)
                 executor.root = await actor.call(
                     "take", executor._stage, provisions, snapshot, prefer.placement.workdir if prefer else ""
@@ -59,13 +61,13 @@ class RayExecutor:
         return executor
 
     @classmethod
-    def resume(cls, cluster: Cluster, intent: JobRecord, *, giving_up: bool) -> "RayExecutor":
+    def reattach(cls, cluster: Cluster, intent: JobRecord, *, giving_up: bool) -> "RayExecutor":
         """Returns the executor of a process that an earlier engine started.
 
         With `giving_up`, the process counts as lost if it cannot be reached.
         """
         executor, where = cls(cluster, intent.stage), RemoteLocation(*intent.placement.remote)
-        executor.root, executor.where, executor.host = Path(intent.placement.workdir), tuple(where), where.host
+        executor.root, executor.location, executor.host = Path(intent.placement.workdir), tuple(where), where.host
         executor._process = RemoteProcess(cluster, intent.stage, intent.id, where, executor.root, None)
         executor._process.giving_up = giving_up
         return executor
@@ -78,7 +80,7 @@ class RayExecutor:
         return (
             job.placement.workdir == str(self.root)
             and bool(job.placement.remote)
-            and RemoteLocation(*job.placement.remote)._replace(node=self.where[-1]) == self.where
+            and RemoteLocation(*job.placement.remote)._replace(node=self.location[-1]) == self.location
         )
 
     def release(self) -> None:
@@ -107,14 +109,14 @@ class RayExecutor:
         assert self._actor
         return self._actor.info.homes
 
-    def here(self, value: T) -> T:
+    def relocate(self, value: T) -> T:
         return cast(T, self._sync.relocate(value))
 
     async def has(self, executable: str, env: Mapping[str, str]) -> bool:
         return bool(await self._call("on_executor", "has", executable, env))
 
-    async def ask(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
-        return cast(tuple[int, str] | None, await self._call("on_executor", "ask", argv, env))
+    async def query(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
+        return cast(tuple[int, str] | None, await self._call("on_executor", "query", argv, env))
 
     async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
         with self._detecting_loss():
@@ -130,7 +132,7 @@ class RayExecutor:
             (self._cluster.machine.project.job(request.job_id) / name).write_bytes(content)
         await self._call("prepare", request, time_left)
         self._process = RemoteProcess(
-            self._cluster, self._stage, request.job_id, RemoteLocation(*self.where), self.root, self._actor
+            self._cluster, self._stage, request.job_id, RemoteLocation(*self.location), self.root, self._actor
         )
 
     async def abandon(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import trio
 
-from loomfile.executors.base import OWN_CLUSTER, lack_of_ray
+from loomfile.executors.base import LOCAL_CLUSTER, missing_ray_error
 from loomfile.executors.machine import Machine
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
@@ -38,7 +38,7 @@ class ActorDied(Exception):
 class Link:
     def __init__(self, address: str, machine: Machine) -> None:
         self.address, self._machine = address, machine
-        self.name = "the local Ray cluster" if address == OWN_CLUSTER else f"the Ray cluster at {address}"
+        self.name = "the local Ray cluster" if address == LOCAL_CLUSTER else f"the Ray cluster at {address}"
         self._cluster_folder = machine.project.folder / "ray"
         self._folder = machine.project.folder / "ray-connections" / digest(address)[:12]
         self._socket: Path | None = None
@@ -70,9 +70,9 @@ class Link:
 
     async def _connect(self) -> Path:
         """Starts the proxy, and returns the path of its socket."""
-        if lack := lack_of_ray():
+        if lack := missing_ray_error():
             raise ClusterError(lack.message, lack.hint)
-        env = await self._start_local_cluster() if self.address == OWN_CLUSTER else {"RAY_ADDRESS": self.address}
+        env = await self._start_local_cluster() if self.address == LOCAL_CLUSTER else {"RAY_ADDRESS": self.address}
         await self._machine.keeper.stop(self._folder)  # a dead engine's proxy may still be shutting down
         tries = 0
         while True:
@@ -135,7 +135,7 @@ class Link:
             why = f"no answer in {CONNECT_SECONDS} s" if waiting.cancelled_caught else self._error_text(job)
             await self._machine.keeper.stop(job)
             hint = f"Ray's own words are in {job / 'stdout'}."
-            if self.address != OWN_CLUSTER:
+            if self.address != LOCAL_CLUSTER:
                 hint = f"Check RAY_ADDRESS, and that Ray and Python are as on the cluster. {hint}"
             raise ClusterError(f"{failure}: {why}", hint)
 
@@ -176,5 +176,5 @@ class Link:
         await self._machine.keeper.stop(self._folder)
         if self._socket:  # a proxy that Ray ended could not clear up
             shutil.rmtree(self._socket.parent, ignore_errors=True)
-        if self.address == OWN_CLUSTER and not in_use:
+        if self.address == LOCAL_CLUSTER and not in_use:
             await self._machine.keeper.stop(self._cluster_folder)

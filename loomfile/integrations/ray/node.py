@@ -128,7 +128,7 @@ def _remove_expired() -> None:
     remove_abandoned_pools()
 
 
-def forget(origin: Path) -> int:
+def remove_cache(origin: Path) -> int:
     """Removes what this machine keeps as a node for a repository, unless in use. Returns how many worktrees went."""
     removed = 0
     for folder in list(_home().glob("*/")):

@@ -40,7 +40,7 @@ class Worker:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._keeper = Keeper(env, as_child=False)
-        self._keeper.warm()
+        self._keeper.prestart()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._prepared: str | None = None
         self._running: str | None = None

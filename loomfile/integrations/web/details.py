@@ -114,7 +114,7 @@ class Details:
 
     @cached_property
     def _repo(self) -> Repo:
-        return Repo.holding(self._project.pipeline.parent, self._state.base.tree)
+        return Repo.containing(self._project.pipeline.parent, self._state.base.tree)
 
     def _text(self, title: str, chunks: Iterable[bytes], command: str, name: str | None, form: str = "text") -> Part:
         whole = " ".join(["loom", command, *([shlex.quote(name)] if name else []), "--run", self._state.id])

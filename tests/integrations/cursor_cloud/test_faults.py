@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from tests.cloud.service import DROPPED, UNANSWERED, UNHEARD, Turn, error
-from tests.cloud.support import one_stage, reason
 from tests.e2e.project import until
+from tests.integrations.cursor_cloud.service import DROPPED, UNANSWERED, UNHEARD, Turn, error
+from tests.integrations.cursor_cloud.support import one_stage, reason
 
 EDIT = "echo built > app.txt"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.channels.servers import Lark, Slack
 from tests.e2e.conftest import folder, project, tools  # noqa: F401
+from tests.integrations.channels.servers import Lark, Slack
 
 
 def _serving(kind):

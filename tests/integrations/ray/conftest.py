@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
-from tests.cluster.nodes import Cluster
 from tests.e2e.project import Project, tools_folder, until
+from tests.integrations.ray.nodes import Cluster
 from tests.real_clis.conftest import model_requests  # noqa: F401  Importing it also refuses to run outside the lab.
 
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import loomfile
-from tests.cluster.nodes import Cluster, Forward, free_port
 from tests.e2e.project import until
+from tests.integrations.ray.nodes import Cluster, Forward, free_port
 
 HOLD = "until test -e $OUT/go; do sleep 0.05; done"
 SLEEPER = "setsid sleep 7654 & echo $NODE >$OUT/began; wait"

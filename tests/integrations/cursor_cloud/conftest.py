@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cloud.service import KEY, Service
 from tests.e2e.conftest import project, tools  # noqa: F401
+from tests.integrations.cursor_cloud.service import KEY, Service
 
 
 @pytest.fixture

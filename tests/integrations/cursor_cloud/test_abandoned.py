@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from tests.cloud.service import Turn, error
-from tests.cloud.support import one_stage
 from tests.e2e.project import until
+from tests.integrations.cursor_cloud.service import Turn, error
+from tests.integrations.cursor_cloud.support import one_stage
 
 OUTAGE = [error(503, "upstream_error")] * 5
 

@@ -1,7 +1,7 @@
 """What is sent, and what comes back."""
 
-from tests.cloud.service import Turn, error
-from tests.cloud.support import one_stage
+from tests.integrations.cursor_cloud.service import Turn, error
+from tests.integrations.cursor_cloud.support import one_stage
 
 
 def test_the_branch_becomes_the_stages_changes_and_the_repository_gains_no_ref(project, cloud):
