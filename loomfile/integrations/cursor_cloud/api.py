@@ -12,7 +12,8 @@ import httpx
 from httpx_sse import ServerSentEvent, connect_sse
 
 from loomfile import __version__
-from loomfile.agents.stream import Fields, classify, one_line, parse
+from loomfile.agents import stream
+from loomfile.agents.stream import Fields, one_line, parse
 from loomfile.integrations.cursor_cloud.request import KEY_VARIABLE, say
 from loomfile.model.errors import StageError
 from loomfile.model.secrets import MASK
