@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from loomfile.commands.options import command, json_option
-from loomfile.model.errors import Diagnostic, FileError, UsageError
+from loomfile.model.diagnostics import Diagnostic, FileError
+from loomfile.model.errors import UsageError
 
 if TYPE_CHECKING:
     from loomfile.ops.target import Target

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from loomfile.documents import limits
-from loomfile.model.errors import Diagnostic, FileError, UsageError
+from loomfile.model.diagnostics import Diagnostic, FileError
+from loomfile.model.errors import UsageError
 
 SMART_QUOTES = "“”‘’"
 SMART_QUOTES_HINT = "Typographic quotes (“ ” ‘ ’) do not quote anything. Use straight ones: \" or '."

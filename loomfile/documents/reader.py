@@ -28,7 +28,7 @@ from loomfile.documents.locations import (
     scalar_at,
 )
 from loomfile.documents.values import plain
-from loomfile.model.errors import FileError
+from loomfile.model.diagnostics import FileError
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})

@@ -112,10 +112,8 @@ class Follower:
         self.edits_denied = False
         if reader:
             side_file = [Stream(folder / reader.side_file, reader.feed_side_file)] if reader.side_file else []
-            self._sources = [
-                *side_file,
-                Stream(folder / "stdout", reader.feed),
-            ]  # old complaints first, then what cleared them
+            # Old complaints first, then what cleared them.
+            self._sources = [*side_file, Stream(folder / "stdout", reader.feed)]
 
     def look(self, *, last: bool) -> None:
         if lines := [line for source in self._sources for line in source.lines(last=last)]:

@@ -135,16 +135,8 @@ class JobRunner:
 
     async def _follow(self, intent: JobRecord, executor: Executor) -> JobRecord:
         follower = Follower(intent, self.project, self.journal.tell)
-
-        async def watch() -> None:
-            await follower.until_nothing_is_to_come()
-            await executor.stop(intent.id)
-
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(watch)
-                end = await executor.wait(intent.id)
-                nursery.cancel_scope.cancel()
+            end = await _wait(intent.id, executor, follower)
         except BaseException as error:
             if not self.has_crashed and _is_cancellation(error):
                 # It may have finished just now, and then it is kept like any other.
@@ -208,6 +200,23 @@ class JobRunner:
     async def _done(self, job: JobRecord, executor: Executor) -> None:
         self.journal.record(JobEnded(job.id, job.stage, job.kind, job.outcome.seconds, job.outcome.usage))
         await executor.done(job.id)
+
+
+async def _wait(job_id: str, executor: Executor, follower: Follower) -> End:
+    """Returns how the job's process ended, showing its output meanwhile."""
+    if executor.short_job_seconds:  # a short script costs less than a task to watch it
+        with trio.move_on_after(executor.short_job_seconds):
+            return await executor.wait(job_id)
+
+    async def watch() -> None:
+        await follower.until_nothing_is_to_come()
+        await executor.stop(job_id)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch)
+        end = await executor.wait(job_id)
+        nursery.cancel_scope.cancel()
+    return end
 
 
 def _is_cancellation(error: BaseException) -> bool:

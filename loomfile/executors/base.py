@@ -67,10 +67,10 @@ class Executor(Protocol):
     """
 
     root: Path
-    location: tuple[
-        str, ...
-    ]  # what finds the executor again, starting with its cluster's address; nothing on this machine
-    host: str  # for people; nothing on this machine
+    # What finds the executor again, starting with its cluster's address. Empty on this machine.
+    location: tuple[str, ...]
+    host: str  # for people; empty on this machine
+    short_job_seconds: float  # a process that ends this soon is only waited for, and its output is shown at its end
 
     @property
     def gone(self) -> bool:

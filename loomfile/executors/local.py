@@ -31,6 +31,7 @@ class LocalExecutor:
 
     location: tuple[str, ...] = ()
     host = ""
+    short_job_seconds = 0.05
     gone = False
 
     def __init__(self, machine: Machine, stage: str, workdir: WorkDir, locks: tuple[int, ...] = ()) -> None:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from loomfile.model.errors import Diagnostic, LoomError
+from loomfile.model.diagnostics import Diagnostic
+from loomfile.model.errors import LoomError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.state.events import Event, JobEnded, Listener, Output, RunEnded, stage_of

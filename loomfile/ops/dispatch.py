@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from loomfile.model.diagnostics import FileError
 from loomfile.model.digest import decode
-from loomfile.model.errors import FileError, LoomError, UsageError
+from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.target import Target, user_config_file

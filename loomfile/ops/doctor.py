@@ -14,7 +14,8 @@ from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
 from loomfile.executors.base import missing_ray_error
 from loomfile.executors.machine import ask
-from loomfile.model.errors import FileError, LoomError, UsageError
+from loomfile.model.diagnostics import FileError
+from loomfile.model.errors import LoomError, UsageError
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.target import Target
 from loomfile.spec.pipeline import Pipeline

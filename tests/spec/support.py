@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from loomfile.model.errors import Diagnostic, FileError
+from loomfile.model.diagnostics import Diagnostic, FileError
 from loomfile.spec.load import load
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.settings import Settings, settings

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from loomfile.model.errors import FileError
+from loomfile.model.diagnostics import FileError
 from tests.spec.support import load_text, mistakes, pointed_at
 
 HEAD = """\

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from loomfile.model.errors import FileError, UsageError
+from loomfile.model.diagnostics import FileError
+from loomfile.model.errors import UsageError
 from loomfile.spec.load import load
 from tests.spec.support import BUILTIN, load_file, mistakes, pointed_at, write
 

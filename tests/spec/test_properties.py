@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft7Validator
 
-from loomfile.model.errors import FileError, TemplateError, UsageError
+from loomfile.model.diagnostics import FileError
+from loomfile.model.errors import TemplateError, UsageError
 from loomfile.spec import models
 from loomfile.spec import settings as rendering
 from loomfile.spec.pipeline import Pipeline

@@ -3,7 +3,7 @@ from typing import Any
 
 import pytest
 
-from loomfile.model.errors import FileError
+from loomfile.model.diagnostics import FileError
 from loomfile.spec.rehearsal import Scripted, load_rehearsal
 from tests.spec.support import load_text, pointed_at
 

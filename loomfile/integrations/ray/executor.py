@@ -26,6 +26,7 @@ class RayExecutor:
 
     root: Path
     location: tuple[str, ...]
+    short_job_seconds = 0.0  # a wait that is cut short would cost another call to the node
     _actor: ActorHandle | None = None  # it holds the stage's resources
     _process: RemoteProcess | None = None
     _sync: FileSync

@@ -1,6 +1,6 @@
 import pytest
 
-from loomfile.model.errors import FileError
+from loomfile.model.diagnostics import FileError
 from loomfile.spec.load import load
 from loomfile.spec.sources import read_user_config
 from tests.spec.support import BUILTIN, mistakes, write
