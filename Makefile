@@ -5,7 +5,7 @@ ACTIONLINT ?= actionlint
 WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
 PARALLEL = -n $(WORKERS) --dist worksteal
 
-.PHONY: test test-fuzz lint lint-workflows demo test-agents test-browser test-cluster bench soak schema
+.PHONY: test test-slow test-fuzz lint lint-workflows demo test-agents test-browser test-cluster bench soak schema
 
 $(BIN)/loom: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "loom needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -18,9 +18,12 @@ $(BIN)/pytest: $(BIN)/loom
 	@touch $@
 
 test: lint
-	$(BIN)/pytest -q $(PARALLEL)
+	$(BIN)/pytest -q $(PARALLEL) -m "not slow"
 
-# The long forms of the random tests. `make test` runs a sample of each.
+test-slow: $(BIN)/pytest
+	$(BIN)/pytest -q $(PARALLEL) -m slow
+
+# The long forms of the random tests. `make test` and `make test-slow` run a sample of each.
 test-fuzz: $(BIN)/pytest
 	FUZZ=1 $(BIN)/pytest -q -n auto -m hypothesis
 	SOAK_KILLS=40 SEEDS=12 $(BIN)/pytest -q $(PARALLEL) $(addprefix tests/e2e/test_,soak.py incremental.py daily_use.py)

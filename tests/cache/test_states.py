@@ -19,7 +19,7 @@ WAY_TO = {
 }
 
 
-@pytest.mark.parametrize(("state", "move"), product(JobState, Move))
+@pytest.mark.parametrize(("state", "move"), list(product(JobState, Move)))
 def test_a_move_leads_where_the_table_says_or_raises(tmp_path, state, move):
     store, one = JobStore(tmp_path / "results.jsonl", writable=True), job()
     for step in WAY_TO[state]:

@@ -11,6 +11,8 @@ from mcp import Client, StdioServerParameters
 from tests.e2e.clones import clone_of
 from tests.e2e.project import LOOM, PATIENCE, until
 
+pytestmark = pytest.mark.slow
+
 # Speaks as Claude Code does, and reports 100 tokens and 25 cents for each call.
 PRICED = """#!/bin/bash
 if [ "$1" = --version ]; then echo "9.9.9 (Claude Code)"; exit; fi

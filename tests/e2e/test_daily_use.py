@@ -12,6 +12,8 @@ import pytest
 
 from tests.e2e.clones import clone_of
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(*map(int, os.environ.get("SEEDS", "2").split("-")))
 DAYS = 6
 SOURCES = ["src/a.txt", "src/b.txt"]

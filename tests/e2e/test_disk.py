@@ -8,6 +8,8 @@ from tests.e2e.project import LOOM
 from tests.e2e.test_takeover import HOLD
 from tests.process.small_disk import small_disk  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = f"""
     stages:
       first: {{cli: fake, prompt: hi}}

@@ -16,6 +16,8 @@ import yaml
 from loomfile.state.journal import last_run
 from loomfile.state.project import Project as ProjectState
 
+pytestmark = pytest.mark.slow
+
 # In worktrees, seed 16 has a gate ask again just as another stage after it starts.
 SEEDS = range(*map(int, os.environ.get("SEEDS", "16-18").split("-")))
 EDITS = 3

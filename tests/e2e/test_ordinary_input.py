@@ -13,6 +13,8 @@ import pytest
 from tests.e2e.project import LOOM, PATIENCE, until
 from tests.e2e.test_repositories import sh
 
+pytestmark = pytest.mark.slow
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="macOS allows neither such names nor a cap on memory")
 
 

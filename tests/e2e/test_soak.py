@@ -17,6 +17,8 @@ from loomfile.state.project import Project as ProjectState
 from loomfile.state.store import JobStore
 from tests.e2e.project import Project, until
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("SOAK_KILLS", "4"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 CHUNKS = max(2, KILLS // 20)

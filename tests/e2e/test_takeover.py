@@ -10,6 +10,8 @@ from tests.e2e.project import until
 from tests.e2e.test_reuse import paid, scripts
 from tests.process.support import SETSID, is_gone
 
+pytestmark = pytest.mark.slow
+
 HOLD = "echo $PPID > $OUT/parent; touch $OUT/began; until [ -e $OUT/go ]; do sleep 0.02; done"
 SLOW = f"""
     stages:

@@ -12,6 +12,8 @@ import pytest
 
 from tests.e2e.project import LOOM, PATIENCE, until
 
+pytestmark = pytest.mark.slow
+
 HOLD = "touch $OUT/in; until [ -e $OUT/go ]; do sleep 0.02; done"
 
 

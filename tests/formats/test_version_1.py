@@ -191,6 +191,7 @@ def test_the_recordings_hold_every_part_of_a_key(recordings):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["worktree", "in-place"])
 def test_today_writes_version_1_with_all_its_fields(recordings, mode, tmp_path, tools):
     project = empty_project(tmp_path.resolve(), tools)

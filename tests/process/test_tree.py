@@ -13,6 +13,8 @@ from tests.process.support import (
     until,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ending", ["exit", "stopped"])
 @pytest.mark.parametrize("stray", STRAYS)

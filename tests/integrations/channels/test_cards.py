@@ -4,6 +4,8 @@ import pytest
 
 from tests.e2e.project import PATIENCE, until
 
+pytestmark = pytest.mark.slow
+
 GATE = "gate: {approve: Ship it?, via: team}"
 
 

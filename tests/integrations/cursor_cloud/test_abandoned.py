@@ -7,6 +7,8 @@ from tests.e2e.project import until
 from tests.integrations.cursor_cloud.service import Turn, error
 from tests.integrations.cursor_cloud.support import one_stage
 
+pytestmark = pytest.mark.slow
+
 OUTAGE = [error(503, "upstream_error")] * 5
 
 

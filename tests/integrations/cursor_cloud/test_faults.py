@@ -7,6 +7,8 @@ from tests.e2e.project import until
 from tests.integrations.cursor_cloud.service import DROPPED, UNANSWERED, UNHEARD, Turn, error
 from tests.integrations.cursor_cloud.support import one_stage, reason
 
+pytestmark = pytest.mark.slow
+
 EDIT = "echo built > app.txt"
 
 
