@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from loomfile.cache.keys import Key, files_changed
-from loomfile.model.job import JobRecord
+from loomfile.model.job import JobKind, JobRecord
 from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
@@ -48,9 +48,9 @@ class FileRules(ABC):
         """Returns what `reads` adds to a key."""
         return {}
 
-    def candidates(self, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
-        """Returns those of an instance's jobs, given newest first, that may be reused."""
-        return jobs if jobs and jobs[0].kind != "shell" else _latest(jobs)
+    def candidates(self, kind: JobKind, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
+        """Returns those of an instance's jobs, given newest first, that may serve as a job of this kind."""
+        return _latest(jobs) if kind == "shell" else jobs
 
     def trusts(self, job: JobRecord) -> bool:
         """Whether the job stands for this run although its files have changed."""
@@ -168,7 +168,7 @@ class InPlaceRules(FileRules):
     def key_parts(self, reads: tuple[str, ...] | None) -> dict[str, object]:
         return {"reads": reads is not None and [reads]}
 
-    def candidates(self, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
+    def candidates(self, kind: JobKind, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
         return _latest(jobs)
 
     def trusts(self, job: JobRecord) -> bool:

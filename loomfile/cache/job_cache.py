@@ -9,7 +9,7 @@ from loomfile.cache import keys, version_1
 from loomfile.cache.environment import Environment
 from loomfile.cache.file_rules import FileInputs, FileRules
 from loomfile.cache.keys import Key, differences, files_changed
-from loomfile.cache.states import JobState, Move, has_passed, judged_by, make_move, state_of
+from loomfile.cache.states import JobState, Move, has_passed, is_reported, judged_by, make_move, state_of
 from loomfile.model.job import JobKind, JobRecord
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import VERDICTS, Mode, Reason
@@ -73,7 +73,7 @@ class JobCache:
 
     def lookup(self, spec: JobSpec) -> Lookup:
         """Returns a current job, or the reason that there is none."""
-        jobs = self.rules.candidates(self.store.of_instance(spec.instance_id))
+        jobs = self.rules.candidates(spec.kind, self.store.of_instance(spec.instance_id))
         whys = []
         for lenient in (False, True) if self.policy.keep and spec.kind == "agent" else (False,):
             for job in jobs:
@@ -89,9 +89,10 @@ class JobCache:
         return Lookup(stale, why)
 
     def last_success(self, spec: JobSpec) -> JobRecord | None:
-        """Returns the instance's last successful job, current or not, if its change still applies."""
+        """Returns the instance's last successful job of that kind, current or not, if its change still applies."""
         for job in self.store.of_instance(spec.instance_id):
-            if not job.outcome.reason and (job.kind != "agent" or has_passed(self.store, job)):
+            has_succeeded = not job.outcome.reason and (job.kind != "agent" or has_passed(self.store, job))
+            if job.kind == spec.kind and has_succeeded:
                 return self._rebased(job, spec)
         return None
 
@@ -108,6 +109,8 @@ class JobCache:
             return why
         if spec.uncached and spec.mode is not Mode.RECORDED and not self._is_this_runs(job):
             return spec.uncached
+        if job.kind != spec.kind:
+            return "it was another kind of stage last time"
         if self.state(job) is JobState.RETIRED:
             return "it has run with other inputs since"
         if changed := differences(self.store.key_of(job), spec.key):
@@ -180,7 +183,7 @@ class JobCache:
 
     def is_reported(self, job: JobRecord) -> bool:
         """Whether a verdict on the job has been reported."""
-        return self.state(job) in (JobState.PASSED, JobState.FAILED)
+        return is_reported(self.store, job)
 
     def failed_under(self, job: JobRecord, checks: str) -> bool:
         """Whether the reply was reported to fail exactly these checks, and has never passed any."""

@@ -69,6 +69,11 @@ def has_passed(store: JobStore, job: JobRecord) -> bool:
     return state_of(store, job) in (JobState.PASSED, JobState.REOPENED)
 
 
+def is_reported(store: JobStore, job: JobRecord) -> bool:
+    """Whether a verdict on the job has been reported. Retiring the job does not undo that."""
+    return bool(store.marked("closed", job))
+
+
 def judged_by(store: JobStore, job: JobRecord) -> str:
     """Returns the digest of the checks under which a reply's verdict was reported, or nothing."""
     closed = store.marked("closed", job)

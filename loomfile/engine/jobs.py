@@ -228,7 +228,8 @@ def _is_cancellation(error: BaseException) -> bool:
 class Lease:
     """What a stage holds through all its rounds: a permit for its CLI, room under `-j`, and an executor.
 
-    They are always taken in that order, so no two stages can each hold what the other waits for.
+    They are always taken in that order, so no two stages can each hold what the other waits for. For the same
+    reason, a stage must release its lease before it waits for a job that takes another.
     """
 
     def __init__(self, runner: JobRunner, stage: str) -> None:

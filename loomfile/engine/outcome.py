@@ -66,7 +66,7 @@ async def _with_result(invocation: Invocation, outcome: RunEnded, sides: Sequenc
 
 def with_facts_for_apply(invocation: Invocation, outcome: RunEnded) -> RunEnded:
     """Adds the replies in the result, the files that `writes` names, and the stages that left their history."""
-    if not (result := outcome.result):
+    if not (result := outcome.result) or not invocation.workspace.needs_apply:
         return outcome
     store, repo = invocation.cache.store, invocation.workspace.repo
     replies, named, strayed = list[str](), set[str](), dict[str, Sequence[str]]()
@@ -76,7 +76,7 @@ def with_facts_for_apply(invocation: Invocation, outcome: RunEnded) -> RunEnded:
             replies += [job.id for job in store.conversation(reply)]
         if writer.writes:
             named.update(_named_by_writes(invocation, writer))
-        if invocation.walk.base.head and repo.leaves_history(change.before.head, change.after.head):
+        if repo.leaves_history(change.before.head, change.after.head):
             strayed[writer.result.stage] = change.paths
     return outcome._replace(replies=replies, named_by_writes=sorted(named), left_history=strayed)
 

@@ -25,6 +25,8 @@ async def recheck(
     failure_stands: bool = False,
 ) -> None:
     """Runs each distinct command once, and raises the first failure. `failure_stands` reuses a recorded one."""
+    # Each check takes a lease of its own, which could otherwise wait for ever for the room that this one holds.
+    joining.progress.lease.release()
     for group in _sharing_commands(stages):
         check = _as_job_of(joining, group, snapshot, failure_stands)
         # Several stages may join the same branches; the first checks, and the others reuse.

@@ -173,7 +173,7 @@ def preview(target: Target) -> dict[str, Any]:
 
     project = target.open_project()
     dry_run = DryRun(project.blobs.take(project.folder / HANDOFF))
-    plan(target, Options(), dry_run)
+    plan(target, Options(dry_run=True), dry_run)
     if dry_run.call is None:
         raise UsageError(dry_run.error)
     settings, cwd, command = dry_run.call

@@ -27,7 +27,7 @@ from loomfile.state.project import Project
 from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.copies import secrets_in_files
-from loomfile.workspace.in_place import InPlace
+from loomfile.workspace.in_place import InPlace, Unscanned
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.worktrees import Worktrees
 
@@ -103,7 +103,9 @@ def _workspace(
 ) -> tuple[Workspace, list[str]]:
     """Returns the workspace that the pipeline asks for, and notices about that choice."""
     project, wanted = config.project, config.workspace
-    repo, own, notes = Repo.open(project.pipeline.parent), own_files(config.pipeline, options.rehearse), []
+    repo, own, notes = Repo.open(project.pipeline.parent), own_files(config.pipeline, options.rehearse), list[str]()
+    if options.dry_run:
+        return Unscanned(repo, project.folder, own, writer=False), notes
     if wanted.mode == "worktree" and not repo.git_dir:
         raise UsageError("`workspace.mode` is worktree, and this is not a git repository", "Run `git init`.")
     if wanted.mode == "in-place" or not repo.git_dir:

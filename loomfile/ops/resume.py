@@ -37,6 +37,7 @@ class Options:
     wait: bool = False
     approve: tuple[str, ...] = ()
     apply: bool = False
+    dry_run: bool = False  # as `loom dispatch --dry-run`
     rehearse: Path | None = None
     opened: Callable[[str, Path], None] | None = None  # told the run's id, and a file for what is printed from now
     offer_keep: Callable[[str], bool] | None = None  # at a terminal

@@ -65,6 +65,7 @@ NO_FILES = OwnFiles()
 
 class Workspace(ABC):
     mode: str  # its name in the pipeline file and the journal
+    needs_apply = True  # whether a result reaches the user's folder only through `loom apply`
     has_resolver = True  # whether `workspace.resolve` applies
     # For files outside `writes`: whose doing they are, and what the agent is to do about them.
     strays_are, strays_cure = "it changed files", "Put them back as they were when you began:"

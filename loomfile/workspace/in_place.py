@@ -27,6 +27,7 @@ class InPlace(Workspace):
     """The user's folder, which is both the workspace and every stage's working directory."""
 
     mode = "in-place"
+    needs_apply = False
     has_resolver = False
     strays_are = "files were changed, by it or by someone else,"
     strays_cure = "Undo only what you did yourself. Anything else is someone else's work, so leave it:"
@@ -199,6 +200,14 @@ def _change_time(file: Path) -> int:
         return file.stat().st_ctime_ns
     except FileNotFoundError:
         return 0
+
+
+class Unscanned(InPlace):
+    """The user's folder, taken to be empty. A dry run uses it, so as to read and copy no file."""
+
+    def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
+        empty = self.repo.tree_of(None)
+        return Snapshot(empty, self.repo.commit(empty, "checkout"))
 
 
 def _quick_look(root: Path) -> list[object] | None:

@@ -1,5 +1,7 @@
 """The view at a terminal, read off a real pty through a terminal emulator."""
 
+import signal
+
 import pexpect
 import pyte
 
@@ -85,7 +87,8 @@ def test_two_hundred_stages_fit_the_screen_and_a_fan_out_is_a_bar(folder):
     assert attached.finish() == 130
     assert not attached.screen.cursor.hidden
 
-    terminal.process.sendintr()
+    # A typed Ctrl-C would make the pty drop what has not been read yet, and with it half a redraw.
+    terminal.process.kill(signal.SIGINT)
     assert terminal.finish() == 130
     assert not terminal.screen.history.top or len(terminal.screen.history.top) < 10
     assert {cell.fg for row in terminal.screen.buffer.values() for cell in row.values()} == {"default"}

@@ -103,6 +103,16 @@ def test_the_resolver_mends_a_miss_once(project):
     assert (project.root / "b.mended").exists()
 
 
+def test_the_resolver_and_its_checks_share_one_job_slot(project):
+    project.pipeline(f"""
+        clis: {{fake: {{command: [fake-agent]}}, mender: {{command: [rm, b.part]}}}}
+        workspace: {{resolve: {{cli: mender}}}}
+        stages: {{a: {WRITER}, b: {WRITER}}}
+    """)
+    project.loom("up", "-j", "1")
+    assert project.json("diff")["files"] == ["a.part"]
+
+
 def test_a_resolver_that_mends_nothing_fails_the_join(project):
     project.pipeline(f"workspace: {{resolve: {{cli: fake}}}}\nstages: {{a: {WRITER}, b: {WRITER}}}")
     assert "could not mend that" in project.loom("up", code=1).stderr

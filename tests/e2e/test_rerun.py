@@ -115,3 +115,43 @@ def test_each_name_keeps_a_line_of_its_own(project):
     assert not list(project.root.glob("*.lock"))
     project.loom("status", code=2)
     project.loom("up", "-p", "../up", code=2)
+
+
+def test_a_reply_outlasts_a_script_that_stood_in_for_its_agent(project):
+    for stage in ("{cli: fake, prompt: hi}", "{run: echo stub}", "{cli: fake, prompt: hi}"):
+        project.pipeline(f"stages: {{build: {stage}}}")
+        project.loom("up")
+    assert len(project.calls()) == 1
+
+
+def test_a_script_runs_again_after_an_agent_has_overtaken_it(project):
+    first, second = (f"{{reads: [], run: echo {version} > $OUT/live}}" for version in ("v1", "v2"))
+    for stage in (first, second, "{cli: fake, prompt: '[[sh:echo agent > $OUT/live]]'}", first):
+        project.pipeline(f"stages: {{deploy: {stage}}}")
+        said = project.loom("up").stderr
+    assert "another kind of stage" in said
+    assert (project.outside / "live").read_text() == "v1\n"
+
+
+def test_the_plan_of_a_fan_out_that_turns_from_scripts_to_agents(project):
+    for items in ("[p, q]", "[p]"):
+        project.pipeline(f"stages: {{each: {{for_each: {items}, run: 'echo {{{{ item }}}}'}}}}")
+        project.loom("up")
+    project.pipeline("stages: {each: {for_each: [p, q], cli: fake, prompt: '{{ item }}'}}")
+    assert project.actions() == {"each": "run", "each[0]": "run", "each[1]": "run"}
+
+
+def test_a_failed_item_that_left_its_list_is_tried_again_when_it_returns(project):
+    for items, answer, command, code in [
+        ("[p, q]", "junk", ["up"], 1),
+        ("[p]", '{"n": 1}', ["up"], 0),
+        ("[p, q]", '{"n": 2}', ["run", "--stage", "last"], 0),
+    ]:
+        (project.outside / "answer").write_text(answer)
+        project.pipeline(f"""
+            stages:
+              each: {{for_each: {items}, run: cat $OUT/answer, outputs: {{n: integer}}}}
+              last: {{needs: each, run: "true"}}
+        """)
+        project.loom(*command, code=code)
+    assert project.show("each[1]")["outputs"] == {"n": 2}

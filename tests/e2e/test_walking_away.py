@@ -116,6 +116,13 @@ def test_dispatch_sends_its_words_as_they_are_and_is_never_reused(away):
     assert (away.root / "sub" / "{{.Id}}").exists()
 
 
+def test_a_dry_run_copies_no_file_into_the_repository(away):
+    away.write("notes.txt", "private")
+    away.loom("dispatch", "hi", "--dry-run")
+    stored = away.git("cat-file", "--batch-all-objects", "--batch-check")
+    assert away.git("hash-object", "notes.txt") not in stored
+
+
 def test_dispatch_relays_another_runs_envelope_and_files(away):
     first = away.json("dispatch", "[[sh:echo one > a.txt]] [[say:I wrote a.txt]]")["run"]
     away.loom("attach", first)
