@@ -1,6 +1,10 @@
-"""Puts the tests' folders in memory where it can, since git's many small writes take a third of the time on a disk."""
+"""What every test needs of its process and its disk."""
 
 import os
+import signal
+
+# A shell starts a background job with SIGINT ignored, and every command that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MEMORY_DISK = "/dev/shm"
 
@@ -12,5 +16,6 @@ def _is_fit(folder):
     return not disk.f_flag & os.ST_NOEXEC and disk.f_bavail * disk.f_frsize > 4 << 30
 
 
+# On a real disk, git's many small writes take a third of the time.
 if _is_fit(MEMORY_DISK):
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY_DISK)
