@@ -63,6 +63,9 @@ class FileRules(ABC):
     def note_used(self, job: JobRecord) -> None:  # noqa: B027
         """Notes that a result of this run rests on the job."""
 
+    def note_ran(self, job: JobRecord) -> None:  # noqa: B027
+        """Notes that a stage has just run the job."""
+
     def note_stale(self, job: JobRecord) -> None:  # noqa: B027
         """Notes that the job was used although its files have changed."""
 
@@ -154,6 +157,7 @@ class InPlaceRules(FileRules):
         if edited:  # replies stand, as with --keep, and all else runs again
             self._stale = {one for one in self._trusted if one in store.jobs and store.jobs[one].kind == "agent"}
             self._trusted = set(self._stale)
+        self._ahead = {one for one in self._trusted if one in store.jobs}  # those that the walk has yet to reach
 
     def with_files(self, key: Key, files: FileInputs) -> Key:
         return key
@@ -179,6 +183,13 @@ class InPlaceRules(FileRules):
 
     def note_used(self, job: JobRecord) -> None:
         self._trusted.add(job.id)
+        self._ahead.discard(job.id)
+
+    def note_ran(self, job: JobRecord) -> None:
+        """Stops trusting the later jobs whose files it has overwritten."""
+        if self._ahead and job.change.paths:
+            written = set(self.workspace.repo.differences(job.change.before.tree, job.change.after.tree))
+            self._trusted -= {one for one in self._ahead if not written.isdisjoint(self.store.jobs[one].change.paths)}
 
     def note_stale(self, job: JobRecord) -> None:
         self._stale.add(job.id)

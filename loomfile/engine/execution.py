@@ -180,6 +180,7 @@ class Live(Strategy):
         if is_recorded := job.id in stage.cache.store.jobs:
             stage.use(job)
             stage.cache.note_own_refs(job)
+            stage.cache.rules.note_ran(job)
         stage.backend.check_survived(executor, job, recorded=is_recorded)
         return job
 

@@ -84,6 +84,9 @@ class Plan(Live):
                     self._note(stage.name + path.removeprefix(stage.node.path), entry)
         if entry.action == "reuse":
             return result
+        if stage.node.stage.until is not None:  # what runs in one round may change the next
+            for name in [name for name in self.entries if name.startswith(f"{stage.name}.")]:
+                self._note(name, PlanEntry("maybe", f"a later round of {stage.name} may differ"))
         approvals = frozenset() if stage.always else stage.inputs.cached_approvals
         verb = "has to" if entry.action == "run" else "may have to"
         stage.invocation.approvals.require_again(approvals, PlanEntry(entry.action, f"{stage.name} {verb} run"))

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.slow
 
 # In worktrees, seed 16 has a gate ask again just as another stage after it starts.
 SEEDS = range(*map(int, os.environ.get("SEEDS", "16-18").split("-")))
+# Seeds 30 and 57 have a later round run a stage that the first reuses. In place, 84 overwrites a later round's file.
+if "SEEDS" not in os.environ:
+    SEEDS = [*SEEDS, 30, 57, 84]
 EDITS = 3
 SOURCES = [f"src/{name}.txt" for name in "abc"]
 ITEMS = ["x", "y", "z"]
