@@ -20,7 +20,6 @@ from loomfile.model.status import Mode
 from loomfile.model.text import Text
 from loomfile.spec.settings import Settings
 from loomfile.state.masks import hide_secrets
-from loomfile.workspace.in_place import InPlace
 
 CHEAPEST_FIRST = ("reuse", "maybe", "run")
 
@@ -136,8 +135,8 @@ class DryRun(Plan):
                 "plan/1", "shell", stage.name, stage.node.path, spec.instance_id, {}, change, outcome=outcome
             )
         project, repo = stage.config.project, stage.workspace.repo
-        # No worktree is taken, so the checkout's paths stand for its.
-        checkout = InPlace(repo, project.folder, writer=False)
+        # A dry run's workspace is the checkout, whose paths stand for a worktree's.
+        checkout = stage.workspace.take(spec.files.snapshot)
         executor = LocalExecutor(stage.invocation.runner.backends.machine, stage.name, checkout)
         cwd = repo.folder / (stage.cwd or "")
         self.call = (stage.settings, cwd, launch.command(JobPaths(executor, cwd, project.folder)))
