@@ -25,9 +25,14 @@ class Call(NamedTuple):
     schema: Mapping[str, Any] | None = None  # the stage's outputs; the prompt asks for them too
     session: str | None = None  # the conversation to continue; it began in this same cwd
     commands: tuple[str, ...] = ()  # verify commands, which `edit` may run
+    allow: tuple[str, ...] = ()  # further commands that `edit` may run; `*` stands for any text
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
     mailbox: Path | None = None  # a folder outside cwd that `loom ask` writes to
     root: Path | None = None  # the top of the workspace, where cwd is below it
+    checkout: Path | None = None  # the top of the user's own files, if the call runs in a worktree of them
+    git_dir: Path | None = None  # the worktree's own, which is outside it
+    writable: tuple[Path, ...] = ()  # other folders of the worktree's own that are outside it, such as for builds
+    ports: tuple[int, ...] = ()  # of the stage's services, on 127.0.0.1
     artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
     ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated
     repeated: bool = False  # the ticket was given before, to a call that was lost or in doubt
@@ -58,6 +63,7 @@ class Launch(NamedTuple):
     stdin: str = ""
     env: Mapping[str, str] = {}
     files: Mapping[str, str] = {}  # name in the scratch folder: content
+    own_sandbox: bool = False  # the CLI starts a sandbox, which on macOS cannot be inside another
 
 
 class Reply(NamedTuple):

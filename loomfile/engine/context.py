@@ -24,7 +24,7 @@ from loomfile.engine.limits import TimeBudget
 from loomfile.engine.lineage import Lineage, Writer
 from loomfile.engine.scope import Inputs, Lazy, ResultReader, Scope, Stages
 from loomfile.engine.trial import Trial
-from loomfile.executors.base import Command, Executor
+from loomfile.executors.base import Command, Executor, Site
 from loomfile.model.errors import JoinError, StageError
 from loomfile.model.job import AgentCall, JobRecord
 from loomfile.model.result import Control, Provenance, StageResult
@@ -316,6 +316,7 @@ class JobPaths(NamedTuple):
     executor: Executor
     cwd: Path
     folder: Path  # the job's own, for its files and logs
+    site: Site
 
 
 class Launch(NamedTuple):

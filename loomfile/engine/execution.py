@@ -175,7 +175,8 @@ class Live(Strategy):
             placement=Placement(str(executor.root), executor.location, stage.settings.artifacts, stage.may_write),
             call=launch.call,
         )
-        command = launch.command(JobPaths(executor, cwd, executor.relocate(stage.config.project.job(intent.id))))
+        folder = executor.relocate(stage.config.project.job(intent.id))
+        command = launch.command(JobPaths(executor, cwd, folder, await executor.site(stage.settings.services)))
         job = await _execute(stage, intent, command, executor, cwd)
         if is_recorded := job.id in stage.cache.store.jobs:
             stage.use(job)

@@ -11,7 +11,7 @@ from loomfile.engine.approvals import PlanEntry
 from loomfile.engine.config import RunConfig
 from loomfile.engine.context import Deferred, JobPaths, Launch, StageRun
 from loomfile.engine.execution import Live
-from loomfile.executors.base import Command
+from loomfile.executors.base import Command, Site
 from loomfile.executors.local import LocalExecutor
 from loomfile.model.job import JobRecord, Outcome
 from loomfile.model.result import StageResult
@@ -139,7 +139,7 @@ class DryRun(Plan):
         checkout = stage.workspace.take(spec.files.snapshot)
         executor = LocalExecutor(stage.invocation.runner.backends.machine, stage.name, checkout)
         cwd = repo.folder / (stage.cwd or "")
-        self.call = (stage.settings, cwd, launch.command(JobPaths(executor, cwd, project.folder)))
+        self.call = (stage.settings, cwd, launch.command(JobPaths(executor, cwd, project.folder, Site())))
         raise Deferred(launch.why)
 
     def conclude(self, stage: StageRun, result: StageResult) -> StageResult:

@@ -1,6 +1,6 @@
 """What the engine asks of the executor of a stage, on this machine or on a node of a cluster."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
@@ -26,6 +26,16 @@ class Command(NamedTuple):
     real: bool = True  # a rehearsed reply needs no services
     is_cli: bool = False  # a relative program may also be found from the pipeline's folder
     has_mailbox: bool = False  # from the start, for a sandbox that is opened to it
+    own_sandbox: bool = False  # it starts one
+
+
+class Site(NamedTuple):
+    """What a process may use besides its workdir. In place it has no folders."""
+
+    ports: Mapping[str, int] = {}  # by service
+    checkout: Path | None = None  # the user's, if this machine has it
+    git_dir: Path | None = None
+    writable: tuple[Path, ...] = ()
 
 
 class Setup(NamedTuple):
@@ -97,6 +107,9 @@ class Executor(Protocol):
 
     async def working_folder(self, cwd: str | None) -> Path:
         """Returns the folder that a stage's `cwd` names. Raises StageError if the stage cannot use it."""
+
+    async def site(self, services: Collection[str]) -> Site:
+        """Reserves a port for each of the next process's services, and returns them with the workdir's folders."""
 
     async def prepare(self, request: ExecRequest, time_left: float) -> None:
         """Writes the request's files and starts its services. Then comes `start`, or `abandon`."""

@@ -1,12 +1,12 @@
 """The executor for the machine that this code runs on: the user's, or a node of a cluster."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from loomfile.executors.base import CaptureGlobs, ExecRequest, Setup
+from loomfile.executors.base import CaptureGlobs, ExecRequest, Setup, Site
 from loomfile.executors.machine import Machine, ask, locate, script_process
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
@@ -109,6 +109,17 @@ class LocalExecutor:
             raise StageError(Reason.WORKSPACE, f"its `cwd`, {cwd}, is not a folder")
         return (top / cwd).resolve()
 
+    async def site(self, services: Collection[str]) -> Site:
+        if services:
+            from loomfile.executors.services import Services
+
+            self._services = Services(self.machine, self.stage, services)
+        ports = self._services.ports if services and self._services else {}
+        if self.machine.workspace.mode == "in-place":
+            return Site(ports)
+        git_dir = Path((self.root / ".git").read_text().removeprefix("gitdir: ").strip())
+        return Site(ports, self.machine.workspace.repo.root, git_dir)
+
     async def prepare(self, request: ExecRequest, time_left: float) -> None:
         folder, command = self.machine.project.job(request.job_id), request.command
         mailbox = Mailbox.of(folder)
@@ -128,9 +139,7 @@ class LocalExecutor:
             hold=self._locks,
         )
         if request.services:
-            from loomfile.executors.services import Services
-
-            self._services = Services(self.machine, self.stage)
+            assert self._services
             self._process = await self._services.start(request.services, self._process, time_left)
         self._process = self._process._replace(
             pause_file=mailbox.pause_file,

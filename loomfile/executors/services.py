@@ -2,7 +2,7 @@
 
 import math
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import trio
@@ -19,9 +19,9 @@ READY_SECONDS = 120  # for a stage with no timeout
 class Services:
     """The services of one process. The keeper stops them when it ends, even if the engine has died."""
 
-    def __init__(self, machine: Machine, stage: str) -> None:
+    def __init__(self, machine: Machine, stage: str, names: Iterable[str]) -> None:
         self._machine, self._stage = machine, stage
-        self._ports: list[int] = []
+        self.ports = {name: self._free_port() for name in names}
         self.started: list[Path] = []
 
     async def start(self, services: Mapping[str, Service], process: ProcessSpec, time_left: float) -> ProcessSpec:
@@ -29,7 +29,7 @@ class Services:
 
         Returns `process` with their ports in its environment, and with them as its companions.
         """
-        ports = {name: self._free_port() for name in services}
+        ports = self.ports
         env = {**process.env, **{f"{name.upper().replace('-', '_')}_PORT": str(port) for name, port in ports.items()}}
         for name, service in services.items():
             own = process._replace(env={**env, "PORT": str(ports[name])})
@@ -47,8 +47,8 @@ class Services:
                 await self._machine.keeper.stop(folder)
 
     def free_ports(self) -> None:
-        self._machine.ports.difference_update(self._ports)
-        self._ports.clear()
+        self._machine.ports.difference_update(self.ports.values())
+        self.ports = {}
 
     async def _await_ready(self, name: str, service: Service, server: ProcessSpec, port: int, seconds: float) -> None:
         machine = self._machine
@@ -78,7 +78,6 @@ class Services:
                 port: int = probe_socket.getsockname()[1]
             if port not in self._machine.ports:  # another stage's service may not have bound it yet
                 self._machine.ports.add(port)
-                self._ports.append(port)
                 return port
 
 

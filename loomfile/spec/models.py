@@ -132,6 +132,9 @@ class Process(ExecutableStage):
     services: InEveryKey[dict[str, Service | None]] = key("Processes to run beside the stage, by name.", {})
     artifacts: InEveryKey[f.Globs] = key("Globs of files that reach later stages but never the final diff.", ())
     retry: NotInKey[Retry] = key("Tries after a failure: a number, or {times, delay}.")
+    sandbox: NotInKey[f.MaybeBoolean] = key(
+        "Whether your checkout is read-only to it. Default: true for an agent, false for a shell stage."
+    )
 
 
 class AgentStage(Process):
@@ -146,6 +149,7 @@ class AgentStage(Process):
     permissions: InKey[Annotated[str | None, f.one_of("read-only", "edit", "full")]] = key(
         "What the agent may do. Default: edit, or read-only with `writes: []`."
     )
+    allow: NotInKey[f.Names] = key("More commands that it may run under `edit`, such as `pnpm *`.", ())
     flags: InKey[f.Flags] = key("More arguments for the CLI: a list, or a map such as {max_turns: 10}.", ())
     verify: Derived[f.Scripts] = key("A shell command, or a list, that must pass after each reply.", ())
     fallback: NotInKey[Annotated[tuple[Fallback, ...], BeforeValidator(_one_or_more, Fallback | list[Fallback])]] = key(

@@ -73,6 +73,7 @@ class Settings:
     runs_on: RunsOn | None = None
     timeout: float | None = None
     retry: Retry = Retry(0, None, False)  # noqa: RUF009
+    sandbox: bool | None = None
     services: dict[str, Service] = field(default_factory=dict)
     outputs: Outputs | None = None
     run: Script | tuple[str, ...] | None = None
@@ -83,6 +84,7 @@ class Settings:
     system: str | None = None
     flags: tuple[str, ...] = ()
     permissions: Permissions = "edit"
+    allow: tuple[str, ...] = ()
     verify: tuple[Script, ...] = ()
     recheck: bool = True
     rounds: int = 3

@@ -27,6 +27,8 @@ OTHER_VALUES = {
     "artifacts": ["dist"],
     "services": {"web": "sleep 9"},
     "retry": 1,
+    "sandbox": False,
+    "allow": ["pnpm *"],
     "prompt": "Stop.",
     "cli": "codex",
     "model": "opus",

@@ -165,9 +165,14 @@ class Caller:
             schema=settings.outputs.schema if settings.outputs else None,
             session=session,
             commands=(*(script.shown.strip() for script in settings.verify), *["loom ask *"] * bool(mailbox)),
+            allow=settings.allow,
             mailbox=mailbox,
             readable=(stage.blobs.folder, inputs.parent),
             root=executor.root,
+            checkout=paths.site.checkout,
+            git_dir=paths.site.git_dir,
+            writable=paths.site.writable,
+            ports=tuple(paths.site.ports.values()),
             homes={**executor.homes, **stage.env},
             artifacts=tuple(stage.workspace.globs(settings.artifacts).patterns),
             ticket=facts.ticket,
@@ -181,7 +186,15 @@ class Caller:
         stdin = "prompt.md" if launch.stdin == call.prompt else "stdin"
         texts = {stdin: launch.stdin, **launch.files, "prompt.md": call.prompt}
         files = {name: encode(text) for name, text in texts.items()}
-        return Command(launch.argv, files, stdin, launch.env, is_cli=True, has_mailbox=mailbox is not None)
+        return Command(
+            launch.argv,
+            files,
+            stdin,
+            launch.env,
+            is_cli=True,
+            has_mailbox=bool(mailbox),
+            own_sandbox=launch.own_sandbox,
+        )
 
     def _prompt(self, request: Request, resume: bool) -> str:
         stage = self.stage

@@ -1,11 +1,11 @@
 """The engine's side of an executor on a node of a cluster."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from loomfile.executors.base import CaptureGlobs, ExecRequest, ExecutorLost, Setup
+from loomfile.executors.base import CaptureGlobs, ExecRequest, ExecutorLost, Setup, Site
 from loomfile.integrations.ray.cluster import ActorHandle, Cluster
 from loomfile.integrations.ray.file_sync import FileSync
 from loomfile.integrations.ray.link import ActorDied
@@ -127,6 +127,9 @@ class RayExecutor:
 
     async def working_folder(self, cwd: str | None) -> Path:
         return Path(await self._call("on_executor", "working_folder", cwd))
+
+    async def site(self, services: Collection[str]) -> Site:
+        return cast(Site, await self._call("on_executor", "site", list(map(str, services))))
 
     async def prepare(self, request: ExecRequest, time_left: float) -> None:
         for name, content in request.command.files.items():
