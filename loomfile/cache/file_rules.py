@@ -17,6 +17,8 @@ from loomfile.workspace.base import Workspace
 from loomfile.workspace.losses import lost_work
 from loomfile.workspace.scan import is_looms_own
 
+COPIED = "ignored files"  # the part of a key that has those of `workspace.copy`
+
 
 class FileInputs(NamedTuple):
     """The files that a job is given, and which of them count."""
@@ -68,6 +70,9 @@ class FileRules(ABC):
 
     def note_stale(self, job: JobRecord) -> None:  # noqa: B027
         """Notes that the job was used although its files have changed."""
+
+    def note_first_copies(self, replies: Iterable[JobRecord], key: Key) -> None:  # noqa: B027
+        """Keeps this run's replies current when `workspace.copy` first brings files that they read."""
 
     def note_end(self, used: Collection[JobRecord], result: Snapshot | None) -> None:  # noqa: B027
         """Notes the files with which the run has ended."""
@@ -126,6 +131,11 @@ class WorktreeRules(FileRules):
 
     def _last_current_on(self, job: JobRecord) -> Snapshot:
         return job.change.before
+
+    def note_first_copies(self, replies: Iterable[JobRecord], key: Key) -> None:
+        for job in replies if COPIED in key else ():
+            if COPIED not in (then := self.store.key_of(job)):
+                self.store.mark("key", [job], {**then, COPIED: key[COPIED]})
 
     def head_changed(self, job: JobRecord, files: FileInputs) -> str:
         then, now = self.store.marked("head", job) or self._then(job).head, files.snapshot.head

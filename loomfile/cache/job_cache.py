@@ -14,6 +14,8 @@ from loomfile.model.job import JobKind, JobRecord
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import VERDICTS, Mode, Reason
 
+REFUSALS = (Reason.QUOTA, Reason.AUTH, Reason.SERVER, Reason.BUDGET, Reason.MISSING)
+
 
 class JobSpec(NamedTuple):
     """The job that a stage needs: all that a recorded one must match."""
@@ -74,11 +76,13 @@ class JobCache:
     def lookup(self, spec: JobSpec) -> Lookup:
         """Returns a current job, or the reason that there is none."""
         jobs = self.rules.candidates(spec.kind, self.store.of_instance(spec.instance_id))
+        if spec.kind == "agent":
+            self.rules.note_first_copies((job for job in jobs if job.run == self.policy.run), spec.key)
         whys = []
         for lenient in (False, True) if self.policy.keep and spec.kind == "agent" else (False,):
             for job in jobs:
                 why = self.stale_reason(job, spec, lenient=lenient) or self._why_tried_again(job, spec)
-                if not why and (rebased := self._rebased(job, spec)):
+                if not why and (rebased := self.rebased(job, spec)):
                     return Lookup(rebased, kept=lenient)
                 whys.append(why or self._why_not_rebased(job, spec))
         why = whys[0] if whys else "it has not run before"
@@ -93,13 +97,12 @@ class JobCache:
         for job in self.store.of_instance(spec.instance_id):
             has_succeeded = not job.outcome.reason and (job.kind != "agent" or has_passed(self.store, job))
             if job.kind == spec.kind and has_succeeded:
-                return self._rebased(job, spec)
+                return self.rebased(job, spec)
         return None
 
     def why_disallowed(self, job: JobRecord, mode: Mode) -> str:
         """Says why the command forbids reusing the job, if it does."""
-        is_own = self.is_from(job.id, Origin.MADE) and not self.is_from(job.id, Origin.ADOPTED)
-        if mode is Mode.FRESH and not is_own and not self.is_from(job.id, Origin.SAME_COMMAND):
+        if mode is Mode.FRESH and not self._is_own(job) and not self.is_from(job.id, Origin.SAME_COMMAND):
             return "asked for by name"
         return "--force" if self.policy.force and job.run != self.policy.run else ""
 
@@ -135,6 +138,10 @@ class JobCache:
         """Whether a failure that was reported is reused, rather than tried again."""
         return self.is_from(job.id, Origin.MADE) or (tolerated and reason in VERDICTS and not job.is_outage)
 
+    def _is_own(self, job: JobRecord) -> bool:
+        """Whether this invocation started the job."""
+        return self.is_from(job.id, Origin.MADE) and not self.is_from(job.id, Origin.ADOPTED)
+
     def _is_this_runs(self, job: JobRecord) -> bool:
         return job.run == self.policy.run or self.is_from(job.id, Origin.ADOPTED)
 
@@ -159,12 +166,16 @@ class JobCache:
             return "it was cancelled last time"
         if reason is Reason.LOST:
             return "its end is unknown"
-        unreported = self.state(job) is JobState.RECORDED and self._is_this_runs(job)
-        if unreported or self.failure_stands(job, reason, spec.tolerated):
+        # An attempt that was retried is never reported, and a refusal says nothing of the present.
+        is_last = job == self.store.latest(job.instance_id)
+        is_old_refusal = reason in REFUSALS and not self._is_own(job)
+        unreported = is_last and self.state(job) is JobState.RECORDED and self._is_this_runs(job)
+        if not is_old_refusal and (unreported or self.failure_stands(job, reason, spec.tolerated)):
             return ""
         return f"it failed last time ({reason})"
 
-    def _rebased(self, job: JobRecord, spec: JobSpec) -> JobRecord | None:
+    def rebased(self, job: JobRecord, spec: JobSpec) -> JobRecord | None:
+        """Returns the job with its change on today's files, or None if that no longer applies."""
         change = self.rules.workspace.rebase(job.change, spec.files.snapshot, spec.stage)
         return None if change is None else job._replace(change=change, key=self.store.key_of(job))
 
@@ -234,12 +245,16 @@ class JobCache:
             self.store.mark("head", converted, head)  # it did not count then
         return converted
 
-    def rounds_run_out_now(self, attempt: str) -> bool:
-        """Records that a group's rounds have run out. Returns false if an earlier invocation reported that."""
-        if attempt not in self.store.exhausted:
-            self.store.exhaust(attempt)
-            self.add_origin([attempt], Origin.MADE)
-        return self.is_from(attempt, Origin.MADE)
+    def report_now(self, verdict: str) -> bool:
+        """Records a reason to stop that holds once, such as that rounds ran out. Returns false if it is an old one."""
+        if verdict not in self.store.exhausted:
+            self.store.exhaust(verdict)
+            self.add_origin([verdict], Origin.MADE)
+        return not self.was_reported_earlier(verdict)
+
+    def was_reported_earlier(self, verdict: str) -> bool:
+        """Whether an earlier invocation has stopped for that reason."""
+        return verdict in self.store.exhausted and not self.is_from(verdict, Origin.MADE)
 
     def retire_items(self, fan_out: str, listed: Container[str]) -> None:
         """Retires the scripts of items that have left the list: deploying the item v2 undoes the item v1."""

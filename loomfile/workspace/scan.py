@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loomfile.model.errors import UsageError
 from loomfile.model.snapshot import Snapshot
+from loomfile.workspace.clutter import is_editors_file, is_linked_worktree
 from loomfile.workspace.git import Git, nul_joined
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.undo import Undo
@@ -89,13 +90,16 @@ def empty_folders(git: Git, untracked: list[str]) -> tuple[str, ...]:
 
 
 def files_within(root: Path, paths: list[str]) -> Iterator[str]:
-    """Yields the paths, with the files of each nested repository, which git lists as one folder."""
+    """Yields the paths, with the files of each nested repository, which git lists as one folder.
+
+    Another worktree holds none of this one's work, so it is left out.
+    """
     for path in paths:
-        if path.endswith("/"):
+        if not path.endswith("/"):
+            yield path
+        elif not is_linked_worktree(root / path):
             inner = Git(root / path).fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
             yield from files_within(root, [path + name for name in inner if not _is_submodule(root / path, name)])
-        else:
-            yield path
 
 
 def _is_submodule(folder: Path, name: str) -> bool:
@@ -151,9 +155,10 @@ def _unhide_edits(git: Git) -> None:
 
 
 def scan(git: Git, hidden: Collection[str] = ()) -> str:
-    """Returns the user's own folder as a tree."""
+    """Returns the user's own folder as a tree, less untracked clutter."""
     changed, untracked = unrecorded(git, "--exclude-standard", "--exclude=.loom/")
-    added = [path for path in files_within(git.cwd, untracked) if not is_looms_own(path) and not is_among(path, hidden)]
+    files = (path for path in files_within(git.cwd, untracked) if not is_editors_file(path))
+    added = [path for path in files if not is_looms_own(path) and not is_among(path, hidden)]
     _refuse_bulk(git.cwd, added)
     return record(git, [path for path in changed if not is_looms_own(path)], added)
 

@@ -11,7 +11,7 @@ from loomfile.cache.states import Move
 from loomfile.engine.context import StageRun
 from loomfile.engine.execution import error_of, find_job, retry
 from loomfile.engine.keying import declared_parts, job_spec, make_key
-from loomfile.engine.stages import checks, prompts
+from loomfile.engine.stages import checks, dependencies, prompts
 from loomfile.engine.stages.calls import Caller, Request
 from loomfile.engine.stages.checks import CheckFailure
 from loomfile.model.errors import StageError
@@ -65,6 +65,7 @@ class Conversation:
             if reply.call.fallback:
                 stage.say_once(f"its recorded reply is from the fallback, {reply.call.fallback}")
         else:
+            await dependencies.require(stage, self.why)
             reply = await self._first_reply()
         while True:
             try:
@@ -143,10 +144,9 @@ class Conversation:
         earlier = stage.cache.store.jobs.get(failed.call.parent or "") if failed.outcome.reason else None
         if earlier is None or earlier.instance_id != failed.instance_id:
             return None
-        change = stage.workspace.rebase(earlier.change, self.spec.files.snapshot, stage.name)
         self.round = failed.call.round - 1
         stage.cache.move(earlier, Move.REOPEN)
-        return change and earlier._replace(change=change)
+        return stage.cache.rebased(earlier, self.spec)
 
     async def _first_reply(self) -> JobRecord:
         self.round = 0

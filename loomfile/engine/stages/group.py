@@ -8,11 +8,12 @@ from loomfile.engine.context import Invocation, StageRun
 from loomfile.engine.limits import TimeBudget
 from loomfile.engine.scope import Lazy, Scope, Stages
 from loomfile.engine.stages import checks
+from loomfile.engine.stages.rounds import Rounds, reply_ids, require_a_stage_ran
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError, TemplateError, UsageError
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Change, Snapshot
-from loomfile.model.status import Reason, Status
+from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.spec.settings import file_env
 from loomfile.spec.variables import bind_vars
@@ -31,7 +32,7 @@ async def run_group(stage: StageRun, run_graph: RunGraph) -> StageResult:
         rejected = stage.revisions[-1].of
         parts.append(rejected)
         scope = scope._replace(inputs=scope.inputs.following(rejected)._replace(snapshot=rejected.change.after))
-    number, granted, previous = 0, stage.settings.rounds, None
+    number, rounds, previous = 0, Rounds(stage), None
     while True:
         number += 1
         this, shown_round = scope, None
@@ -52,11 +53,10 @@ async def run_group(stage: StageRun, run_graph: RunGraph) -> StageResult:
             return result.with_parts(relays=(cause,) if cause.ended else None, finished=_finished_stages(stage, this))
         try:
             if until is not None:
-                _check_a_stage_ran(number, results)
+                require_a_stage_ran(number, results)
             if until is None or stage.node.source.templates.condition(until, Lazy({}, inside, stage.context)):
                 return _success(stage, result.with_parts(relays=tuple(finals)), after)
-            if number >= granted:
-                granted += _more_rounds(stage, number, parts)
+            rounds.require_another(number, results, after, parts)
         except StageError as error:
             return result.failed(error)
         previous = invocation.results.all_fields(this.results)
@@ -82,7 +82,7 @@ def summed(
     if cause and cause.ended:
         result = replace(result, reason=cause.reason, error=f"{handoffs.short_name(cause)} {cause.status}")
     sources, controls = [part.provenance for part in parts], [part.control for part in parts]
-    replies = [source.reply for source in sources if source.reply]
+    replies = reply_ids(stage, parts)
     return result.with_provenance(
         reused=any(one.reused for one in sources) and all(one.reused or not one.job_ids for one in sources),
         job_ids=(digest([one.job_ids for one in sources]),) if any(one.job_ids for one in sources) else (),
@@ -123,29 +123,6 @@ def _finished_stages(stage: StageRun, scope: Scope) -> tuple[Snapshot, ...]:
         return ()
     parts = (snapshot for name in scope.graph.nodes for snapshot in scope.results[name].parts.finished)
     return (*(result.snapshot for result in joins.furthest(scope.graph, scope.results)), *parts)
-
-
-def _check_a_stage_ran(number: int, results: Sequence[StageResult]) -> None:
-    """Fails a round in which every stage was skipped: it did nothing that `until` could judge."""
-    leaves = list(results)
-    while any(result.parts.stages for result in leaves):  # a group succeeds even if all its stages were skipped
-        leaves = [inner for result in leaves for inner in (result.parts.stages or {"": result}).values()]
-    if all(result.status is Status.SKIPPED for result in leaves):
-        whys = "".join(f"\n- {handoffs.short_name(result)}: {result.error}" for result in leaves)
-        hint = "Let one stage run in every round. To skip the whole loop, give the group an `if`."
-        raise StageError(Reason.UNTIL, f"every stage of round {number} was skipped:{whys}", hint)
-
-
-def _more_rounds(stage: StageRun, number: int, parts: Sequence[StageResult]) -> int:
-    """Returns the rounds that are granted again, or raises. They are once that failure has been reported."""
-    # Shell stages may run anew in each run, so where there are replies they alone identify the attempt.
-    replies = [part.provenance.reply for part in parts if part.provenance.reply]
-    attempt = digest(stage.instance_id, replies or [part.provenance.job_ids for part in parts])
-    if stage.cache.rounds_run_out_now(attempt) or stage.tolerated:
-        more = f"`{stage.config.project.command('up')}` grants {stage.settings.rounds} more."
-        message = f"`until` is still false after {number} round{'s' * (number > 1)}"
-        raise StageError(Reason.UNTIL, message, "" if stage.tolerated else more)
-    return stage.settings.rounds
 
 
 def _inner_scope(stage: StageRun) -> Scope:
