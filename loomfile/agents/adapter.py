@@ -1,4 +1,4 @@
-"""What loom needs from an agent CLI. An adapter does no I/O; the engine spawns, retries and times."""
+"""What loom needs from an agent CLI. An adapter does no I/O; the engine reads files, spawns, retries and times."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,21 @@ from loomfile.model.usage import Usage
 
 Permissions = Literal["read-only", "edit", "full"]
 Schema = Mapping[str, Any]
+
+
+class Disk:
+    """The files of the machine where the CLI runs, for an adapter to look up the user's settings. This one is empty."""
+
+    def read(self, path: Path) -> str:
+        """Returns a file's text, or "" if it cannot be read."""
+        return ""
+
+    def has(self, path: Path) -> bool:
+        return False
+
+    def find(self, folder: Path, pattern: str) -> list[Path]:
+        """Returns the paths under a folder that match a glob, in order."""
+        return []
 
 
 class Call(NamedTuple):
@@ -24,7 +39,7 @@ class Call(NamedTuple):
     flags: tuple[str, ...] = ()
     schema: Mapping[str, Any] | None = None  # the stage's outputs; the prompt asks for them too
     session: str | None = None  # the conversation to continue; it began in this same cwd
-    commands: tuple[str, ...] = ()  # verify commands, which `edit` may run
+    commands: tuple[str, ...] = ()  # verify commands, which `edit` may run, with further arguments too
     allow: tuple[str, ...] = ()  # further commands that `edit` may run; `*` stands for any text
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
     mailbox: Path | None = None  # a folder outside cwd that `loom ask` writes to
@@ -36,9 +51,31 @@ class Call(NamedTuple):
     artifacts: tuple[str, ...] = ()  # the stage's globs, from the top of the workspace
     ticket: str = ""  # a UUID, journalled before the call; the same again when a call in doubt is repeated
     repeated: bool = False  # the ticket was given before, to a call that was lost or in doubt
-    homes: Mapping[str, str] = {}  # HOME, and each variable such as GEMINI_CLI_HOME, where it will run
+    env: Mapping[str, str] = {}  # that it will run with; of a node's own, only HOME and its like are known
+    disk: Disk = Disk()
+    sandbox: bool = True  # False: leave off a sandbox that the permission level can do without
+    usd_left: float | None = None  # of the run's budget
     abandoned: tuple[tuple[str, str | None], ...] = ()  # the ticket and session of calls in doubt that it replaces
     own_files: tuple[str, ...] = ()  # the pipeline's YAML and prompt files, from the top of the workspace
+
+    @property
+    def home(self) -> Path:
+        return Path(self.env.get("HOME") or Path.home())
+
+    @property
+    def users_root(self) -> Path:
+        """Returns the top of the files that the user's own settings name: the checkout, or else the workspace."""
+        return self.checkout or self.root or self.cwd
+
+    @property
+    def users_cwd(self) -> Path:
+        """Returns the folder in which the user would have started the CLI by hand."""
+        return self.users_root / self.cwd.relative_to(self.root) if self.checkout and self.root else self.cwd
+
+    @property
+    def own_folders(self) -> tuple[Path, ...]:
+        """Returns the worktree's folders that are outside it, where a sandbox must let commands write."""
+        return (*filter(None, [self.git_dir]), *self.writable)
 
     @property
     def above(self) -> tuple[Path, ...]:
@@ -64,6 +101,23 @@ class Launch(NamedTuple):
     env: Mapping[str, str] = {}
     files: Mapping[str, str] = {}  # name in the scratch folder: content
     own_sandbox: bool = False  # the CLI starts a sandbox, which on macOS cannot be inside another
+    git_excludes: tuple[str, ...] = ()  # what the CLI puts in the worktree, and the agent's `git add` must pass over
+    notices: tuple[str, ...] = ()  # where the CLI falls short of what the stage asks
+
+
+class Sandbox(NamedTuple):
+    """How to find out, without calling a model, whether a CLI's own sandbox can start."""
+
+    probe: tuple[str, ...]  # a command that fails, and says why, if it cannot
+    without: str  # how to go on with none, as a sentence
+    own_probe: tuple[str, ...] = ()  # the CLI's arguments for a slower probe, which overrules a failure of the first
+
+
+class Billing(NamedTuple):
+    """What decides whether a CLI bills an API key or a subscription."""
+
+    keys: tuple[str, ...] = ()  # the variables that it prefers to a login
+    has_login: bool = False
 
 
 class Reply(NamedTuple):
@@ -127,7 +181,13 @@ class Adapter(Protocol):
         """Whether the login probe's result shows a login; None if it cannot be told."""
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        """Returns (key, why) for each of model, effort, system, permissions and flags that the CLI cannot honour."""
+        """Returns (key, why) for each of model, effort, system, permissions, allow and flags that it cannot honour."""
+
+    def sandbox(self, call: Call) -> Sandbox | None:
+        """Returns the sandbox that the CLI would start for the call, if any."""
+
+    def billing(self, call: Call) -> Billing:
+        """Returns the API keys that would take the place of a subscription login."""
 
     def launch(self, call: Call) -> Launch:
         """Returns the argv, stdin, environment and files for a call."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from loomfile.agents.adapter import Call
+from loomfile.agents.adapter import Billing, Call, Sandbox
 
 BREAKS_STREAM = "loom could not read the reply"
 OWN_SESSION = "loom starts and continues conversations itself"
@@ -15,6 +15,8 @@ FIXED_TOOLS = "a read-only stage has a fixed set of tools"
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 KiB
 PREAMBLE = "Your task:\n\n"  # before a prompt that the CLI might take for a command of its own
 
+_NO_PROGRAM = "each entry must start with a program, as in `pnpm *`; to allow any, use `permissions: full`"
+_NAMES_PROGRAM = re.compile(r"[^\s*]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # All up to the next `;`, `|`, `&&` or newline that is not quoted.
@@ -44,11 +46,18 @@ class Builtin:
         refused = dict(self.refused)
         if settings.get("permissions") == "read-only":
             refused.update(self.refused_if_read_only)
+        found += [("allow", _NO_PROGRAM) for rule in settings.get("allow") or () if not _NAMES_PROGRAM.match(rule)][:1]
         flags = flags_of(settings)
         return found + _leading_non_flag(self.name, flags) + _refused_flags(self.name, flags, refused)
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         return None
+
+    def sandbox(self, call: Call) -> Sandbox | None:
+        return None
+
+    def billing(self, call: Call) -> Billing:
+        return Billing()
 
 
 def use_key(key: str) -> str:
@@ -96,6 +105,19 @@ def option(flag: str, value: object) -> list[str]:
     As one argument, a value that starts with `-` is no flag, and a variadic flag takes no more.
     """
     return [f"{flag}={value}"] if value else []
+
+
+def take_option(flags: Sequence[str], name: str) -> tuple[list[str], list[str]]:
+    """Returns the values of a flag, written `name=value` or `name value`, and the other flags."""
+    values, others, words = [], [], iter(flags)
+    for word in words:
+        if word == name:
+            values.append(next(words, ""))
+        elif word.startswith(f"{name}="):
+            values.append(word.partition("=")[2])
+        else:
+            others.append(word)
+    return values, others
 
 
 def with_system(system: str | None, prompt: str) -> str:
@@ -147,6 +169,16 @@ def allowed_commands(scripts: Iterable[str]) -> list[str]:
 def command_prefixes(scripts: Iterable[str]) -> list[str]:
     """Returns `allowed_commands` without their redirections, for a CLI that takes those off before it compares."""
     return [_REDIRECTIONS.sub("", command) for command in allowed_commands(scripts)]
+
+
+def command_patterns(commands: Iterable[str], allow: Iterable[str]) -> list[str]:
+    """Returns rules in which `*` is any text: each command as it is and with further arguments, then `allow`."""
+    return list(dict.fromkeys([*(rule for command in commands for rule in (command, f"{command} *")), *allow]))
+
+
+def allow_ignored(call: Call, why: str) -> tuple[str, ...]:
+    """Returns a notice if the call has `allow`, for a CLI that cannot honour it."""
+    return (f"`allow` has no effect: {why}",) if call.allow and call.permissions == "edit" else ()
 
 
 def folder_pattern(folder: Path) -> str:

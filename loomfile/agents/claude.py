@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import sys
 from typing import ClassVar
 
-from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents import claude_sandbox, sandboxes
+from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
     FIXED_TOOLS,
@@ -14,11 +16,15 @@ from loomfile.agents.base import (
     OWN_SESSION,
     Builtin,
     allowed_commands,
+    command_patterns,
     folder_pattern,
     option,
+    take_option,
     use_key,
     valid_unicode,
 )
+from loomfile.agents.claude_settings import UserSettings, mcp_config, merged
+from loomfile.agents.instructions import with_instructions
 from loomfile.agents.schemas import for_tool
 from loomfile.agents.stream import EventReader, Fields, flag_in
 from loomfile.model.usage import Usage
@@ -36,6 +42,8 @@ _REFUSED = {
 }
 _ANSWER_TOOL = "StructuredOutput"
 _SYSTEM_FILE = "claude-system.md"
+_SETTINGS_FILE = "claude-settings.json"
+_MCP_FILE = "claude-mcp.json"
 _ABSENT_TOOL = re.compile(r"<tool_use_error>Error: No such tool available: ([\w-]+)")
 
 _READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch")
@@ -51,7 +59,19 @@ class Claude(Builtin):
     refused = _REFUSED
     refused_if_read_only: ClassVar = {"--tools": FIXED_TOOLS}
 
+    def sandbox(self, call: Call) -> Sandbox | None:
+        return claude_sandbox.sandbox_for(call, UserSettings(call))
+
+    def billing(self, call: Call) -> Billing:
+        user = UserSettings(call)
+        has_login = bool(call.env.get("CLAUDE_CODE_OAUTH_TOKEN") or user.state["oauthAccount"].raw)
+        keys = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+        return Billing(keys, has_login or call.disk.has(user.folder / ".credentials.json"))
+
     def launch(self, call: Call) -> Launch:
+        user = UserSettings(call)
+        call = with_instructions(call, user.instruction_files())
+        settings = _settings(call, user)
         usable = for_tool(call.schema) if call.schema else None
         schema = json.dumps(usable) if usable else ""
         argv = [
@@ -66,8 +86,8 @@ class Claude(Builtin):
             *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
             *option("--json-schema", schema if len(schema) <= MAX_ARGUMENT_BYTES else None),
             *(f"--add-dir={folder}" for folder in call.above),
-            *_permission_flags(call),
-            *call.flags,
+            *_permission_flags(call, sandboxed=settings.own_sandbox),
+            *settings.argv,
         ]
         # `client_composed` delivers the text as written: no `/command` is run, no `@file` inlined.
         # Claude knows it since 2.1.248.
@@ -77,7 +97,7 @@ class Claude(Builtin):
             "client_composed": True,
         }
         files = {_SYSTEM_FILE: valid_unicode(call.system)} if call.system else {}
-        return Launch(tuple(argv), stdin=json.dumps(message) + "\n", files=files)
+        return settings._replace(argv=tuple(argv), stdin=json.dumps(message) + "\n", files={**files, **settings.files})
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
@@ -86,7 +106,31 @@ class Claude(Builtin):
         return flag_in(stdout, "loggedIn")
 
 
-def _permission_flags(call: Call) -> list[str]:
+def _settings(call: Call, user: UserSettings) -> Launch:
+    """Returns the part of a launch that holds the sandbox, what is carried over from the checkout, and `flags`."""
+    flags, settings = list(call.flags), user.for_worktree()
+    env, files, notices = dict[str, str](), dict[str, str](), list[str]()
+    if is_sandboxed := claude_sandbox.sandbox_for(call, user) is not None:
+        settings["sandbox"] = claude_sandbox.sandbox_settings(call, user)
+    if is_sandboxed and call.ports:
+        files[sandboxes.RELAY_FILE] = sandboxes.relay_script(call.ports, call.env.get("CLAUDE_ENV_FILE"))
+        env["CLAUDE_ENV_FILE"] = str(call.scratch / sandboxes.RELAY_FILE)
+        if sys.platform == "darwin":
+            notices.append("on macOS claude cannot open the services' ports alone, so commands reach all of localhost")
+    if user.from_flag is None:
+        notices.append("loom cannot read the --settings in `flags`, so it adds none: claude runs without its sandbox")
+    elif settings:  # Claude reads only the last --settings
+        files[_SETTINGS_FILE] = json.dumps(merged(user.from_flag, settings))
+        flags = [f"--settings={call.scratch / _SETTINGS_FILE}", *take_option(flags, "--settings")[1]]
+    if call.permissions != "read-only" and (servers := user.mcp_servers()):
+        files[_MCP_FILE], variables = mcp_config(servers)
+        env |= variables
+        flags.insert(0, f"--mcp-config={call.scratch / _MCP_FILE}")
+    excludes = claude_sandbox.git_excludes(call) if is_sandboxed else ()
+    return Launch(tuple(flags), "", env, files, is_sandboxed, excludes, tuple(notices))
+
+
+def _permission_flags(call: Call, *, sandboxed: bool) -> list[str]:
     """Returns the flags that express the call's permission level as Claude Code's modes and rules."""
     # Not --add-dir, which would make these folders writable.
     allowed = [f"Read({folder_pattern(folder)})" for folder in call.readable]
@@ -96,7 +140,8 @@ def _permission_flags(call: Call) -> list[str]:
         flags = ["--permission-mode=dontAsk", f"--tools={','.join(_READING_TOOLS)}", "--strict-mcp-config"]
     elif call.permissions == "edit":
         flags = ["--permission-mode=acceptEdits"]
-        allowed += [f"Bash({_escaped(command)})" for command in allowed_commands(call.commands)]
+        patterns = command_patterns(allowed_commands(call.commands), call.allow)
+        allowed += ["Bash"] if sandboxed else [f"Bash({_escaped(pattern)})" for pattern in patterns]
         denied += [f"Edit({folder_pattern(folder)})" for folder in call.outside]
     elif os.geteuid() != 0:
         flags = ["--permission-mode=bypassPermissions"]

@@ -5,13 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents import sandboxes
+from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
     OWN_FOLDER,
     OWN_SESSION,
     Builtin,
+    allow_ignored,
     flags_of,
     instructed,
     option,
@@ -19,6 +21,7 @@ from loomfile.agents.base import (
     use_key,
     valid_unicode,
 )
+from loomfile.agents.codex_settings import codex_home, has_network, overrides, trust_level
 from loomfile.agents.schemas import strict, without_null_optionals
 from loomfile.agents.stream import EventReader, Fields, one_line, parse
 from loomfile.model.usage import Usage
@@ -42,6 +45,15 @@ _KEY_FOR_CONFIG = {
     "approval_policy": "permissions",
     "default_permissions": "permissions",
 }
+_WITHOUT_SANDBOX = "Or set `permissions: full` on the stage, which runs Codex with no sandbox; `writes` still holds."
+_NO_ALLOW = "codex runs every command in its sandbox, with no network; only a rule in ~/.codex/rules lets one out"
+# Its proxy takes no port in a rule. The relay, where it runs, makes the services answer clients that use no proxy.
+_SERVICES = (
+    "--config=sandbox_workspace_write.network_access=true",
+    "--config=features.network_proxy.enabled=true",
+    '--config=features.network_proxy.domains={"127.0.0.1"="allow","localhost"="allow"}',
+)
+_ALL_PORTS = "codex cannot open the services' ports alone, so its commands can reach every port of 127.0.0.1"
 _SCHEMA_FILE = "codex-schema.json"
 _REJECTED_PATCH = re.compile(r"\berror=(patch rejected: .*)")
 
@@ -57,12 +69,22 @@ class Codex(Builtin):
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         return [*super().objections(settings), *_refused_config(flags_of(settings))]
 
+    def sandbox(self, call: Call) -> Sandbox | None:
+        if call.permissions == "full":
+            return None
+        # Codex brings a bubblewrap of its own, so only it can tell for sure.
+        return Sandbox(sandboxes.probe("bwrap"), _WITHOUT_SANDBOX, ("sandbox", "--", "true"))
+
+    def billing(self, call: Call) -> Billing:
+        return Billing(("CODEX_API_KEY",), call.disk.has(codex_home(call) / "auth.json"))
+
     def launch(self, call: Call) -> Launch:
         prompt, instructions = call.prompt, _config("developer_instructions", call.system)
         # The only file that Codex takes instructions from replaces its own, so long ones join the prompt.
         if len("".join(instructions).encode()) > MAX_ARGUMENT_BYTES:
             prompt, instructions = instructed(call), []
         schema = strict(call.schema) if call.schema else None
+        opens_services = call.permissions == "edit" and bool(call.ports) and not has_network(call)
         argv = [
             self.executable,
             "exec",
@@ -75,11 +97,23 @@ class Codex(Builtin):
             *instructions,
             *option("--output-schema", schema and call.scratch / _SCHEMA_FILE),
             *_permissions(call),
+            *(_SERVICES if opens_services else ()),
+            *_trust(call),
             *(["resume", call.session] if call.session else []),
             "-",
         ]
         files = {_SCHEMA_FILE: json.dumps(schema)} if schema else {}
-        return Launch(tuple(argv), stdin=valid_unicode(prompt), files=files)
+        env, notices = {}, allow_ignored(call, _NO_ALLOW)
+        if opens_services:
+            files[sandboxes.RELAY_FILE] = sandboxes.relay_script(call.ports, call.env.get("BASH_ENV"))
+            env["BASH_ENV"] = str(call.scratch / sandboxes.RELAY_FILE)
+            notices += (_ALL_PORTS,)
+        elif call.ports and call.permissions == "read-only":
+            notices += (
+                "read-only, codex cannot reach the services; add `permissions: edit`, and `writes` still holds",
+            )
+        own_sandbox = call.permissions != "full"
+        return Launch(tuple(argv), valid_unicode(prompt), env, files, own_sandbox=own_sandbox, notices=notices)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier, schema if schema and strict(schema) else None)
@@ -91,7 +125,7 @@ class Codex(Builtin):
 
 def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
     """Returns an objection to each `-c name=value` that one of the stage's keys already covers."""
-    names = re.findall(r"(?:^|\0)(?:-c|--config)[\0=]?\s*(\w+)\s*=", "\0".join(flags))
+    names = [override.partition("=")[0].strip() for override in overrides(flags)]
     return [
         ("flags", f"codex cannot be given -c {name}: {use_key(_KEY_FOR_CONFIG[name])}")
         for name in names
@@ -103,6 +137,13 @@ def _config(name: str, value: str | None) -> list[str]:
     return [f"--config={name}={toml(value)}"] if value else []
 
 
+def _trust(call: Call) -> list[str]:
+    """Returns the flag that gives a worktree the checkout's trust, on which the project's .codex folder depends."""
+    if not (call.checkout and (level := trust_level(call))):
+        return []
+    return [f"--config=projects={{{toml(str(call.root))}={{trust_level={toml(level)}}}}}"]
+
+
 def _permissions(call: Call) -> list[str]:
     """Returns the flags for the call's permission level.
 
@@ -112,7 +153,7 @@ def _permissions(call: Call) -> list[str]:
     flags = [f"--sandbox={_SANDBOXES[call.permissions]}", *_config("approval_policy", "never")]
     if call.permissions == "edit":
         flags += option("--add-dir", call.mailbox)
-        flags += [f"--add-dir={folder}" for folder in call.above]
+        flags += [f"--add-dir={folder}" for folder in (*call.above, *call.own_folders)]
     if call.permissions == "read-only" and "--ignore-rules" not in call.flags:
         flags.append("--ignore-rules")  # a command that a rule allows runs outside the sandbox
     return flags

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import with_system
+from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema
+from loomfile.agents.base import allow_ignored, with_system
 from loomfile.agents.stream import classify, failure_hint, last_words, one_line
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
@@ -46,6 +46,12 @@ class Custom:
     def _unused(self, name: str) -> str:
         return f"{self.executable} would ignore it: its `command` does not use {{{{ {name} }}}}"
 
+    def sandbox(self, call: Call) -> Sandbox | None:
+        return None
+
+    def billing(self, call: Call) -> Billing:
+        return Billing()
+
     def launch(self, call: Call) -> Launch:
         prompt = with_system(call.system, call.prompt)
         argv = self.render(call._replace(prompt=prompt), call.scratch / _PROMPT_FILE)
@@ -53,6 +59,7 @@ class Custom:
             argv=(*argv, *call.flags),
             stdin="" if self.uses & {"prompt", "prompt_file"} else prompt,
             files={_PROMPT_FILE: prompt} if "prompt_file" in self.uses else {},
+            notices=allow_ignored(call, f"loom cannot pass it to {self.executable}; use that CLI's own `flags`"),
         )
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:

@@ -46,9 +46,7 @@ class Gemini(Builtin):
     }
 
     def launch(self, call: Call) -> Launch:
-        own_policies = Path(
-            call.homes.get("GEMINI_CLI_HOME") or call.homes.get("HOME") or Path.home(), ".gemini/policies"
-        )
+        own_policies = Path(call.env.get("GEMINI_CLI_HOME") or call.home, ".gemini/policies")
         argv = [
             self.executable,
             *call.flags,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from loomfile.agents.adapter import Adapter, Call, Launch, Reader, Schema
+from loomfile.agents.adapter import Adapter, Billing, Call, Launch, Reader, Sandbox, Schema
 from loomfile.agents.custom import TextReader
 from loomfile.model.usage import Usage
 
@@ -53,6 +53,12 @@ class Renamed:
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         return self.adapter.objections(settings)
+
+    def sandbox(self, call: Call) -> Sandbox | None:
+        return self.adapter.sandbox(call)
+
+    def billing(self, call: Call) -> Billing:
+        return self.adapter.billing(call)
 
     def launch(self, call: Call) -> Launch:
         launch = self.adapter.launch(call)

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from loomfile.agents.adapter import Adapter, Call
+from loomfile.agents import sandboxes
+from loomfile.agents.adapter import Adapter, Call, Sandbox
 from loomfile.agents.custom import Custom
 from loomfile.agents.registry import BUILTIN, Renamed, builtin
+from loomfile.agents.stream import last_words
 from loomfile.executors.machine import locate
 from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.status import Reason
@@ -67,6 +69,19 @@ class Cli:
         answer = await ask([self.adapter.executable, "--version"])
         found = answer and re.search(r"\d+\.\d+[\w.+-]*\w|\d+\.\d+", answer[1])
         return found.group() if found else None
+
+    async def sandbox_error(self, sandbox: Sandbox, ask: Ask, host: str = "") -> StageError | None:
+        """Returns the error to fail with if its sandbox cannot start. A probe that gives no answer proves nothing."""
+        answer = await ask(sandbox.probe)
+        if not answer or answer[0] == 0:
+            return None
+        words = last_words(answer[1])
+        if sandbox.own_probe:
+            answer = await ask([self.adapter.executable, *self.command[1:], *sandbox.own_probe])
+            if not (words := sandboxes.start_failure(answer[1]) if answer and answer[0] else ""):
+                return None
+        message = f"{self.name}'s sandbox cannot start{host and f' on the node {host}'}: {words}"
+        return StageError(Reason.MISSING, message, sandboxes.cure(words, sandbox.without))
 
     async def logged_in(self, ask: Ask) -> bool | None:
         """Whether it is logged in, or None where the CLI has no free way to tell."""

@@ -39,6 +39,7 @@ class AgentCall(NamedTuple):
     parent: str | None = None  # the reply that this one follows
     round: int = 1
     totals: Usage = Usage()  # as the CLI last counted for the conversation
+    sandboxed: bool = False  # the CLI runs commands in a sandbox of its own
 
 
 class Outcome(NamedTuple):
@@ -136,7 +137,7 @@ def _same(names: str) -> dict[str, str]:
 STORED_NAMES: dict[type, dict[str, str]] = {
     JobRecord: _same("id kind stage node key change key_version attempt logs") | {"instance_id": "slot"},
     Placement: _same("artifacts may_edit") | {"workdir": "place", "remote": "site"},
-    AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals"),
+    AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals sandboxed"),
     Outcome: _same("text stderr structured exit_code reason error hint notices seconds usage")
     | _same("conversation conversation_lost in_doubt"),
     Decision: _same("by approved revises"),

@@ -60,8 +60,9 @@ def test_claude_read_only_has_no_tool_that_writes():
     ],
 )
 def test_claude_may_run_the_verify_commands(script, patterns):
-    argv = launch("claude", commands=(script,)).argv
-    assert values("--allowedTools", argv) == [f"Bash({pattern})" for pattern in patterns]
+    rules = values("--allowedTools", launch("claude", commands=(script,), sandbox=False).argv)
+    assert rules[::2] == [f"Bash({pattern})" for pattern in patterns]
+    assert all(rule.endswith("*)") for rule in rules[1::2])
 
 
 def test_claude_may_not_edit_a_readable_folder_unless_it_works_there():

@@ -4,14 +4,17 @@ import uuid
 from collections.abc import Iterator
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from loomfile.agents.adapter import Call
+from loomfile.agents.adapter import Call, Disk
 from loomfile.cache.job_cache import JobSpec
 from loomfile.cache.states import Move
 from loomfile.engine import handoffs
+from loomfile.engine.api_keys import key_notices
 from loomfile.engine.clis import Cli
 from loomfile.engine.context import JobPaths, Launch, StageRun
+from loomfile.engine.disks import LocalDisk, NodeDisk
 from loomfile.engine.execution import run_job
 from loomfile.engine.stages import prompts
 from loomfile.executors.base import Command, Executor
@@ -42,6 +45,8 @@ class Caller:
         self.choices = stage.settings.choices_of_cli
         self._clis = [Cli(stage.config.pipeline, stage.node.source, one.cli, stage.context) for one in self.choices]
         self._index = 0
+        self._disk = Disk()  # of the machine that takes the call
+        self._is_sandboxed = False
         self._is_real = not stage.invocation.strategy.scripted(stage.name)
         for cli, choice in zip(self._clis, self.choices, strict=True):
             for key, objection in cli.adapter.objections(self._asked_of(choice)):
@@ -89,22 +94,55 @@ class Caller:
     def _asked_of(self, choice: Choice) -> dict[str, Any]:
         settings = self.stage.settings
         asked = {"model": choice.model, "effort": choice.effort, "system": settings.system}
-        asked_too = {"permissions": settings.permissions, "flags": choice.flags}
+        asked_too = {"permissions": settings.permissions, "allow": settings.allow, "flags": choice.flags}
         return {name: value for name, value in {**asked, **asked_too}.items() if value}
 
     async def _executor_with_cli(self, earlier: JobRecord | None) -> Executor:
-        """Returns an executor that has the CLI, falling back while one is missing."""
+        """Returns an executor that can run the CLI, falling back while one is missing or its sandbox cannot start."""
         stage = self.stage
         while True:
-            host = ""
+            error: StageError | None = self.cli.missing()
             if stage.backend.may_have(self.cli, stage.env):
                 self._check_budget()
                 executor = await stage.executor(earlier, self.cli.name)
-                if await stage.backend.has(executor, self.cli, stage.env):
-                    return executor
-                host = executor.host
-            if not self.fall_back(self.cli.missing(host)):
-                raise self.cli.missing(host)
+                is_there = await stage.backend.has(executor, self.cli, stage.env)
+                error = await self._examine(executor) if is_there else self.cli.missing(executor.host)
+            if error is None:
+                return executor
+            if not self.fall_back(error):
+                raise error
+
+    async def _examine(self, executor: Executor) -> StageError | None:
+        """Looks at the CLI's settings before anything is paid for. Returns an error if its sandbox cannot start."""
+        stage, repo, adapter = self.stage, self.stage.workspace.repo, self.cli.adapter
+        ask = partial(executor.query, env=stage.backend.variables(stage.env))
+        root = executor.root if executor.location else repo.root
+        self._disk = NodeDisk(root, repo.root) if executor.location else LocalDisk()
+        outline = self._outline(executor, root, root / repo.prefix / (stage.cwd or ""))
+        if isinstance(self._disk, NodeDisk):
+            await self._disk.fetch(partial(adapter.launch, outline), ask)
+        sandbox = adapter.sandbox(outline)
+        self._is_sandboxed = sandbox is not None
+        if sandbox and (error := await self.cli.sandbox_error(sandbox, ask, executor.host)):
+            return error
+        for notice in key_notices(self.cli, outline, stage.config, stage.env):
+            stage.invocation.journal.notice_once(notice)
+        return None
+
+    def _outline(self, executor: Executor, root: Path, cwd: Path) -> Call:
+        """Returns a call with all that is known before its job has a folder and a prompt."""
+        stage = self.stage
+        inherited = executor.homes if executor.location else stage.config.env
+        return Call(
+            "",
+            cwd,
+            cwd,
+            root=root,
+            env={**inherited, **stage.backend.variables(stage.env)},
+            disk=self._disk,
+            sandbox=stage.settings.sandbox is not False,
+            **self._asked_of(self.choices[self._index]),
+        )
 
     async def _version(self, executor: Executor) -> str | None:
         stage, versions = self.stage, self.stage.invocation.memos.versions
@@ -137,6 +175,7 @@ class Caller:
             parent=earlier.id if earlier else None,
             round=request.round,
             totals=earlier.call.totals if earlier and resume else Usage(),
+            sandboxed=self._is_sandboxed,
         )
         session = earlier.outcome.conversation if earlier and resume else None
         prompt = partial(self._prompt, request, resume)
@@ -158,31 +197,29 @@ class Caller:
         if mailbox and settings.permissions == "read-only" and self.cli.reads_like:
             stage.say_once("a read-only agent cannot run `loom ask`: add `permissions: edit`; `writes` still holds")
         assert facts.ticket
-        call = Call(
-            prompt,
-            paths.cwd,
-            paths.folder,
+        call = self._outline(executor, executor.root, paths.cwd)._replace(
+            prompt=prompt,
+            scratch=paths.folder,
             schema=settings.outputs.schema if settings.outputs else None,
             session=session,
-            commands=(*(script.shown.strip() for script in settings.verify), *["loom ask *"] * bool(mailbox)),
-            allow=settings.allow,
+            commands=(*(script.shown.strip() for script in settings.verify), *["loom ask"] * bool(mailbox)),
             mailbox=mailbox,
             readable=(stage.blobs.folder, inputs.parent),
-            root=executor.root,
             checkout=paths.site.checkout,
             git_dir=paths.site.git_dir,
             writable=paths.site.writable,
             ports=tuple(paths.site.ports.values()),
-            homes={**executor.homes, **stage.env},
             artifacts=tuple(stage.workspace.globs(settings.artifacts).patterns),
             ticket=facts.ticket,
             repeated=repeated,
             abandoned=tuple(self._abandoned(facts.ticket)),
             own_files=tuple(sorted(stage.workspace.own)),
-            **self._asked_of(self.choices[self._index]),
+            usd_left=self._usd_left(),
         )
         call = executor.relocate(call)
         launch = self.cli.adapter.launch(call)
+        for notice in launch.notices:
+            stage.invocation.journal.notice_once(notice, stage.node.path)
         stdin = "prompt.md" if launch.stdin == call.prompt else "stdin"
         texts = {stdin: launch.stdin, **launch.files, "prompt.md": call.prompt}
         files = {name: encode(text) for name, text in texts.items()}
@@ -204,6 +241,10 @@ class Caller:
             return prompts.follow_up(stage, request.words)
         last_reply = stage.blobs.cut(request.earlier.outcome.text, handoffs.AUTOMATIC_LIMIT)
         return prompts.follow_up_anew(stage, request.words, last_reply, [one.message for one in stage.revisions])
+
+    def _usd_left(self) -> float | None:
+        limit, spent = self.stage.config.limits.usd, self.stage.invocation.journal.state.usage.usd
+        return None if limit is None else limit - (spent or 0)
 
     def _check_budget(self) -> None:
         """Raises if the run has spent its `budget`."""

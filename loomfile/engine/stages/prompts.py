@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from textwrap import indent
 
 from loomfile.engine import handoffs
 from loomfile.engine.context import StageRun
 from loomfile.engine.stages import checks
+from loomfile.model.secrets import MASK
 
+LONGEST_CHECK = 2000
 WHOLE_ANSWER = "Then give your whole final answer again: only your last reply is handed on."
 
 
@@ -17,7 +20,21 @@ def opening(stage: StageRun) -> list[str]:
     sections += map(sent_back, stage.scope.feedback)
     if writes := checks.allowed_writes(stage):
         sections.append(f"Change only files that match: {', '.join(writes)}")
+    if stage.settings.verify:
+        sections.append(_checks([script.shown.strip() for script in stage.settings.verify]))
     return sections
+
+
+def _checks(scripts: Sequence[str]) -> str:
+    """Returns the section that names the `verify` commands. It is no part of the reply's key, as they are not."""
+    listed = "\n\n".join(indent(_shortened(script), "    ") for script in scripts)
+    return f"After your reply, your work is checked with the following, which must pass:\n\n{listed}"
+
+
+def _shortened(script: str) -> str:
+    """Returns the script without secrets, and cut short if a long value was written into it."""
+    script = MASK(script)
+    return script if len(script) <= LONGEST_CHECK else f"{script[:LONGEST_CHECK]} [cut short]"
 
 
 def sent_back(message: str) -> str:

@@ -29,10 +29,10 @@ def test_the_branch_becomes_the_stages_changes_and_the_repository_gains_no_ref(p
     assert project.loom("up").stdout == "built\n"
 
     build, review = (request.body for request in cloud.seen("create"))
+    assert build.pop("prompt")["text"].startswith("Be brief.\n\nBuild it.\n\nAfter your reply")
     assert build == {
         "agentId": build["agentId"],
         "name": "loom: build",
-        "prompt": {"text": "Be brief.\n\nBuild it."},
         "model": {"id": "big", "params": [{"id": "thinking", "value": "high"}]},
         "repos": [{"url": cloud.repo, "startingRef": "main"}],
         "env": {"type": "machine", "name": "desk"},
