@@ -137,6 +137,8 @@ class Reply(NamedTuple):
     hint: str = ""
     in_doubt: bool = False  # it failed here, but the work may be going on elsewhere
     session_lost: bool = False  # it failed because the conversation to continue is unknown
+    false_start: bool = False  # it died before it called a model, in a way that a second start is likely to avoid
+    resets_at: float | None = None  # when the usage limit that it met ends, in Unix time
 
 
 class Reader(Protocol):

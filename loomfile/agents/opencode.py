@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, ClassVar
 
-from loomfile.agents.adapter import Call, Launch, Reader, Schema
+from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
     OWN_FOLDER,
@@ -22,6 +22,8 @@ _EDITING_TOOLS = ("edit", "write", "apply_patch")
 _AGENT = "loom"
 _SYSTEM_FILE = "opencode-system.md"
 _REFUSAL = re.compile(r"The user (?:rejected permission|has specified a rule)|Model tried to call unavailable tool")
+# Processes that start together race to create or migrate their database.
+_LOST_RACE = re.compile(r"Failed query:|database is locked|SQLITE_(?:BUSY|LOCKED)|table \S+ already exists")
 _FAILED_REQUEST = re.compile(rb'message="stream error".*? error\.error="((?:\\.|[^"\\])*)"')
 
 
@@ -113,6 +115,10 @@ class _Reader(EventReader):
     def feed_side_file(self, line: bytes) -> list[str]:
         found = _FAILED_REQUEST.search(line)
         return self.one_line_each(self.retrying(found[1].decode(errors="replace"))) if found else []
+
+    def finish(self, exit_code: int, stderr: str) -> Reply:
+        reply = super().finish(exit_code, stderr)
+        return reply._replace(false_start=exit_code == 1 and not self._has_started and bool(_LOST_RACE.search(stderr)))
 
 
 def _step_usage(step: Fields) -> Usage:

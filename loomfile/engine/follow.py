@@ -159,4 +159,6 @@ class Follower:
             conversation=reply.session,
             conversation_lost=reply.session_lost,
             in_doubt=reply.in_doubt,
+            false_start=reply.false_start,
+            resets_at=reply.resets_at,
         )

@@ -39,6 +39,7 @@ class AgentCall(NamedTuple):
     parent: str | None = None  # the reply that this one follows
     round: int = 1
     totals: Usage = Usage()  # as the CLI last counted for the conversation
+    session: str | None = None  # the conversation that it continues
     sandboxed: bool = False  # the CLI runs commands in a sandbox of its own
 
 
@@ -58,6 +59,8 @@ class Outcome(NamedTuple):
     conversation: str | None = None
     conversation_lost: bool = False
     in_doubt: bool = False  # it failed here, but may be going on elsewhere
+    false_start: bool = False  # the CLI died before it called a model, in a way that a second start is likely to avoid
+    resets_at: float | None = None  # when the usage limit that it met ends, in Unix time
 
 
 class Decision(NamedTuple):
@@ -137,9 +140,9 @@ def _same(names: str) -> dict[str, str]:
 STORED_NAMES: dict[type, dict[str, str]] = {
     JobRecord: _same("id kind stage node key change key_version attempt logs") | {"instance_id": "slot"},
     Placement: _same("artifacts may_edit") | {"workdir": "place", "remote": "site"},
-    AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals sandboxed"),
+    AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals session sandboxed"),
     Outcome: _same("text stderr structured exit_code reason error hint notices seconds usage")
-    | _same("conversation conversation_lost in_doubt"),
+    | _same("conversation conversation_lost in_doubt false_start resets_at"),
     Decision: _same("by approved revises"),
 }
 _READERS: dict[str, Any] = {

@@ -26,6 +26,7 @@ from loomfile.model.usage import Usage
 from loomfile.spec.settings import Choice
 from loomfile.state.mailbox import Mailbox
 
+FALSE_STARTS = 4  # that are made good at once, whatever `retry` says
 REASONS_TO_FALL_BACK = (Reason.MISSING, Reason.AUTH, Reason.QUOTA)
 
 
@@ -72,6 +73,11 @@ class Caller:
     async def ask(self, spec: JobSpec, request: Request) -> JobRecord:
         """Returns the agent's reply."""
         reply = await self._call(spec, request, may_resume=True)
+        for _ in range(FALSE_STARTS):
+            if reply.outcome.false_start:
+                self.stage.say(f"{self.cli.name} failed to start, before it called a model; starting it again")
+                self.stage.cache.move(reply, Move.RETIRE)
+                reply = await self._call(spec, request, may_resume=True)
         if reply.outcome.conversation_lost:
             lost = f"{self.cli.name} no longer has the conversation, so a new one takes over from its last reply"
             self.stage.say(lost)
@@ -175,19 +181,17 @@ class Caller:
             parent=earlier.id if earlier else None,
             round=request.round,
             totals=earlier.call.totals if earlier and resume else Usage(),
+            session=earlier.outcome.conversation if earlier and resume else None,
             sandboxed=self._is_sandboxed,
         )
-        session = earlier.outcome.conversation if earlier and resume else None
         prompt = partial(self._prompt, request, resume)
 
         def command(paths: JobPaths) -> Command:
-            return self._command(paths, prompt(), call, session, repeated=bool(repeated))
+            return self._command(paths, prompt(), call, repeated=bool(repeated))
 
         return Launch(request.why, command, request.attempt, earlier.change if earlier else None, call, prompt)
 
-    def _command(
-        self, paths: JobPaths, prompt: str, facts: AgentCall, session: str | None, *, repeated: bool
-    ) -> Command:
+    def _command(self, paths: JobPaths, prompt: str, facts: AgentCall, *, repeated: bool) -> Command:
         stage, settings, executor = self.stage, self.stage.settings, paths.executor
         self._check_budget()  # again, since others have spent while it queued
         stage.blobs.folder.mkdir(exist_ok=True)
@@ -201,7 +205,7 @@ class Caller:
             prompt=prompt,
             scratch=paths.folder,
             schema=settings.outputs.schema if settings.outputs else None,
-            session=session,
+            session=facts.session,
             commands=(*(script.shown.strip() for script in settings.verify), *["loom ask"] * bool(mailbox)),
             mailbox=mailbox,
             readable=(stage.blobs.folder, inputs.parent),
