@@ -8,7 +8,7 @@ from typing import Any
 from loomfile.engine.selection import Selection
 from loomfile.model.secrets import SECRET_LENGTH, secrets_in
 from loomfile.spec.pipeline import Pipeline
-from loomfile.spec.settings import Limits, WorkspaceSettings, file_env, run_limits, workspace_settings
+from loomfile.spec.settings import Limits, WorkspaceSettings, file_env, given_variables, run_limits, workspace_settings
 from loomfile.spec.variables import load_env_files
 from loomfile.state.masks import hide_secrets
 from loomfile.state.project import Project
@@ -46,17 +46,21 @@ class RunConfig:
         return replace(self, variables=values)
 
     def _names(self, env: Mapping[str, str]) -> dict[str, Any]:
-        return {"vars": self.variables, "env": env, "__file__": lambda text: str(self.project.blobs.path(text))}
+        return {"vars": self.variables, "env": env, "__file__": lambda text: str(self.project.blobs.shown_path(text))}
 
     @cached_property
-    def file_env(self) -> dict[str, str]:
+    def file_env(self) -> dict[str, str | None]:
         """The pipeline's top-level `env`."""
         return file_env(self.pipeline.graph.source, self._names(self.env))
 
     @cached_property
+    def withheld(self) -> frozenset[str]:
+        return frozenset(name for name, value in self.file_env.items() if value is None)
+
+    @cached_property
     def names(self) -> dict[str, Any]:
         """What a template outside the stages sees."""
-        return self._names({**self.env, **self.file_env})
+        return self._names({**self.env, **given_variables(self.file_env)})
 
     @cached_property
     def workspace(self) -> WorkspaceSettings:
@@ -71,7 +75,7 @@ class RunConfig:
         """Text that is no part of any key, with a name for it. Not a short secret, which also turns up by chance."""
         secrets = secrets_in(dict(sorted(self.env.items())), self.pipeline.secret_names)
         long_secrets = {value: name for value, name in secrets.items() if len(value) >= SECRET_LENGTH}
-        return {str(self.project.folder): "LOOM_STATE"} | long_secrets
+        return dict.fromkeys(map(str, (self.project.folder, self.project.shown_folder)), "LOOM_STATE") | long_secrets
 
     @cached_property
     def before_agents(self) -> set[str]:

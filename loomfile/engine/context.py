@@ -33,7 +33,7 @@ from loomfile.model.status import Mode, Status
 from loomfile.model.usage import Usage
 from loomfile.spec.pipeline import Node
 from loomfile.spec.runs_on import RunsOn
-from loomfile.spec.settings import Flow, Settings, settings
+from loomfile.spec.settings import Flow, Settings, given_variables, settings
 from loomfile.state.answers import Answer
 from loomfile.state.blobs import Blobs
 from loomfile.state.events import (
@@ -197,7 +197,7 @@ class StageRun:
         """What its templates see."""
         reader, base = self.invocation.results, self.invocation.walk.base
         lazy: dict[str, Callable[[], Any]] = {
-            "env": lambda: {**self.config.env, **self.scope.env},
+            "env": lambda: {**self.config.env, **given_variables(self.scope.env)},
             "stages": lambda: Stages(reader, self.scope, self.node.name),
             "diff": lambda: reader.diff(base.tree, self.workspace.current(self.inputs.snapshot).tree),
             "__file__": lambda: self.config.names["__file__"],
@@ -209,8 +209,17 @@ class StageRun:
         return self.helper.settings if self.helper else settings(self.node, self.context)
 
     @cached_property
-    def env(self) -> dict[str, str]:
+    def own_env(self) -> dict[str, str | None]:
+        """The variables that the pipeline sets for it. None withholds one."""
         return {**self.scope.env, **self.settings.env}
+
+    @cached_property
+    def env(self) -> dict[str, str]:
+        return given_variables(self.own_env)
+
+    @cached_property
+    def withheld(self) -> frozenset[str]:
+        return frozenset(self.own_env.keys() - self.env.keys())
 
     @cached_property
     def backend(self) -> Backend:

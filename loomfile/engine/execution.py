@@ -1,6 +1,7 @@
 """How a stage comes by a job: from the cache if one is current, and otherwise by running it."""
 
 import math
+import re
 import shlex
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,10 +17,13 @@ from loomfile.engine.backends import Backend
 from loomfile.engine.config import RunConfig
 from loomfile.engine.context import Deferred, JobPaths, Launch, StageRun, Strategy
 from loomfile.executors.base import Command, ExecRequest, Executor, Setup
+from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord, Placement
+from loomfile.model.secrets import without_secrets
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Mode, Reason
+from loomfile.spec.settings import given_variables
 from loomfile.state.mailbox import Mailbox
 from loomfile.state.masks import learn_secrets
 
@@ -107,14 +111,31 @@ def lacking_hint(stage: StageRun) -> str:
 
 async def materialize(stage: StageRun, executor: Executor, snapshot: Snapshot) -> Snapshot:
     """Puts the files in the executor's folder, runs `setup` there if need be, and returns what a stage will find."""
-    config, scripts = stage.config, stage.config.workspace.setup
-    if not scripts:
-        return await executor.materialize(snapshot, None)
-    named = words_in(script.code for script in scripts) - config.file_env.keys()
-    stage.backend.passed_on("workspace.setup", keys.named_variables(named, config.env))
-    env = stage.backend.variables(config.file_env)
-    setup = Setup(scripts, config.workspace.setup_digest, env, stage.invocation.journal.state.id)
-    return await executor.materialize(snapshot, executor.relocate(setup))
+    config, commands, branch = stage.config, stage.config.workspace.setup_commands, private_branch(stage)
+    if not commands:
+        return await executor.materialize(snapshot, branch, None)
+    named = words_in(script.code for script in config.workspace.setup) - config.file_env.keys()
+    inherited = stage.backend.passed_on("workspace.setup", keys.named_variables(named, config.env))
+    own = given_variables(config.file_env)
+    variables = without_secrets({**inherited, **config.env_files, **own}, config.pipeline.secret_names)
+    digests = [
+        digest(one.run.identity, one.reads, variables, stage.workspace.ignored_digest(one.reads)) for one in commands
+    ]
+    run, force = stage.invocation.journal.state.id, stage.invocation.journal.state.created.force
+    setup = Setup(commands, digests, stage.backend.variables(own), config.withheld, run, force)
+    return await executor.materialize(snapshot, branch, executor.relocate(setup))
+
+
+def private_branch(stage: StageRun) -> str:
+    """Returns the branch that HEAD is on in its worktree.
+
+    The stages of one task share the name, so that one can open a pull request for what another pushed. Other tasks,
+    and the items of a fan-out, push under other names.
+    """
+    invocation, project = stage.invocation, stage.config.project
+    task = invocation.walk.base.head, invocation.journal.state.invocation.vars_digest
+    items = re.findall(r"\[[^]]*\]", stage.instance_id)
+    return f"loom-task-{digest(project.folder.name, task, items)[:10]}"
 
 
 class Live(Strategy):
@@ -154,6 +175,8 @@ class Live(Strategy):
         if launch.with_cli:
             launch = await launch.with_cli()
         executor = await stage.executor()
+        if not stage.config.project.shown_folder.exists():
+            stage.config.project.show()
         stage.start(f"{launch.why}; on {executor.host}" if executor.host else launch.why)
         with _hinting(stage, Reason.SETUP):
             before = await materialize(stage, executor, launch.so_far.after if launch.so_far else spec.files.snapshot)
@@ -202,9 +225,9 @@ async def _execute(stage: StageRun, intent: JobRecord, command: Command, executo
     own = {"LOOM_RUN": intent.run, "LOOM_INPUTS": str(handoffs.inputs_folder(stage))}
     env = executor.relocate({**stage.backend.variables(stage.env), **own})
     services = executor.relocate(stage.settings.services) if command.real else {}
-    request = ExecRequest(
-        intent.id, command, cwd, env, services, intent.kind == "verify", intent.call.adapter is not None
-    )
+    guarded = stage.node.kind != "shell" if stage.settings.sandbox is None else stage.settings.sandbox
+    merge_stderr, direct_stdout = intent.kind == "verify", intent.call.adapter is not None
+    request = ExecRequest(intent.id, command, cwd, env, services, merge_stderr, direct_stdout, stage.withheld, guarded)
     budgets = (stage.progress.budget, *stage.scope.budgets)
     with ExitStack() as stack:
         for budget in budgets:

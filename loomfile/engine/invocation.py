@@ -11,7 +11,8 @@ from loomfile.engine.context import Invocation, Walk
 from loomfile.engine.jobs import JobRunner
 from loomfile.engine.outcome import outcome_of, with_facts_for_apply
 from loomfile.engine.walk import run_graph
-from loomfile.model.snapshot import Snapshot
+from loomfile.model.errors import LoomError
+from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.model.status import Mode, Status
 from loomfile.state.events import (
     BaseChanged,
@@ -38,7 +39,7 @@ async def invoke(
                 await _settle_unclaimed(invocation)
             ending = outcome
             listeners.cancel_scope.cancel()
-        _close(invocation, ending)
+        _close(invocation, ending, origin)
 
 
 async def stop_open_jobs(runner: JobRunner) -> None:
@@ -138,7 +139,7 @@ async def _settle_unclaimed(invocation: Invocation) -> None:
         await runner.wait_for_adopted(instance_id, stop=not wanted)
 
 
-def _close(invocation: Invocation, outcome: RunEnded) -> None:
+def _close(invocation: Invocation, outcome: RunEnded, origin: Snapshot) -> None:
     """Pins the run's snapshots, frees its worktrees and, last of all, records how it ended."""
     state, workspace = invocation.journal.state, invocation.workspace
     result = workspace.final(outcome.result)
@@ -148,4 +149,17 @@ def _close(invocation: Invocation, outcome: RunEnded) -> None:
     workspace.release_claims(keep=[invocation.config.project.ask_marker(state.id, ask.id) for ask in waiting])
     digest = workspace.content_digest(result.tree) if result else None
     end = with_facts_for_apply(invocation, outcome)._replace(result=result, digest=digest)
-    invocation.journal.record(end, sync=True)
+    invocation.journal.record(end._replace(untouched=_is_untouched(invocation, origin)), sync=True)
+
+
+def _is_untouched(invocation: Invocation, origin: Snapshot) -> bool:
+    """Whether the checkout was compared and is as it was. If it is not, that is said."""
+    journal = invocation.journal
+    try:
+        changes = invocation.workspace.disturbed(origin)
+    except LoomError as error:
+        journal.notice(f"your checkout could not be compared with what it was: {error.message}")
+        return False
+    if changes:
+        journal.notice(f"changed in your checkout while stages ran, by you or by one of them: {some_of(changes, 20)}")
+    return changes == [] and not journal.state.invocation.checkout_changed

@@ -22,7 +22,7 @@ from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Reason
-from loomfile.process.jobs import End
+from loomfile.process.jobs import LOST, End
 from loomfile.process.runner import Keeper
 from loomfile.state.events import (
     JobEnded,
@@ -141,16 +141,19 @@ class JobRunner:
             if not self.has_crashed and _is_cancellation(error):
                 # It may have finished just now, and then it is kept like any other.
                 with trio.CancelScope(shield=True):
-                    await self._record(follower, await executor.stop(intent.id), executor)
+                    await self._record(intent, follower, await executor.stop(intent.id), executor)
             raise
-        return await self._record(follower, end, executor)
+        return await self._record(intent, follower, end, executor)
 
-    async def _record(self, follower: Follower, end: End, executor: Executor) -> JobRecord:
+    async def _record(self, intent: JobRecord, follower: Follower, end: End, executor: Executor) -> JobRecord:
+        if is_gone := end.cause != "unstarted" and not await executor.holds_files_of(intent.id):
+            self.journal.notice("its worktree was removed, and its changes with it", intent.stage)
+            end = LOST
         job = follower.finish(end)
         for call in follower.denied:
             self.journal.notice(f"{job.call.cli} was denied: {call}", job.stage)
         with trio.CancelScope(shield=True):
-            if job.kind == "verify" or end.cause == "unstarted":
+            if job.kind == "verify" or end.cause == "unstarted" or is_gone:
                 await executor.mark_dirty()
             else:
                 job = await self._capture(job, executor)
@@ -169,7 +172,7 @@ class JobRunner:
         try:
             globs = CaptureGlobs(job.placement.artifacts, job.call.writes if is_agent else None)
             change, notices = await executor.capture(so_far.after, globs)
-            job = job.with_outcome(notices=tuple(notices)) if is_agent else job
+            job = job.with_outcome(notices=tuple(notices))
             if self.workspace.is_ambiguous(change, beside_writer=self._beside_writers.get(job.id, False)):
                 notices.append(
                     "files changed while it ran beside a stage that may write; they are put down to that one"

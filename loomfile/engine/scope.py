@@ -44,7 +44,7 @@ class Scope(NamedTuple):
     graph: Graph
     inputs: Inputs
     names: Mapping[str, Any]  # for templates: vars, and perhaps item, round and previous
-    env: Mapping[str, str]
+    env: Mapping[str, str | None]
     results: Mapping[str, StageResult] = {}
     group: str = ""  # the instance that this is the inside of
     instance_id: str = ""

@@ -9,7 +9,7 @@ from loomfile.model.errors import MissingExtra
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.process.jobs import End
-from loomfile.templates.shell import Script, Service
+from loomfile.templates.shell import Service, SetupCommand
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ class Command(NamedTuple):
     is_cli: bool = False  # a relative program may also be found from the pipeline's folder
     has_mailbox: bool = False  # from the start, for a sandbox that is opened to it
     own_sandbox: bool = False  # it starts one
+    git_excludes: Sequence[str] = ()  # files that stand in its worktree while it runs, for its git to ignore
 
 
 class Site(NamedTuple):
@@ -41,10 +42,12 @@ class Site(NamedTuple):
 class Setup(NamedTuple):
     """The scripts of `workspace.setup`, and what they run with."""
 
-    scripts: Sequence[Script]
-    digest: str
+    commands: Sequence[SetupCommand]
+    digests: Sequence[str]  # of each command, with the variables and copied files that it may read
     env: Mapping[str, str]
+    withheld: frozenset[str]
     run: str
+    force: bool
 
 
 class ExecRequest(NamedTuple):
@@ -57,6 +60,8 @@ class ExecRequest(NamedTuple):
     services: Mapping[str, Service]
     merge_stderr: bool
     direct_stdout: bool
+    withheld: frozenset[str]
+    guarded: bool
 
 
 class CaptureGlobs(NamedTuple):
@@ -102,8 +107,8 @@ class Executor(Protocol):
     async def query(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
         """Runs a short program. Returns its exit code and output, or None unless it answers soon."""
 
-    async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
-        """Puts the snapshot's files in the workdir, and runs setup if it is due. Returns what the stage will find."""
+    async def materialize(self, snapshot: Snapshot, branch: str, setup: Setup | None) -> Snapshot:
+        """Puts the snapshot in the workdir, on that branch, and runs setup if it is due. Returns what a stage finds."""
 
     async def working_folder(self, cwd: str | None) -> Path:
         """Returns the folder that a stage's `cwd` names. Raises StageError if the stage cannot use it."""
@@ -125,6 +130,9 @@ class Executor(Protocol):
 
     async def stop(self, job_id: str) -> End:
         """Stops the job's process tree, and returns how it ended."""
+
+    async def holds_files_of(self, job_id: str) -> bool:
+        """Whether the workdir is still as that job's process left it, and was not removed or given to another."""
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str]]:
         """Returns what has changed in the workdir since `before`, and notices about it."""

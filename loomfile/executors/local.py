@@ -1,22 +1,24 @@
 """The executor for the machine that this code runs on: the user's, or a node of a cluster."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from loomfile.executors import guard
 from loomfile.executors.base import CaptureGlobs, ExecRequest, Setup, Site
 from loomfile.executors.machine import Machine, ask, locate, script_process
-from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason
 from loomfile.process.jobs import End, ProcessSpec, probe
+from loomfile.state import registry
 from loomfile.state.mailbox import VARIABLE as MAILBOX
 from loomfile.state.mailbox import Mailbox
-from loomfile.workspace.base import WorkDir
+from loomfile.templates.shell import Script
+from loomfile.workspace.base import Say, SetupInputs, WorkDir
 
 if TYPE_CHECKING:
     from loomfile.executors.services import Services
@@ -38,9 +40,6 @@ class LocalExecutor:
         self.machine, self.stage, self.workdir = machine, stage, workdir
         self.root = workdir.root
         self.pipeline_folder = machine.workspace.repo.folder
-        self.extra_env: Mapping[
-            str, str
-        ] = {}  # variables that its processes get, whatever the workdir's environment says
         self.stop_with_engine = False  # its process is stopped if this one dies
         self._locks = (*locks, *workdir.hold)  # for the keeper, so that they last as long as the process
         self._process: ProcessSpec | None = None
@@ -65,36 +64,70 @@ class LocalExecutor:
     async def query(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
         return await ask([self._locate(argv[0], env) or argv[0], *argv[1:]], {**self.machine.keeper.env, **env})
 
-    async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
+    async def materialize(self, snapshot: Snapshot, branch: str, setup: Setup | None) -> Snapshot:
         machine, workdir = self.machine, self.workdir
-        seen = await machine.offload(partial(workdir.enter, snapshot))
+        seen = await machine.offload(partial(workdir.enter, snapshot, branch))
         if setup is None:
             return seen
         async with machine.setup_locks[self.root]:
-            wanted = digest(setup.digest, machine.workspace.dependency_digest(seen.tree))
-            if not workdir.needs_setup(wanted):
+
+            def inputs() -> list[SetupInputs]:
+                tree = machine.workspace.current(seen).tree  # in place, `setup` may itself change files
+                commands = zip(setup.digests, setup.commands, strict=True)
+                return [machine.workspace.setup_inputs(name, one.run.shown, one.reads, tree) for name, one in commands]
+
+            forced_in = setup.run if setup.force else ""
+            first = await self._offload_saying(lambda say: workdir.first_setup_due(inputs(), forced_in, say))
+            if first == len(setup.commands):
                 return seen
             try:
-                await self._set_up(setup)
-                await machine.offload(partial(workdir.setup_done, wanted))
+                for count, command in enumerate(setup.commands[first:], first + 1):
+                    await self._set_up(command.run, setup)
+                    await self._offload_saying(partial(workdir.setup_done, inputs()[:count]))
             finally:
                 workdir.mark_dirty()
-        return await machine.offload(partial(workdir.enter, snapshot))
+        return await machine.offload(partial(workdir.enter, snapshot, branch))
 
-    async def _set_up(self, setup: Setup) -> None:
-        machine, env = self.machine, self._environment({**setup.env, "LOOM_RUN": setup.run})
-        for script in setup.scripts:
-            machine.say(f"setting up: {script.shown.strip().splitlines()[0]}", self.stage)
-            process = ProcessSpec(
-                Path(), (), await self.working_folder(None), env, timeout=SETUP_SECONDS, hold=self.workdir.hold
-            )
-            folder = machine.setup_folder(setup.run)
-            if code := await machine.run_to_end(script_process(process, script, folder)):
-                raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{machine.output_tail(folder)}")
+    async def _offload_saying(self, function: Callable[[Say], T]) -> T:
+        notices: list[str] = []
+        result = await self.machine.offload(partial(function, notices.append))
+        for notice in notices:
+            self.machine.say(notice, self.stage)
+        return result
 
-    def _environment(self, own: Mapping[str, str]) -> dict[str, str]:
-        search_path = own.get("PYTHONPATH", self.machine.keeper.env.get("PYTHONPATH", ""))
-        return {**own, **self.workdir.environment(search_path), **self.extra_env, "LOOM_STAGE": self.stage}
+    async def _set_up(self, script: Script, setup: Setup) -> None:
+        machine, env = self.machine, self._environment({**setup.env, "LOOM_RUN": setup.run}, setup.withheld)
+        machine.say(f"setting up: {script.shown.strip().splitlines()[0]}", self.stage)
+        cwd, folder = await self.working_folder(None), machine.setup_folder(setup.run)
+        process = ProcessSpec(
+            Path(), (), cwd, env, timeout=SETUP_SECONDS, hold=self.workdir.hold, withheld=setup.withheld
+        )
+        if code := await machine.run_to_end(script_process(process, script, folder)):
+            raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{machine.output_tail(folder)}")
+
+    def _environment(self, own: Mapping[str, str], withheld: frozenset[str]) -> dict[str, str]:
+        inherited = self.machine.keeper.env
+        if withheld:
+            inherited, own = ({name: one[name] for name in one.keys() - withheld} for one in (inherited, own))
+        return {**self.workdir.environment(self.machine.checkout, inherited, own), "LOOM_STAGE": self.stage}
+
+    async def _guard(self, request: ExecRequest, env: Mapping[str, str], job_folder: Path) -> Sequence[str]:
+        """Returns the words that put a process under the guard, if it is to be and can be."""
+        machine, own = self.machine, self.workdir.own_folders
+        if not (own and request.guarded) or (request.command.own_sandbox and not guard.can_hold_a_sandbox()):
+            return ()
+        env = {**machine.keeper.env, **env}
+        if not locate(request.command.argv[0], request.cwd, env) and not request.command.is_cli:
+            return ()  # nothing will run, and the keeper gives the exit code that says so
+        async with machine.guard_lock:
+            if machine.why_unguarded is None:
+                machine.why_unguarded = await guard.why_unavailable(machine.keeper.env)
+                if machine.why_unguarded:
+                    machine.say(f"stages can write to your checkout, since {machine.why_unguarded}", None)
+        if machine.why_unguarded:
+            return ()
+        read_only = [machine.checkout, *machine.workspace.guarded_folders(), registry.folder()]
+        return guard.prefix(guard.folders_for(read_only, [self.root, *own, job_folder], env), machine.keeper.env)
 
     async def working_folder(self, cwd: str | None) -> Path:
         workspace, top = self.machine.workspace, self.root
@@ -115,10 +148,11 @@ class LocalExecutor:
 
             self._services = Services(self.machine, self.stage, services)
         ports = self._services.ports if services and self._services else {}
-        if self.machine.workspace.mode == "in-place":
+        if not (own := self.workdir.own_folders):
             return Site(ports)
-        git_dir = Path((self.root / ".git").read_text().removeprefix("gitdir: ").strip())
-        return Site(ports, self.machine.workspace.repo.root, git_dir)
+        own.build.mkdir(exist_ok=True)
+        checkout = self.machine.checkout
+        return Site(ports, checkout if checkout.is_dir() else None, own.git_dir, (own.build,))
 
     async def prepare(self, request: ExecRequest, time_left: float) -> None:
         folder, command = self.machine.project.job(request.job_id), request.command
@@ -130,14 +164,20 @@ class LocalExecutor:
         program = command.argv[0]
         if command.is_cli and os.sep in program and not (request.cwd / program).exists():
             program = self._locate(program, request.env) or program  # ignored by git, or beside another cwd
+        if command.git_excludes:
+            self.workdir.exclude(command.git_excludes)
+        env = self._environment(request.env, request.withheld) | {**command.env, MAILBOX: str(mailbox.folder)}
         self._process = ProcessSpec(
             folder,
             (program, *command.argv[1:]),
             request.cwd,
-            self._environment({**request.env, **command.env, MAILBOX: str(mailbox.folder)}),
+            env,
             folder / command.stdin if command.stdin else None,
             hold=self._locks,
+            withheld=request.withheld,
+            prefix=await self._guard(request, env, folder),
         )
+        self.workdir.claim(folder)
         if request.services:
             assert self._services
             self._process = await self._services.start(request.services, self._process, time_left)
@@ -147,7 +187,6 @@ class LocalExecutor:
             direct_stdout=request.direct_stdout,
             stop_with_engine=self.stop_with_engine,
         )
-        self.workdir.claim(folder)
 
     async def start(self, timeout: float | None) -> None:
         assert self._process
@@ -155,6 +194,7 @@ class LocalExecutor:
 
     async def abandon(self) -> None:
         if self._process and probe(self._process.folder) is not None and self._services:
+            self.workdir.claim(None)
             self.workdir.mark_dirty()
             await self._services.stop()
             self._services.free_ports()
@@ -164,6 +204,9 @@ class LocalExecutor:
 
     async def stop(self, job_id: str) -> End:
         return await self.machine.keeper.stop(self.machine.project.job(job_id))
+
+    async def holds_files_of(self, job_id: str) -> bool:
+        return self.workdir.is_claimed_by(self.machine.project.job(job_id))
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str]]:
         globs, notices = self.machine.workspace.globs, list[str]()
@@ -176,7 +219,8 @@ class LocalExecutor:
         self.workdir.mark_dirty()
 
     async def done(self, job_id: str) -> None:
-        self.workdir.claim(None)
+        if await self.holds_files_of(job_id):
+            self.workdir.claim(None)
         if self._services:
             self._services.free_ports()
 

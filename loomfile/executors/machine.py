@@ -40,6 +40,9 @@ class Machine:
         self.keeper = keeper
         self.say = say  # a message, and the stage that it is about
         self.setup_folder = setup_folder  # makes one for the logs of a setup command, given the run
+        self.checkout = workspace.repo.root  # on a node, where the engine's machine has it
+        self.why_unguarded: str | None = None  # None until the guard has been tried
+        self.guard_lock = trio.Lock()
         self.ports: set[int] = set()
         self.setup_locks: dict[Path, trio.Lock] = defaultdict(trio.Lock)
 

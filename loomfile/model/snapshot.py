@@ -4,6 +4,16 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+OWN_REFS = ("refs/heads/", "refs/tags/")  # the others follow a remote
+
+
+def ref_in_words(name: str) -> str:
+    """Returns "the branch NAME" or "the tag NAME", and nothing for any other ref."""
+    if not name.startswith(OWN_REFS):
+        return ""
+    _, kind, short = name.split("/", 2)
+    return f"the {'branch' if kind == 'heads' else 'tag'} {short}"
+
 
 def from_folder(path: str, prefix: str) -> str:
     """Returns a path from the top of the workspace as it is written from the pipeline's folder."""
@@ -33,6 +43,8 @@ class Snapshot(NamedTuple):
     artifacts: Mapping[str, Artifact] = {}
     history: str = ""  # a digest of the changes that stages made on the way here
     folders: tuple[str, ...] = ()  # empty ones that stages made, which no tree can hold
+    refs: Mapping[str, str] = {}  # those that stages made or moved, to their ids; a deleted one has none
+    branch: str = ""  # one of them that HEAD is on
 
     def to_json(self) -> dict[str, Any]:
         stored = {
@@ -43,6 +55,8 @@ class Snapshot(NamedTuple):
             "artifacts": self.artifacts,
             "history": self.history,
             "folders": self.folders,
+            "refs": self.refs,
+            "branch": self.branch,
         }
         return {name: value for name, value in stored.items() if value}
 
@@ -50,7 +64,8 @@ class Snapshot(NamedTuple):
     def from_json(cls, data: Mapping[str, Any]) -> "Snapshot":
         artifacts = {path: Artifact(*entry) for path, entry in data.get("artifacts", {}).items()}
         head, staged, history = data.get("head"), data.get("staged"), data.get("history", "")
-        return cls(data["tree"], data["commit"], head, staged, artifacts, history, tuple(data.get("folders", ())))
+        folders, refs, branch = tuple(data.get("folders", ())), data.get("refs", {}), data.get("branch", "")
+        return cls(data["tree"], data["commit"], head, staged, artifacts, history, folders, refs, branch)
 
 
 class Change(NamedTuple):

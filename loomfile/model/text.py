@@ -18,8 +18,10 @@ class Blob(TypedDict):
 Text = str | Blob
 
 
-# Which worktree a stage got, and the folder of its script: tools print these, and they differ by chance.
-_VARYING_PATHS = re.compile(rb"/loom/worktrees/[^/\n]{1,300}/\d+/|/runs/\d{8}-\d{6}-[0-9a-f]+/(\d+|inputs/[0-9a-f]+)")
+# Which worktree and branch a stage got, and the folder of its script: tools print these, and they differ by chance.
+_VARYING_PATHS = re.compile(
+    rb"/loom/worktrees/[^/\n]{1,300}/\d+/|/runs/\d{8}-\d{6}-[0-9a-f]+/(\d+|inputs/[0-9a-f]+)|\bloom-task-[0-9a-f]{10}\b"
+)
 
 
 def normalize_paths(data: bytes) -> bytes:
@@ -27,7 +29,11 @@ def normalize_paths(data: bytes) -> bytes:
 
     Stored keys and digests depend on exactly what is replaced.
     """
-    return _VARYING_PATHS.sub(b"/*/", data) if b"/loom/worktrees/" in data or b"/runs/" in data else data
+    return (
+        _VARYING_PATHS.sub(b"/*/", data)
+        if b"/loom/worktrees/" in data or b"/runs/" in data or b"loom-task-" in data
+        else data
+    )
 
 
 def stable_id(text: Text) -> str:

@@ -1,6 +1,7 @@
 """`loom apply`: what it would do to the checkout, doing that, and taking it back."""
 
 import os
+import shlex
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from loomfile.cache.states import has_passed
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.names import containers_of
-from loomfile.model.snapshot import Snapshot, some_of
+from loomfile.model.snapshot import Snapshot, ref_in_words, some_of
 from loomfile.model.status import Status
 from loomfile.ops.inspect import relative
 from loomfile.state.applied import Applied, add_applied, read_applied, read_applied_log, rewrite_applied
@@ -20,6 +21,7 @@ from loomfile.state.project import Project
 from loomfile.state.store import JobStore
 from loomfile.workspace import checkout
 from loomfile.workspace.base import Say
+from loomfile.workspace.git_template import read_refs
 from loomfile.workspace.losses import lost_work
 from loomfile.workspace.pins import Pins
 from loomfile.workspace.repo import Repo
@@ -156,6 +158,7 @@ def apply(
         rewrite_applied(project, [*(one for one in read_applied(project) if not one.started), applied])
         store.mark("applied", (store.jobs[job_id] for job_id in replies))
         _tell_of_gaps(state, say)
+        _tell_of_refs(repo, state.base, result, say)
         return relative(state, paths)
 
 
@@ -231,7 +234,7 @@ def _revert(project: Project, repo: Repo, applied: Applied, say: Say) -> list[st
         if not merge.clean:
             raise LoomError(
                 f"you have changed the same lines of {', '.join(merge.conflicts)} since; nothing was taken back",
-                f"`git diff {after.commit[:12]} {before.commit[:12]}` shows what an undo would do.",
+                f"`{repo.store.command} diff {after.commit[:12]} {before.commit[:12]}` shows what an undo would do.",
             )
         if merge.tree == now.tree:
             raise LoomError(
@@ -303,6 +306,24 @@ def _tell_of_gaps(state: RunState, say: Say) -> None:
         say(f"This is without the stages that failed: {some_of(failed, 10)}")
     if state.end.unchecked:
         say("Its stages passed their checks one by one; the merge of their changes has not passed them.")
+
+
+def _tell_of_refs(repo: Repo, base: Snapshot, result: Snapshot, say: Say) -> None:
+    """Names the branches and tags that stages made, moved or deleted in their own repositories."""
+    if not (refs := {name: commit for name, commit in result.refs.items() if ref_in_words(name)}):
+        return
+    users, _ = read_refs(repo.user_git)
+    differing = [(name, commit) for name, commit in refs.items() if users.get(name, "") != commit]
+    for name, commit in differing[:SHOWN_FILES]:
+        if not commit:
+            say(f"A stage deleted {ref_in_words(name)}. Yours is left as it is.")
+            continue
+        mine = repo.committed_work(base, commit)
+        holding = f", which holds uncommitted work of yours ({some_of(mine)})" if mine else ""
+        take = f"git fetch {repo.store.shown} {shlex.quote(f'{commit}:{name}')}"
+        say(f"A stage {'moved' if name in users else 'made'} {ref_in_words(name)}{holding}. To take it: {take}")
+    if more := differing[SHOWN_FILES:]:
+        say(f"Stages changed {len(more):,} more branches and tags.")
 
 
 def _left_out(state: RunState, names: Iterable[str]) -> list[str]:

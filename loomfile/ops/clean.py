@@ -20,7 +20,7 @@ from loomfile.state.store import JobStore
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import GitError
 from loomfile.workspace.pins import Pins
-from loomfile.workspace.pool import Pool, remove_abandoned_pools
+from loomfile.workspace.pool import Pool, remove_abandoned_pools, remove_version_1_worktrees
 from loomfile.workspace.repo import Repo
 
 KEPT_REPLIES = 100  # of each instance, besides those that a kept run used
@@ -39,6 +39,7 @@ def clean(project: Project, *, keep: int, may_lose: Callable[[list[str]], bool])
 
 def remove_worktrees(project: Project) -> int:
     repo = Repo.open(project.pipeline.parent)
+    remove_version_1_worktrees(repo)
     return Pool(repo).remove_idle() + remove_cache(repo.root)
 
 
@@ -163,7 +164,8 @@ def _drop_blobs(project: Project, kept: list[RunState]) -> None:
 
 
 def _drop_objects(project: Project, repo: Repo) -> None:
-    """Prunes loom's own object store, which the projects of a folder outside git share and no `git gc` sees."""
+    """Prunes the snapshot store, which no `git gc` sees. Outside git, the projects of a folder share it."""
+    repo.store.compact()
     if repo.git_dir or any(is_live(folder) for folder in project.home.glob("*/") if folder != project.folder):
         return
     with suppress(GitError):  # the next time will do

@@ -20,7 +20,6 @@ from loomfile.state.journal import find_run, last_run
 from loomfile.state.project import DISPATCHED, Project
 from loomfile.templates.syntax import has_markup
 from loomfile.workspace.base import Say
-from loomfile.workspace.folders import remove
 from loomfile.workspace.repo import Repo
 
 KEPT_TASKS = 50
@@ -75,7 +74,7 @@ def prepare(task: Task, say: Say, *, relay: str | None = None, replay: str | Non
 
 def discard(project: Project) -> None:
     if project.current() is None:
-        remove(project.folder)
+        project.remove()
 
 
 def _drop_old_tasks(new: Project) -> None:
@@ -92,7 +91,7 @@ def _drop_old_tasks(new: Project) -> None:
             if (last := last_run(project)) and last.status in (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED):
                 clean(project, keep=0, may_lose=lambda runs: False)
                 if not project.run_ids():
-                    remove(project.folder)
+                    project.remove()
 
 
 def _completed(task: Task) -> Task:

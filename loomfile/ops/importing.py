@@ -42,7 +42,7 @@ def import_run(target: Target, path: Path) -> Imported:
             manifest = archive.read_archive(path, folder)
             exported, answers = _open(folder, manifest)
             project = target.open_project(rehearsal=bool(exported.state.created.rehearsal))
-            repo, pack = Repo.open(project.pipeline.parent), (folder / archive.PACK).read_bytes()
+            repo, pack = Repo.open(project.pipeline.parent, with_store=False), (folder / archive.PACK).read_bytes()
             if manifest.get("pipeline") != (here := repo.prefix + project.pipeline.name):
                 raise Unfit(f"holds a run of {manifest.get('pipeline')}, not of {here}")
             notes = _check_base(bundles.quarantined(repo, folder / "objects"), exported, pack, path)
@@ -50,6 +50,7 @@ def import_run(target: Target, path: Path) -> Imported:
             raise UsageError(f"{path} {why}", "Nothing was imported.") from None
         with project.locked():
             known = _known_events(project, exported)
+            repo = Repo.open(project.pipeline.parent)
             bundles.unpack(repo, pack)
             Pins(repo, project.folder).add(exported.snapshots())
             _copy_files(project, exported, folder)

@@ -28,6 +28,7 @@ from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.copies import secrets_in_files
 from loomfile.workspace.in_place import InPlace, Unscanned
+from loomfile.workspace.pool import remove_version_1_worktrees
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.worktrees import Worktrees
 
@@ -69,7 +70,7 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
     workspace.start_from(decision.base)
     if isinstance(workspace, Worktrees):
         notes += workspace.unseen(decision.origin)
-        if config.workspace.copy and not workspace.copied:
+        if config.workspace.copy and not workspace.named_by_copy:
             notes.append("workspace.copy matches no ignored file")
     return Prepared(config, options, variables, keeper, workspace, last, decision, rehearsal, notes)
 
@@ -104,6 +105,8 @@ def _workspace(
     """Returns the workspace that the pipeline asks for, and notices about that choice."""
     project, wanted = config.project, config.workspace
     repo, own, notes = Repo.open(project.pipeline.parent), own_files(config.pipeline, options.rehearse), list[str]()
+    if writer:
+        remove_version_1_worktrees(repo)
     if options.dry_run:
         return Unscanned(repo, project.folder, own, writer=False), notes
     if wanted.mode == "worktree" and not repo.git_dir:

@@ -87,6 +87,8 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             from loomfile.ops.clean import prune
 
             prune(project, prepared.workspace.repo, store, keep=KEPT_RUNS)
+        elif prepared.workspace.repo.store.holds_deleted_packs():
+            prepared.workspace.repo.store.compact()
         return finished
 
 

@@ -24,6 +24,8 @@ class ProcessSpec(NamedTuple):
     hold: Sequence[int] = ()  # locked descriptors that stay open until the job's end; it inherits none
     pause_file: Path | None = None  # while anyone holds a lock on it, the job's time does not count
     direct_stdout: bool = False  # stdout is the file, not a pipe to it: some programs cut their output on a pipe
+    withheld: frozenset[str] = frozenset()  # those of the keeper's variables that it does not get
+    prefix: Sequence[str] = ()  # a program that runs it, such as the guard
 
 
 class End(NamedTuple):

@@ -384,7 +384,10 @@ class _Keeper:
             self._reports += request["marker"].encode() + b" " + status_file.ended(126, "unstarted", 0)
             return
         job = self._jobs[request["marker"]] = _Job(request, fds)
-        env = self._env | request["env"] | {marks.VARIABLE: marks.variable_for(job.marker)}
+        env = self._env.copy()
+        for name in request["withheld"]:
+            env.pop(name, None)
+        env |= request["env"] | {marks.VARIABLE: marks.variable_for(job.marker)}
         job.has_limit_mark = marks.set_limit(job.marker)
         job.start(request, env)
         if job.pid:

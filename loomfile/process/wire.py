@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         stop_file: str
         pause_file: str
         argv: list[str]
+        withheld: list[str]
         cwd: str
         env: dict[str, str]
         stdin: str

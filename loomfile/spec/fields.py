@@ -193,13 +193,13 @@ def _flags(value: Any) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _variables(value: Any) -> dict[str, str]:
+def _variables(value: Any) -> dict[str, str | None]:
     if not isinstance(value, dict):
         raise must_be("a map of names to values", value, "Write each as `NAME: value`.")
     for name in value:
         if not name or "=" in name or "\0" in name:
             raise must_be("a map of names to values", name, "Write each as `NAME: value`.")
-    return {str(name): _argument(each) for name, each in value.items() if each is not None}
+    return {str(name): None if each is None else _argument(each) for name, each in value.items()}
 
 
 def _map(value: Any) -> Any:
@@ -249,7 +249,7 @@ Scripts = Annotated[tuple[Any, ...], Rule(lambda value: tuple(map(_script, flatt
 Run = Annotated[Any, Rule(lambda value: _argv(value) if isinstance(value, list) else _script(value), _TEXTS)]
 Flags = Annotated[tuple[str, ...], Rule(_flags, {"type": ["array", "object"]})]
 Variables = Annotated[
-    dict[str, str],
+    dict[str, str | None],
     Rule(_variables, {"type": "object", "additionalProperties": {"type": [*TEXT["type"], "null"]}}),
 ]
 MAP = Rule(_map, {"type": "object"})  # for a map whose entries are validated one by one

@@ -118,7 +118,7 @@ class ExecutableStage(Stage):
     allow_failure: NotInKey[f.Boolean] = key("Let later stages, and later items, go on if it fails.", False)
     always: NotInKey[f.Boolean] = key("Run however its needs ended, uncached, and pass their failure on.", False)
     cache: NotInKey[f.MaybeBoolean] = key("Whether a recorded result may be reused.")
-    env: Derived[f.Variables] = key("Variables added to the environment.", {})
+    env: Derived[f.Variables] = key("Variables added to the environment; null withholds one.", {})
     cwd: Derived[f.Name] = key("The folder to run in, relative to the pipeline's folder.")
     runs_on: NotInKey[Annotated[Any, RUNS_ON]] = key("local, ray, or {ray: {cpus, memory, resources, wait}}.")
 
@@ -220,6 +220,14 @@ class Resolver(Model):
     model: f.Name = key("The model, as the CLI names it.")
 
 
+class SetupCommand(Model):
+    """A command that prepares a worktree."""
+
+    shorthand = "run"
+    run: f.Script = key("The shell command.", ...)
+    reads: f.Globs = key("Globs of the files that it depends on. Default: manifests for an installer, else all.")
+
+
 class Workspace(Model):
     """Where stages run."""
 
@@ -227,7 +235,9 @@ class Workspace(Model):
         "Default: worktree in a git repository, else in-place."
     )
     copy_: f.Globs = key("Globs of ignored files, such as .env, to copy into each worktree.", (), "copy")
-    setup: f.Scripts = key("A shell command, or a list, run once in each worktree.", ())
+    setup: Annotated[tuple[SetupCommand, ...], BeforeValidator(_one_or_more, SetupCommand | list[SetupCommand])] = key(
+        "A shell command or {run, reads}, or a list, that prepares each worktree.", ()
+    )
     resolve: Resolver = key("The agent that settles merge conflicts: {cli, model}.")
 
 
@@ -280,7 +290,7 @@ class PipelineFile(Model):
     description: f.Prose = key("What the pipeline is for.")
     vars: Annotated[dict[str, VarDef], f.MAP] = key("Values set with --var: a default, or a definition.", {})
     defaults: f.AnyMap = key("Keys applied to every agent and shell stage that takes them.")
-    env: f.Variables = key("Variables added to every stage's environment.", {})
+    env: f.Variables = key("Variables added to every stage's environment; null withholds one.", {})
     env_file: f.Paths = key("A .env file, or a list, whose variables are added to the environment.")
     secrets: f.Names = key("A variable, or a list, whose values are masked.", ())
     clis: Annotated[dict[str, CliDef], f.MAP] = key("Agent CLIs of your own, by name.", {})

@@ -18,7 +18,7 @@ from loomfile.spec.pipeline import Kind, Node, Permissions, Pipeline, Source
 from loomfile.spec.runs_on import RunsOn
 from loomfile.spec.validation import explain
 from loomfile.templates.render import Context, Templates, failure
-from loomfile.templates.shell import Code, Script, ScriptBuilder, Service
+from loomfile.templates.shell import Code, Script, ScriptBuilder, Service, SetupCommand
 from loomfile.templates.syntax import is_template, parse
 
 M = TypeVar("M", bound=models.Model)
@@ -63,7 +63,7 @@ class Limits(NamedTuple):
 class Settings:
     """One instance of a stage, rendered. A key that its kind lacks has its default."""
 
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict)
     cwd: str | None = None
     reads: tuple[str, ...] | None = None
     writes: tuple[str, ...] | None = None
@@ -116,8 +116,12 @@ class Settings:
 class WorkspaceSettings(NamedTuple):
     mode: str | None = None
     copy: tuple[str, ...] = ()
-    setup: tuple[Script, ...] = ()
+    setup_commands: tuple[SetupCommand, ...] = ()
     resolve: tuple[str, str | None] | None = None
+
+    @property
+    def setup(self) -> list[Script]:
+        return [command.run for command in self.setup_commands]
 
     @property
     def setup_digest(self) -> str:
@@ -193,7 +197,12 @@ def agent_settings(**given: Any) -> Settings:
     return Settings(**(defaults | given))
 
 
-def file_env(source: Source, context: Context) -> dict[str, str]:
+def given_variables(env: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns the variables of an `env` that it does not withhold."""
+    return {name: value for name, value in env.items() if value is not None}
+
+
+def file_env(source: Source, context: Context) -> dict[str, str | None]:
     if source.written.get("env") is None:
         return {}
     return rendered(models.PipelineFile, source.written, ["env"], source.templates, context).env
@@ -214,7 +223,8 @@ def workspace_settings(pipeline: Pipeline, context: Context) -> WorkspaceSetting
     keys = written.keys() & models.keys_of(models.Workspace)
     workspace = rendered(models.Workspace, written, keys, source.templates, context)
     resolve = (workspace.resolve.cli or "", workspace.resolve.model) if workspace.resolve else None
-    return WorkspaceSettings(workspace.mode, workspace.copy_ or (), workspace.setup, resolve)
+    setup = tuple(SetupCommand(each.run, each.reads) for each in workspace.setup)
+    return WorkspaceSettings(workspace.mode, workspace.copy_ or (), setup, resolve)
 
 
 def cli_command(source: Source, definition: models.CliDef, context: Context) -> tuple[tuple[str, ...], frozenset[str]]:
@@ -270,7 +280,7 @@ def _writes(raw: Any, templates: Templates, context: Context) -> Any:
 def _env(raw: Any, templates: Templates, context: Context) -> Any:
     if not isinstance(raw, dict):
         return _render(raw, templates, context)
-    return {name: templates.text(value, context) for name, value in raw.items() if value is not None}
+    return {name: None if value is None else templates.text(value, context) for name, value in raw.items()}
 
 
 def _scripts(raw: Any, templates: Templates, context: Context) -> Any:
@@ -281,6 +291,15 @@ def _scripts(raw: Any, templates: Templates, context: Context) -> Any:
     if not (is_template(raw) and parse(raw).lone):
         return [templates.script(raw, context)]
     return [_lone_script(raw, value) for value in flattened(templates.value(raw, context)) if as_text(value)]
+
+
+def _setup(raw: Any, templates: Templates, context: Context) -> Any:
+    commands = []
+    for one in flattened(raw):
+        written = one if isinstance(one, dict) else {"run": one}
+        reads = _render(written.get("reads"), templates, context)
+        commands += [{"run": script, "reads": reads} for script in _scripts(written["run"], templates, context)]
+    return commands
 
 
 def _run(raw: Any, templates: Templates, context: Context) -> Any:
@@ -322,7 +341,7 @@ _RENDERERS = {
     "prompt": _prose,
     "run": _run,
     "services": _services,
-    "setup": _scripts,
+    "setup": _setup,
     "system": _prose,
     "verify": _scripts,
     "writes": _writes,

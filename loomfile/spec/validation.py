@@ -18,6 +18,7 @@ from loomfile.spec.models import (
     Resolver,
     Retry,
     Service,
+    SetupCommand,
     VarDef,
     keys_of,
 )
@@ -29,6 +30,7 @@ M = TypeVar("M", bound=Model)
 _INNER: dict[Any, type[Model]] = {
     "retry": Retry,
     "services": Service,
+    "setup": SetupCommand,
     "resolve": Resolver,
     "fallback": Fallback,
     "budget": Budget,

@@ -20,6 +20,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.log import FORMAT, Record, check_format
 
 MANIFEST = "manifest.json"
+REF = r"refs/(?!.*\.\.)[^\x00-\x20~^:?*\[\\]+"
 JOURNAL, RESULTS, PACK = "journal.jsonl", "results.jsonl", "snapshots.pack"
 RUN = r"\d{8}-\d{6}-[0-9a-f]{4}"
 JOB = rf"{RUN}/\d{{1,9}}"
@@ -159,6 +160,8 @@ class RunExport:
             for snapshot in _snapshots_in(record):
                 _require(GIT_ID, snapshot.tree, snapshot.commit, *filter(None, (snapshot.head, snapshot.staged)))
                 _require(PATH, *snapshot.folders)
+                _require(GIT_ID, *filter(None, snapshot.refs.values()))
+                _require(REF, *snapshot.refs, *filter(None, [snapshot.branch and f"refs/heads/{snapshot.branch}"]))
                 for path, artifact in snapshot.artifacts.items():
                     _require(PATH, path)
                     _require(GIT_ID, artifact.blob)

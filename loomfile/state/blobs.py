@@ -17,8 +17,9 @@ READ_LIMIT = 16 << 20
 
 
 class Blobs:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shown_folder: Path | None = None) -> None:
         self.folder = folder
+        self.shown_folder = shown_folder or folder  # the same one, by the path that recorded texts hold
 
     def put(self, text: str) -> Text:
         data = encode(text)
@@ -52,6 +53,9 @@ class Blobs:
     def path(self, text: Text) -> Path:
         return self._file(encode(text)) if isinstance(text, str) else self.folder / text["blob"]
 
+    def shown_path(self, text: Text) -> Path:
+        return self.shown_folder / self.path(text).name
+
     def read(self, text: Text, what: str = "the text") -> str:
         if isinstance(text, str):
             return text
@@ -82,7 +86,7 @@ class Blobs:
             begin = MASK.clean_cut(read, limit // 2, forward=False)
             end = MASK.clean_cut(read, text["size"] - limit // 2, forward=True)
             head, tail = read(begin, 0), read(limit, end)
-        marker = f"\n[... {end - begin} bytes cut; the whole text is in {self.path(text)} ...]\n"
+        marker = f"\n[... {end - begin} bytes cut; the whole text is in {self.shown_path(text)} ...]\n"
         return head.decode(errors="ignore") + marker + tail.decode(errors="ignore")
 
     def tail(self, text: Text, lines: int, limit: int = INLINE) -> str:

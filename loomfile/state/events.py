@@ -224,6 +224,7 @@ class RunEnded(NamedTuple):
     result: Snapshot | None = None
     digest: str | None = None  # of the result's content
     unchecked: bool = False  # the result is a merge that has not passed the checks
+    untouched: bool = False  # the checkout was compared, and is as it was
     replies: Sequence[str] | None = None  # the agent jobs in the result; version 1 did not record them
     named_by_writes: Sequence[str] = ()  # the user's uncommitted files that stages may undo
     left_history: Mapping[str, Sequence[str]] = {}  # the changed paths of each stage that left the run's commits
@@ -475,6 +476,7 @@ _FORMATS: dict[type[Event], _Format] = {
         finals=_Field("finals"),
         command=_Field("again"),
         result=_snapshot("result"),
+        untouched=_unless_empty("untouched"),
         unchecked=_unless_empty("unchecked"),
         replies=_Field("replies"),
         named_by_writes=_unless_empty("named"),

@@ -1,4 +1,4 @@
-"""A project: the runs of one pipeline file under one `-p` name, and their folder in `.loom/`."""
+"""A project: the runs of one pipeline file under one `-p` name, and their folder."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from loomfile.model.errors import UsageError
 from loomfile.process.locks import try_lock
+from loomfile.state import home
 from loomfile.state.blobs import Blobs
-from loomfile.state.log import write_whole
 
 WAKE, STOP = b"w", b"s"
 DISPATCHED = "loom-dispatch"  # stands where a pipeline file would, for a task that has none
@@ -25,9 +25,11 @@ class Project:
         self.name = project
         self.rehearsal = rehearsal
         self.dispatched = pipeline.name == DISPATCHED
-        self.home = pipeline.parent / ".loom"
+        self.home = home.find_home(pipeline.parent)
         name = pipeline.stem + (f"@{project}" if project else "") + ("+rehearsal" if rehearsal else "")
-        self.folder = self.home / name
+        self.shown_folder = pipeline.parent / home.NAME / name  # in a git repository, a link to the folder
+        is_unmoved = os.path.isdir(self.shown_folder / "runs") and not self.shown_folder.is_symlink()
+        self.folder = self.shown_folder if is_unmoved else self.home / name
         self.runs = self.folder / "runs"
         self.results = self.folder / "results.jsonl"
         self.applied = self.folder / "applied.jsonl"
@@ -35,7 +37,7 @@ class Project:
         self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
         self.bell = self.folder / "bell"  # a FIFO that a live engine listens to
         self.job = lru_cache(maxsize=64)(self.runs.joinpath)  # a job's folder, by its id
-        self.blobs = Blobs(self.folder / "blobs")
+        self.blobs = Blobs(self.folder / "blobs", self.shown_folder / "blobs")
 
     @property
     def lock_file(self) -> Path:
@@ -58,10 +60,19 @@ class Project:
         return " ".join(parts)
 
     def create(self) -> None:
-        self.home.mkdir(mode=0o700, exist_ok=True)
-        if not (self.home / ".gitignore").exists():
-            write_whole(self.home / ".gitignore", b"*\n")
+        home.make_private(self.folder.parent)
+        self.show()
         self.runs.mkdir(parents=True, exist_ok=True)
+
+    def show(self) -> None:
+        """Makes its link in `.loom/`, which `git clean -x` removes."""
+        home.show(self.folder, self.shown_folder)
+
+    def remove(self) -> None:
+        import shutil
+
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.shown_folder.unlink(missing_ok=True)
 
     def current(self) -> str | None:
         try:

@@ -21,14 +21,14 @@ def user_folder(variable: str, default: str) -> Path:
     return (Path(chosen) if os.path.isabs(chosen) else Path.home() / default) / "loom"
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return user_folder("XDG_STATE_HOME", ".local/state") / "lines"
 
 
 def register(project: Project, files: Sequence[str]) -> None:
     fields = {"pipeline": str(project.pipeline), "project": project.name, "rehearsal": project.rehearsal}
     data = json.dumps({**fields, "files": [os.path.abspath(file) for file in files]}).encode()
-    path = _folder() / f"{digest(str(project.folder))}.json"
+    path = folder() / f"{digest(str(project.folder))}.json"
     if not path.exists() or path.read_bytes() != data:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_whole(path, data)
@@ -36,7 +36,7 @@ def register(project: Project, files: Sequence[str]) -> None:
 
 def entries() -> Iterator[Entry]:
     """Yields every registered project, and forgets those whose state has been deleted."""
-    for path in _folder().glob("*.json"):
+    for path in folder().glob("*.json"):
         try:
             found = json.loads(path.read_bytes())
         except FileNotFoundError:

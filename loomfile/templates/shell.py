@@ -80,6 +80,11 @@ class Script(NamedTuple):
         return files
 
 
+class SetupCommand(NamedTuple):
+    run: Script
+    reads: tuple[str, ...] | None = None  # the files that it depends on, where the pipeline says
+
+
 class Service(NamedTuple):
     """A service's rendered scripts: the one that runs it, and the one that tells when it is ready."""
 

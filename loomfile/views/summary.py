@@ -29,7 +29,8 @@ def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
         say(f"`{again}` continues it; finished work is kept.")
     elif not state.invocation.in_place and state.result and state.result.tree != state.origin.tree and not applying:
         take = "" if project.rehearsal else f", and take them with `{project.command('apply')}`"
-        say(f"Your checkout is untouched. See the changes with `{project.command('diff')}`{take}.")
+        untouched = "Your checkout is untouched. " if state.end.untouched else ""
+        say(f"{untouched}See the changes with `{project.command('diff')}`{take}.")
 
 
 def handoffs(project: Project, state: RunState, names: Sequence[str]) -> None:

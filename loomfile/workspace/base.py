@@ -4,7 +4,7 @@ import hashlib
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,15 +14,26 @@ from typing import NamedTuple, Protocol
 from loomfile.model.digest import digest, digest_bytes, encode
 from loomfile.model.snapshot import Change, Snapshot, from_folder
 from loomfile.workspace.globs import Globs, ReadSet, globs
+from loomfile.workspace.installers import is_manifest, only_installs
 from loomfile.workspace.pins import Pins
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import is_looms_own
 
-DEPENDENCY_LOCKS = re.compile(
-    r"package-lock\.json|npm-shrinkwrap\.json|pnpm-lock\.yaml|bun\.lockb|go\.sum|requirements.*\.txt"
-    r"|pylock.*\.toml|Package\.resolved|packages\.lock\.json|.*\.lock|.*\.lockfile"
-)
 Say = Callable[[str], None]
+
+
+class SetupInputs(NamedTuple):
+    """Digests of what one command of `workspace.setup` depends on."""
+
+    manifests: str  # with the command and its variables
+    files: str
+
+
+class OwnFolders(NamedTuple):
+    """The folders that belong to a worktree and are outside it."""
+
+    git_dir: Path
+    build: Path
 
 
 class WorkDir(Protocol):
@@ -30,9 +41,10 @@ class WorkDir(Protocol):
 
     root: Path
     hold: tuple[int, ...]  # locks that its processes must keep
+    own_folders: OwnFolders | None  # None in place
 
-    def enter(self, snapshot: Snapshot) -> Snapshot:
-        """Puts these files there, if it is a worktree, and returns what a stage will find."""
+    def enter(self, snapshot: Snapshot, branch: str) -> Snapshot:
+        """Puts these files there, if it is a worktree, with HEAD on that branch. Returns what a stage will find."""
 
     def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         """Returns what has changed since `before`. `writes` is given for an agent: the ignored files that travel."""
@@ -40,14 +52,23 @@ class WorkDir(Protocol):
     def mark_dirty(self) -> None:
         """Notes that a process has run there whose changes are to be dropped."""
 
-    def needs_setup(self, wanted: str) -> bool: ...
+    def first_setup_due(self, inputs: Sequence[SetupInputs], forced_in: str, say: Say) -> int:
+        """Returns the index from which the commands of `setup` have to run. `forced_in` is a run that redoes all."""
 
-    def setup_done(self, wanted: str) -> None: ...
+    def setup_done(self, inputs: Sequence[SetupInputs], say: Say) -> None:
+        """Records that the commands with these inputs have run, the last of them just now."""
 
     def claim(self, owner: Path | None) -> None:
         """Keeps every other stage out while the path `owner` exists, even if this engine dies."""
 
-    def environment(self, python_path: str) -> dict[str, str]: ...
+    def is_claimed_by(self, owner: Path) -> bool:
+        """Whether its files are still those of the job with that folder."""
+
+    def exclude(self, patterns: Sequence[str]) -> None:
+        """Has the next process's git ignore these files, if it has a git directory of its own."""
+
+    def environment(self, checkout: Path, inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variables that a process there gets on top of the inherited ones, given the pipeline's."""
 
     def release(self) -> None: ...
 
@@ -78,6 +99,7 @@ class Workspace(ABC):
         self._uncounted = self.own - included
         self._read_set = lru_cache(maxsize=16)(lambda tree, reads: ReadSet(self.globs(reads), repo.indirections(tree)))
         self._digests: dict[tuple[str, Sequence[str] | None], str] = {}
+        self._setup_inputs: dict[tuple[str, str], SetupInputs] = {}
 
     @abstractmethod
     def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
@@ -175,6 +197,14 @@ class Workspace(ABC):
         """Returns the ignored folders of the checkout that stages do not get."""
         return []
 
+    def guarded_folders(self) -> list[Path]:
+        """Returns the folders that the guard makes read-only."""
+        return []
+
+    def disturbed(self, origin: Snapshot) -> list[str] | None:
+        """Names what has changed in the checkout, which was `origin`. Returns None if stages are meant to change it."""
+        return None
+
     def globs(self, patterns: Sequence[str]) -> Globs:
         return globs(tuple(patterns), self.repo.prefix)
 
@@ -239,10 +269,16 @@ class Workspace(ABC):
     def reads_nothing(self, snapshot: Snapshot, reads: tuple[str, ...]) -> bool:
         return self.read_digest(snapshot, reads) == digest_bytes(b"") and not self.ignored_digest(reads)
 
-    def dependency_digest(self, tree: str) -> str:
-        listing = self.repo.listing(tree).items()
-        locks = [entry for entry in listing if DEPENDENCY_LOCKS.fullmatch(posixpath.basename(entry[0]))]
-        return digest(sorted(entry for entry in locks if not is_looms_own(entry[0])))
+    def setup_inputs(self, command: str, code: str, reads: tuple[str, ...] | None, tree: str) -> SetupInputs:
+        """Returns what a command of `setup` depends on: its `reads`, an installer's manifests, or else every file."""
+        if (tree, command) not in self._setup_inputs:
+            listing = self.repo.listing(tree)
+            manifests = digest(command, _digest_entries(listing, filter(is_manifest, listing), set()))
+            named = [listing.get(posixpath.normpath(self.repo.prefix + word)) for word in re.split(r"[\s='\"]", code)]
+            is_installer = reads is None and only_installs(code)
+            files = digest(named, "" if is_installer else self.content_digest(tree, reads))
+            self._setup_inputs[tree, command] = SetupInputs(manifests if reads is None else command, files)
+        return self._setup_inputs[tree, command]
 
 
 def _within(root: Path, paths: Iterable[Path]) -> set[str]:

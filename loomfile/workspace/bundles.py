@@ -34,7 +34,8 @@ def rev_list_input(snapshots: Iterable[Snapshot], known: Iterable[str | None], *
 
 def object_ids(snapshot: Snapshot) -> list[str]:
     """Returns the ids of the commits and trees that a snapshot names."""
-    return [name for name in (snapshot.commit, snapshot.tree, snapshot.head, snapshot.staged) if name]
+    names = (snapshot.commit, snapshot.tree, snapshot.head, snapshot.staged, *snapshot.refs.values())
+    return [name for name in names if name]
 
 
 def objects_beyond(repo: Repo, snapshots: list[Snapshot], head: str | None) -> dict[str, str]:
@@ -84,5 +85,7 @@ def is_whole(repo: Repo, snapshots: list[Snapshot], head: str | None) -> bool:
 def quarantined(repo: Repo, folder: Path) -> Repo:
     """Returns the same repository, except that new objects go to `folder`, and are gone with it."""
     (folder / "info").mkdir(parents=True)
-    (folder / "info" / "alternates").write_bytes(bytes(repo.common_dir / "objects") + b"\n")
-    return Repo(repo.git.with_env(GIT_OBJECT_DIRECTORY=str(folder)), repo.folder, repo.git_dir, repo.common_dir)
+    (folder / "info" / "alternates").write_bytes(bytes(repo.store.objects) + b"\n")
+    return Repo(
+        repo.git.with_env(GIT_OBJECT_DIRECTORY=str(folder)), repo.folder, repo.git_dir, repo.common_dir, repo.store
+    )

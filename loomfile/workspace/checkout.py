@@ -104,8 +104,21 @@ def commit_to_branch(
             git = git.with_env(**{name: value for name, value in SNAPSHOT_AUTHOR.items() if "DATE" not in name})
         sign = ("-S",) if git.optional("config", "--type=bool", "commit.gpgSign") == "true" else ()
         tip = git("commit-tree", *sign, *(("-p", tip) if tip else ()), merge.tree, stdin=os.fsencode(message))
-    repo.git("update-ref", ref, str(tip), "")
+    _give_to_user(repo, str(tip))
+    repo.user_git("update-ref", ref, str(tip), "")
     return paths
+
+
+def _give_to_user(repo: Repo, commit: str) -> None:
+    """Copies a commit, with what it adds to the user's history, from the store into their repository."""
+    options = ("--objects", "--missing=allow-promisor", commit, "--not", "--all")
+    objects = repo.git.output("rev-list", *options)
+    repo.user_git("index-pack", "--stdin", stdin=repo.git.output("pack-objects", "--stdout", "--quiet", stdin=objects))
+    if repo.user_git.optional("rev-list", "--quiet", *options) is None:
+        raise LoomError(
+            "the stages' commits build on history that your shallow clone lacks; nothing was committed",
+            "Run `git fetch --unshallow`, and apply again.",
+        )
 
 
 def _why_commits_are_unusable(repo: Repo, base: Snapshot, tip: str, result: Snapshot) -> str | None:

@@ -1,4 +1,4 @@
-"""The ignored files that `workspace.copy` brings: one fixed copy for a command, and the secrets in them."""
+"""The ignored files that worktrees get: which they are, one fixed copy for a command, and the secrets in them."""
 
 import configparser
 import json
@@ -15,8 +15,17 @@ import yaml
 
 from loomfile.model.secrets import URL_LOGIN, secrets_in
 from loomfile.workspace.folders import is_cache_or_dependency
+from loomfile.workspace.repo import Repo
+from loomfile.workspace.scan import untracked_matching
 
 LARGEST_SETTINGS_FILE = 1 << 20
+_AGENTS_FOLDER = re.compile(r"(^|/)\.(agents|claude|codex|cursor|gemini|github|kimi|kimi-code|opencode|pi|qwen)/")
+# Not all that is in those folders, which may also hold logins, conversations and whole worktrees.
+_READ_BY_AGENTS = re.compile(
+    r"(^|/)((AGENTS|CLAUDE|GEMINI|QWEN)(\.local|\.override)?\.md|\.mcp\.json|\.cursorrules|opencode\.jsonc?)$"
+    rf"|{_AGENTS_FOLDER.pattern}(copilot/)?((settings|mcp|hooks|cli|config)[\w.-]*\.(jsonc?|toml)$|[^/]*\.md$"
+    r"|(agents?|commands?|extensions|hooks|instructions|output-styles|plugins?|policies|prompts|rules|skills?|tools?)(/|$))"
+)
 # `name = value`, `"name": "value"` and the like, as in JSON, YAML, TOML, INI and .npmrc.
 _SETTING = re.compile(
     r"""(?<![\w-])([\w-]{1,100})["']?[ \t]*[:=][ \t]*(?=("(?:[^"\\\n]|\\.)*")|'([^'\n]*)'|([^\s"'(),;]+)(?!\S))"""
@@ -26,9 +35,40 @@ _NETRC = re.compile(r"\bpassword[ \t]+(\S+)")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----([\w\s+/=:,]*)-")
 
 
-def freeze(checkout: Path, paths: Sequence[str], folder: Path) -> None:
-    """Makes `folder` hold these files as they are now, so that an edit during the run changes no key and no copy."""
-    wanted = set(paths)
+def included(repo: Repo) -> list[str]:
+    """Returns the untracked files that `.worktreeinclude` lists, as patterns like those of a .gitignore."""
+    listed = repo.root / ".worktreeinclude"
+    if not listed.is_file():
+        return []
+    found = untracked_matching(repo.git, [f"--exclude-from={listed}"])
+    return [path for path in found if not path.startswith(".claude/worktrees/")]
+
+
+def read_by_tools(root: Path, ignored: Sequence[str], hooks_folder: str) -> list[str]:
+    """Returns the instructions and settings of agents, and the hooks of git, among these ignored files and folders."""
+    hooks = f"{hooks_folder}/" if hooks_folder not in ("", ".") else None
+    paths = [path for path in ignored if not path.endswith("/")]
+    for folder in (path for path in ignored if path.endswith("/")):
+        if hooks and (hooks.startswith(folder) or folder.startswith(hooks)):
+            paths += _files_below(root, max(hooks, folder, key=len))
+        elif _AGENTS_FOLDER.search(folder):
+            paths += _files_below(root, folder)
+    return [path for path in paths if _READ_BY_AGENTS.search(path) or (hooks and path.startswith(hooks))]
+
+
+def _files_below(root: Path, folder: str) -> Iterator[str]:
+    for parent, folders, files in os.walk(root / folder):
+        links = [name for name in folders if os.path.islink(f"{parent}/{name}")]
+        yield from (os.path.relpath(f"{parent}/{name}", root) for name in (*files, *links))
+        folders[:] = [name for name in folders if name not in ("worktrees", ".git", "node_modules", "__pycache__")]
+
+
+def freeze(checkout: Path, paths: Sequence[str], folder: Path, keep: Sequence[str] = ()) -> None:
+    """Makes `folder` hold these files as they are now, so that an edit during the run changes no key and no copy.
+
+    Those in `keep` stay as they are there.
+    """
+    wanted = {*paths, *keep}
     for parent, folders, files in os.walk(folder, topdown=False):
         for old in (Path(parent, name) for name in (*files, *folders)):
             if old.is_dir() and not old.is_symlink():

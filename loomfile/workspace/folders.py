@@ -7,7 +7,7 @@ from pathlib import Path
 
 _CACHES = (
     r"__pycache__|[^/]*_cache|[^/]*\.cache|\.[^/]*-cache|\.idea|\.vscode|\.hypothesis|[^/]*\.egg-info"
-    r"|\.tox|\.nox|\.gradle|\.turbo|\.nyc_output|htmlcov"
+    r"|\.tox|\.nox|\.gradle|\.turbo|\.nyc_output|htmlcov|\.vite|\.vite-temp|\.vitest"
 )
 _DEPENDENCIES = r"node_modules|\.venv|venv|site-packages|\.yarn|\.pnpm-store|\.bundle|\.terraform"
 _FILES = r"[^/]*\.(py[co]|sw[op]|tsbuildinfo)|\.coverage(\.[^/]*)?|\.DS_Store|\.eslintcache"
@@ -23,6 +23,12 @@ def is_cache(path: str) -> bool:
 def is_cache_or_dependency(path: str) -> bool:
     """Whether the path is a cache, or an installed dependency."""
     return is_cache(path) or bool(_DEPENDENCY.search(path))
+
+
+def is_tagged_cache(folder: str) -> bool:
+    """Whether the folder says that it is a cache, as Cargo's does. So does a virtualenv, which is none."""
+    is_tagged = any(os.path.exists(f"{folder}/{tag}") for tag in ("CACHEDIR.TAG", ".rustc_info.json"))
+    return is_tagged and not os.path.exists(f"{folder}/pyvenv.cfg")
 
 
 def remove(path: Path) -> None:

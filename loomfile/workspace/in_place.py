@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from loomfile.model.errors import StageError
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason
 from loomfile.workspace import submodules
-from loomfile.workspace.base import NO_FILES, OwnFiles, Say, Workspace, digest_files
+from loomfile.workspace.base import NO_FILES, OwnFiles, OwnFolders, Say, SetupInputs, Workspace, digest_files
 from loomfile.workspace.git import Git
 from loomfile.workspace.globs import Globs
 from loomfile.workspace.joins import merge_histories
@@ -32,6 +32,7 @@ class InPlace(Workspace):
     strays_are = "files were changed, by it or by someone else,"
     strays_cure = "Undo only what you did yourself. Anything else is someone else's work, so leave it:"
     hold: tuple[int, ...] = ()
+    own_folders: OwnFolders | None = None
 
     def __init__(self, repo: Repo, state: Path, own_files: OwnFiles = NO_FILES, *, writer: bool = True) -> None:
         super().__init__(repo, state, own_files)
@@ -163,7 +164,7 @@ class InPlace(Workspace):
         read = [path for path in edited if reads is None or self.globs(reads).reaches(path)]
         return digest_files(self.root, [file for path in read for file in submodules.edited_files(self.root, path)])
 
-    def enter(self, snapshot: Snapshot) -> Snapshot:
+    def enter(self, snapshot: Snapshot, branch: str) -> Snapshot:
         return self.current(snapshot)
 
     def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
@@ -178,18 +179,28 @@ class InPlace(Workspace):
     def mark_dirty(self) -> None:
         pass
 
-    def needs_setup(self, wanted: str) -> bool:
-        record = self.state / "setup"
-        return not record.exists() or record.read_text() != wanted
+    def first_setup_due(self, inputs: Sequence[SetupInputs], forced_in: str, say: Say) -> int:
+        record, forced = self.state / "setup", self.state / "setup-forced"
+        if forced_in and not (forced.exists() and forced.read_text() == forced_in):
+            record.unlink(missing_ok=True)
+            forced.write_text(forced_in)
+        done = record.read_text().split() if record.exists() else []
+        return [*(one == digest(wanted) for one, wanted in zip(done, inputs, strict=False)), False].index(False)
 
-    def setup_done(self, wanted: str) -> None:
-        (self.state / "setup").write_text(wanted)
+    def setup_done(self, inputs: Sequence[SetupInputs], say: Say) -> None:
+        (self.state / "setup").write_text("\n".join(map(digest, inputs)))
 
     def claim(self, owner: Path | None) -> None:
         pass
 
-    def environment(self, python_path: str) -> dict[str, str]:
-        return {}
+    def is_claimed_by(self, owner: Path) -> bool:
+        return True
+
+    def exclude(self, patterns: Sequence[str]) -> None:
+        pass
+
+    def environment(self, checkout: Path, inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+        return dict(own)
 
     def release(self) -> None:
         pass

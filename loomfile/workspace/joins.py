@@ -1,10 +1,11 @@
 """Merging the files of branches that meet, with their true ancestry."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.model.snapshot import Snapshot, some_of
+from loomfile.model.snapshot import Snapshot, ref_in_words, some_of
 from loomfile.workspace.base import Say
 from loomfile.workspace.git import GitError
 from loomfile.workspace.repo import Merge, Repo
@@ -59,7 +60,31 @@ def combine(repo: Repo, ours: Snapshot, theirs: Snapshot, tree: str, base: Snaps
         artifacts[path] = entry if entry.generation >= rival.generation else rival
     folders = tuple(sorted({*ours.folders, *theirs.folders}))
     head, staged = _merge_git_state(repo, ours, theirs, base)
-    return Snapshot(tree, commit, head, staged, artifacts, merge_histories(ours, theirs), folders)
+    shared = ours.branch if ours.branch == theirs.branch else ""
+    refs = _merge_refs(repo, ours.refs, theirs.refs, shared, say)
+    branches = {side.branch for side in (ours, theirs) if side.branch and refs[f"refs/heads/{side.branch}"] == head}
+    if head and shared:
+        refs[f"refs/heads/{shared}"], branches = head, {shared}
+    branch = branches.pop() if len(branches) == 1 else ""
+    return Snapshot(tree, commit, head, staged, artifacts, merge_histories(ours, theirs), folders, refs, branch)
+
+
+def _merge_refs(
+    repo: Repo, ours: Mapping[str, str], theirs: Mapping[str, str], shared: str, say: Say
+) -> dict[str, str]:
+    """Returns the refs of both sides. `shared` is a branch that both are on, which is left to the caller."""
+    refs = {**ours, **theirs}
+    for name in ours.keys() & theirs.keys() - {f"refs/heads/{shared}"}:
+        mine, other = ours[name], theirs[name]
+        if mine == other:
+            continue
+        if not (mine and other):
+            refs[name] = ""
+        elif repo.descends(mine, other):
+            refs[name] = mine
+        elif not repo.descends(other, mine) and ref_in_words(name):
+            say(f"two stages left {ref_in_words(name)} at different commits; the later one in the file is kept")
+    return dict(sorted(refs.items()))
 
 
 def merge_histories(*sides: Snapshot) -> str:

@@ -42,15 +42,14 @@ def read_config(repo: Repo) -> RepoConfig:
         found = repo.git.optional("config", "-z", "--get-regexp", pattern) or ""
         return [entry.partition("\n")[::2] for entry in found.split("\0") if entry]
 
-    files = {"shallow": text(repo.common_dir / "shallow")}
+    files = {"shallow": text(repo.store.shallow)}
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
     for name, key, default in (("exclude", "excludesFile", "ignore"), ("attributes", "attributesFile", "attributes")):
         users = repo.root / (repo.git.optional("config", "--type=path", f"core.{key}") or usual / default)
         files |= {f"info/{name}": text(repo.common_dir / "info" / name), key: text(users)}
     filters = {key.split(".", 1)[1].rpartition(".")[0] for key, _ in settings(r"^filter\..*\.(clean|smudge|process)$")}
-    object_format = repo.git("rev-parse", "--show-object-format")
     shared = tuple(settings(SHARED_SETTINGS))
-    return RepoConfig(str(repo.root), object_format, shared, tuple(files.items()), tuple(sorted(filters)))
+    return RepoConfig(str(repo.root), repo.object_format, shared, tuple(files.items()), tuple(sorted(filters)))
 
 
 def limitations(repo: Repo, tree: str, repo_config: RepoConfig) -> list[str]:

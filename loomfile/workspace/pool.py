@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -16,8 +17,11 @@ from loomfile.model.snapshot import Snapshot
 from loomfile.process import locks
 from loomfile.state.registry import user_folder
 from loomfile.workspace.folders import remove
+from loomfile.workspace.git_template import GitTemplate
+from loomfile.workspace.pool_entry import claim_owner, read_state
+from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.worktree import Provisions, Worktree, read_state
+from loomfile.workspace.worktree import Worktree
 
 
 def cache_folder() -> Path:
@@ -33,19 +37,26 @@ class Pool:
         self.folder = cache_folder() / f"{repo.root.name}-{digest(str(repo.root))[:10]}"
         self._locked: dict[Path, Worktree] = {}
         self._take_lock = threading.Lock()
+        self.template = cache(lambda: GitTemplate(repo))
 
     def take(self, provisions: Provisions, snapshot: Snapshot, prefer: str = "") -> Worktree:
         """Returns the best free worktree for the snapshot, which is busy until it is released."""
         with self._take_lock:
+            if not self._locked:
+                self._prepare()
             worktree = next(self._free(provisions, snapshot, prefer))
             worktree.busy, worktree.provisions = True, provisions
             return worktree
 
-    def _free(self, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Iterator[Worktree]:
-        """Yields free worktrees, best first: the preferred, one with these files, one set up alike, a new one."""
+    def _prepare(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (self.folder / ".gitignore").exists():  # CI systems often keep the cache inside the checkout
             (self.folder / ".gitignore").write_text("*\n")
+        with suppress(FileExistsError):
+            (self.folder / "repository").symlink_to(self.repo.root)
+
+    def _free(self, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Iterator[Worktree]:
+        """Yields free worktrees, best first: the preferred, one with these files, one set up alike, a new one."""
         preferred = [Path(prefer).parent] if Path(prefer).parent.parent == self.folder else []
         mine = sorted(self._locked, key=lambda folder: self._locked[folder].snapshot != snapshot)
         for folders in (preferred, mine):
@@ -57,26 +68,27 @@ class Pool:
     def _acquire(self, folder: Path) -> Worktree | None:
         """Locks and returns the worktree in `folder`, or None if it is busy, claimed or another process's."""
         if folder not in self._locked:
-            if _claim_owner(folder) or (lock := _try_lock(folder)) is None:
+            if claim_owner(folder) or (lock := _try_lock(folder)) is None:
                 return None
-            self._locked[folder] = Worktree(self.repo, folder, lock)
-        return None if self._locked[folder].busy or _claim_owner(folder) else self._locked[folder]
+            self._locked[folder] = Worktree(self.repo, folder, lock, self.template)
+        return None if self._locked[folder].busy or claim_owner(folder) else self._locked[folder]
 
     def resume(self, root: str) -> Worktree:
         """Returns the worktree of an earlier engine's job, without locking it.
 
         Its claim keeps others out; its lock may be another keeper's for a while yet.
         """
-        return Worktree(self.repo, Path(root).parent, None)
+        return Worktree(self.repo, Path(root).parent, None, self.template)
 
     def kept(self) -> list[str]:
         """Returns the paths that `copy` and `setup` made in the worktrees that this process has locked."""
-        return [path for worktree in self._locked.values() for path in worktree.entry.kept]
+        return [path for worktree in self._locked.values() for path in worktree.provided.kept]
 
     def release_claims(self, within: Path, keep: Collection[Path]) -> None:
         """Removes the claims of the jobs whose folders are below `within`, except those in `keep`."""
+        within, keep = within.resolve(), {owner.resolve() for owner in keep}
         for folder in self._entries():
-            if (owner := _claim_owner(folder)) and owner.is_relative_to(within) and owner not in keep:
+            if (owner := claim_owner(folder)) and owner.is_relative_to(within) and owner not in keep:
                 (folder / "claim").unlink(missing_ok=True)
 
     def remove_idle(self) -> int:
@@ -97,6 +109,30 @@ class Pool:
         return [self.folder / name for name in sorted(filter(str.isdigit, names), key=int)]
 
 
+def linked_worktrees(repo: Repo) -> dict[Path, Path]:
+    """Returns the root of each worktree that git has linked to the repository, by its git directory."""
+    roots = {}
+    for record in repo.common_dir.glob("worktrees/*/gitdir"):
+        with suppress(FileNotFoundError):
+            roots[record.parent] = (record.parent / os.fsdecode(record.read_bytes()).rstrip("\n")).parent
+    return roots
+
+
+def remove_version_1_worktrees(repo: Repo) -> None:
+    """Removes the idle worktrees that the first release linked to the user's repository."""
+    for git_dir, root in linked_worktrees(repo).items():
+        if not root.match("loom/worktrees/*/[0-9]*/*") or claim_owner(root.parent):
+            continue
+        if not root.parent.is_dir():
+            remove(git_dir)
+        elif (lock := _try_lock(root.parent)) is not None:
+            if read_state(root.parent).get("git_dir"):
+                for path in (root.parent / "state.json", root):
+                    remove(path)
+            remove(git_dir)
+            os.close(lock)
+
+
 def remove_abandoned_pools() -> None:
     """Removes the pools whose repository was moved or deleted."""
     for record in [pool / "repository" for pool in cache_folder().glob("*/")]:  # a glob passes over a dead link
@@ -107,15 +143,6 @@ def remove_abandoned_pools() -> None:
                     remove(record.parent)
                 for lock in filter(None, held):
                     os.close(lock)
-
-
-def _claim_owner(folder: Path) -> Path | None:
-    """Returns the job folder that claims a worktree, if it still exists."""
-    try:
-        owner = Path(os.readlink(folder / "claim"))
-    except FileNotFoundError:
-        return None
-    return owner if owner.exists() else None
 
 
 def _try_lock(folder: Path) -> int | None:

@@ -14,6 +14,7 @@ from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.secrets import MASK, PIECE
 from loomfile.model.snapshot import Artifact, Change, Snapshot
 from loomfile.workspace.git import OLDEST_GIT, Git, GitError, git_version, nul_joined
+from loomfile.workspace.snapshot_store import REFS, BorrowingStore, SnapshotStore
 
 # With a fixed author and date, the same files and ancestry give the same snapshot in every run.
 SNAPSHOT_AUTHOR = {
@@ -47,8 +48,11 @@ class Indirections(NamedTuple):
 
 
 class Repo:
-    def __init__(self, git: Git, folder: Path, git_dir: Path | None, common_dir: Path) -> None:
-        self.git = git
+    def __init__(
+        self, git: Git, folder: Path, git_dir: Path | None, common_dir: Path, store: SnapshotStore | None = None
+    ) -> None:
+        self.git = git  # it sees the user's refs and config, and the snapshots; what it writes goes to the store
+        self.store = store or SnapshotStore(common_dir)
         self.root = git.cwd
         self.folder = folder  # the pipeline's
         self.prefix = "" if folder == self.root else f"{folder.relative_to(self.root)}/"
@@ -67,14 +71,26 @@ class Repo:
         self._compared = lru_cache(maxsize=64)(self._compare)
 
     @classmethod
-    def open(cls, folder: Path) -> "Repo":
-        """Returns the repository around `folder`. Outside git, it creates one of loom's own under .loom/."""
+    def open(cls, folder: Path, *, with_store: bool = True) -> "Repo":
+        """Returns the repository around `folder`. Outside git, it creates one of loom's own under .loom/.
+
+        Without `with_store` it makes no snapshot store where there is none yet, and must not be written to.
+        """
         folder = folder.resolve()
         asked = ("--path-format=absolute", "--show-toplevel", "--git-dir", "--git-common-dir")
-        found = Git(folder).attempt("rev-parse", *asked)
+        found = Git(folder).attempt("rev-parse", *asked, "--show-object-format", f"--glob={REFS}")
         if not found.returncode:
-            root, git_dir, common_dir = map(Path, os.fsdecode(found.stdout).splitlines()[-3:])
-            return cls(Git(root), folder, git_dir, common_dir)
+            lines = [line for line in os.fsdecode(found.stdout).splitlines() if line not in asked]
+            root, git_dir, common_dir = map(Path, lines[:3])
+            if not with_store and not (common_dir / BorrowingStore.PLACE).exists():
+                return cls(Git(root), folder, git_dir, common_dir)
+            store = BorrowingStore(Git(root), common_dir, lines[3])
+            if lines[4:]:
+                store.take_version_1_refs()
+            located = {"GIT_OBJECT_DIRECTORY": str(store.objects), "GIT_SHALLOW_FILE": str(store.shallow)}
+            repo = cls(Git(root, located), folder, git_dir, common_dir, store)
+            repo.object_format = lines[3]
+            return repo
         if b"not a git repository (or any" not in found.stderr:
             raise UsageError(f"git cannot open this repository: {os.fsdecode(found.stderr).strip()}")
         shadow = folder / SHADOW
@@ -98,8 +114,17 @@ class Repo:
                 return repo
         raise LoomError(
             "that run's snapshots are gone from the repository",
-            "They are kept under refs/loom/, which a clone does not copy. `loom up` makes new ones.",
+            "They are kept in .git/loom/, which a clone does not copy. `loom up` makes new ones.",
         )
+
+    @cached_property
+    def user_git(self) -> Git:
+        """Git as the user has it, without the snapshots."""
+        return Git(self.root) if self.git_dir else self.git
+
+    @cached_property
+    def object_format(self) -> str:
+        return self.git("rev-parse", "--show-object-format")
 
     def require_merge_tree(self) -> None:
         """Raises UsageError if git is too old to merge without a checkout."""

@@ -1,5 +1,6 @@
 """Each stage runs in a git worktree of its own, and the user's checkout is only read."""
 
+import threading
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -7,11 +8,15 @@ from pathlib import Path
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import copies, submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Workspace, digest_files
+from loomfile.workspace.disturbances import Watch
 from loomfile.workspace.folders import is_cache
-from loomfile.workspace.pool import Pool
+from loomfile.workspace.pool import Pool, linked_worktrees
+from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo, extend
 from loomfile.workspace.scan import ignored_paths, is_among, is_looms_own, snapshot_checkout, untracked_matching
-from loomfile.workspace.worktree import Provisions, Worktree
+from loomfile.workspace.worktree import Worktree
+
+MOST_WATCHED = 1000  # of the copied files; more are a folder of dependencies
 
 
 class Worktrees(Workspace):
@@ -34,12 +39,28 @@ class Worktrees(Workspace):
         self._setup = setup  # a digest of the scripts
         self._ignored: dict[tuple[str, ...] | None, str] = {}
         self.base_tree = ""  # files beyond this were made by stages
+        self._ignored_in_checkout: Collection[str] = ()
+        self._watch: Watch | None = None
+        self._watch_lock = threading.Lock()
+        self._tools_digest = ""
 
     @cached_property
-    def copied(self) -> list[str]:
+    def named_by_copy(self) -> list[str]:
         wanted = self.globs(self._copy)
         found = untracked_matching(self.repo.git, wanted.as_excludes())
         return [path for path in found if path in wanted and path not in self.repo.listing(self.base_tree)]
+
+    @cached_property
+    def copied(self) -> list[str]:
+        """The ignored files that each worktree gets, and that count in keys."""
+        included = [path for path in copies.included(self.repo) if path not in self.repo.listing(self.base_tree)]
+        return list(dict.fromkeys([*self.named_by_copy, *included]))
+
+    @cached_property
+    def _for_tools(self) -> list[str]:
+        """The ignored files that agents and git read in the checkout. Each worktree gets them, and no key."""
+        found = copies.read_by_tools(self.repo.root, self._ignored_paths, self.pool.template().hooks_folder)
+        return [path for path in found if path not in self.copied]
 
     @cached_property
     def copy_source(self) -> Path:
@@ -56,7 +77,25 @@ class Worktrees(Workspace):
             self._ignored.clear()
 
     def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
+        self._ignored_in_checkout = ignored
         return snapshot_checkout(self.repo, ignored)
+
+    def disturbed(self, origin: Snapshot) -> list[str]:
+        if self._watch is None:  # no process has started
+            return []
+        return self._watch.changes(origin, self._ignored_in_checkout)
+
+    def guarded_folders(self) -> list[Path]:
+        repo = self.repo
+        main = [repo.common_dir.parent] if repo.common_dir.name == ".git" else []
+        return [
+            repo.root,
+            repo.common_dir,
+            *main,
+            *linked_worktrees(repo).values(),
+            self.state.parent,
+            self.pool.folder,
+        ]
 
     def unseen(self, checkout: Snapshot) -> list[str]:
         """Returns notices of what the user may expect stages to see, and they will not."""
@@ -90,6 +129,9 @@ class Worktrees(Workspace):
         for path in set(change.artifacts) & after.artifacts.keys():
             generation = snapshot.artifacts[path].generation if path in snapshot.artifacts else 0
             artifacts[path] = after.artifacts[path]._replace(generation=generation + 1)
+        refs = dict(snapshot.refs)
+        for name, commit in after.refs.items() - before.refs.items():
+            refs[name] = snapshot.head or commit if commit == before.head else commit  # it was made at HEAD
         rebased = Snapshot(
             merge.tree,
             snapshot.commit if merge.tree == snapshot.tree else self.repo.commit(merge.tree, label, snapshot.commit),
@@ -98,6 +140,8 @@ class Worktrees(Workspace):
             artifacts,
             extend(snapshot.history, change.digest),
             tuple(sorted({*snapshot.folders} - {*before.folders} | {*after.folders})),
+            dict(sorted(refs.items())),
+            snapshot.branch if after.branch == before.branch else after.branch,
         )
         return change._replace(before=snapshot, after=rebased)
 
@@ -128,10 +172,17 @@ class Worktrees(Workspace):
 
     @property
     def provisions(self) -> Provisions:
-        return Provisions(self.base_tree, self.copied, self.ignored_digest(None), self._setup, self.copy_source)
+        with self._watch_lock:
+            if self._watch is None:
+                copies.freeze(self.repo.root, self._for_tools, self.copy_source, keep=self.copied)
+                self._tools_digest = digest_files(self.copy_source, self._for_tools)
+                self._watch = Watch(self.repo, self.pool.template().refs, self.named_by_copy[:MOST_WATCHED])
+        for_tools = [path for path in self._for_tools if path not in self.repo.listing(self.base_tree)]
+        copy = self.ignored_digest(None) + self._tools_digest
+        return Provisions(self.base_tree, [*self.copied, *for_tools], copy, self._setup, self.copy_source)
 
     def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
-        if not self._copy:
+        if not self.copied:
             return ""
         if reads not in self._ignored:
             paths = [path for path in self.copied if self.counts(path, reads)]
@@ -151,4 +202,8 @@ class Worktrees(Workspace):
 
     @cached_property
     def _ignored_folders(self) -> list[str]:
-        return [path for path in ignored_paths(self.repo.git)[0] if path.endswith("/") and not is_looms_own(path)]
+        return [path for path in self._ignored_paths if path.endswith("/")]
+
+    @cached_property
+    def _ignored_paths(self) -> list[str]:
+        return [path for path in ignored_paths(self.repo.git)[0] if not is_looms_own(path)]

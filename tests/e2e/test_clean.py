@@ -27,7 +27,7 @@ def test_clean_keeps_what_is_current_and_the_only_copy_of_unapplied_work(project
     unapplied, repeated, last = runs(project)
     cleaned = project.json("clean")
     assert (cleaned["dropped"], cleaned["kept_unapplied"]) == ([repeated], [unapplied])
-    assert cleaned["worktrees"] and len(project.git("worktree", "list").splitlines()) == 1
+    assert cleaned["worktrees"] and not list(project.home.glob(".cache/loom/worktrees/*/*/project"))
     project.git("gc", "-q", "--prune=now")
     assert "+one" in project.loom("diff", "--run", unapplied).stdout
     assert "\n5000\n" in project.loom("logs", "build").stdout
@@ -37,7 +37,7 @@ def test_clean_keeps_what_is_current_and_the_only_copy_of_unapplied_work(project
     project.loom("apply")
     assert project.json("clean", "--all")["kept_unapplied"] == [unapplied]
     project.loom("clean", "--all", "--yes")
-    assert (runs(project), project.git("for-each-ref", "refs/loom")) == ([], "")
+    assert (runs(project), project.git("--git-dir=.git/loom/snapshots.git", "for-each-ref")) == ([], "")
     assert not list(project.root.glob(".loom/loom/blobs/*"))
     assert last not in project.loom("history").stdout
     assert paid(project) == ["build"]

@@ -34,7 +34,7 @@ class Example:
         return files
 
     def prompts(self):
-        return "\n".join(path.read_text() for path in self.folder.glob(".loom/**/prompt.md"))
+        return "\n".join(path.read_text() for path in self.folder.glob(".loom/*/**/prompt.md"))
 
 
 def test_every_example_is_tested_and_listed():

@@ -110,7 +110,7 @@ def test_its_pipeline_sends_findings_back_and_fails_if_they_stand(project, verdi
     script = {"plan": "The plan.", "sign-off": {"approve": True}, "change.build": builds, "change.review": reviews}
     project.write("rehearsal.yaml", json.dumps(script))
     project.loom("up", "--rehearse", "rehearsal.yaml", "--var", "task=Tea", "--var", "test=true", code=code)
-    prompts = [path.read_text() for path in project.root.glob(".loom/**/prompt.md")]
+    prompts = [path.read_text() for path in project.root.glob(".loom/*/**/prompt.md")]
     repairs = [prompt for prompt in prompts if "Repair what its review found" in prompt]
     assert len(repairs) == len(verdicts) - 1
     assert all("It loses data." in prompt and "The plan." in prompt for prompt in repairs)

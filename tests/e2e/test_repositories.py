@@ -172,22 +172,22 @@ def test_links_modes_binaries_and_odd_names_arrive_intact(project):
     assert "new\nline" in project.show("make")["files"]
 
 
-def test_submodules_can_be_read_and_an_edit_in_one_is_a_named_error(project):
+def test_submodules_can_be_read_and_an_edit_in_one_is_named(project):
     sh(project, "git init -q ../lib; cd ../lib; echo lib > code; git add code; git commit -qm lib")
     sh(project, "for name in lib absent; do git -c protocol.file.allow=always submodule -q add ~/lib $name; done")
     sh(project, "git commit -qm libs; git submodule -q deinit absent; git config status.showUntrackedFiles no")
     project.pipeline("""
         stages:
-          edit: {run: echo edit >> lib/code, allow_failure: true}
-          fill: {needs: edit, run: echo lost > absent/file, allow_failure: true}
+          edit: {run: echo edit >> lib/code}
+          fill: {needs: edit, run: echo lost > absent/file}
           read: {needs: fill, run: cat lib/code; ls absent}
     """)
     project.write("lib/mine", "")
     done = project.loom("up")
     assert done.stdout == "lib\n"
     assert "uncommitted changes inside the submodule lib" in done.stderr
-    assert "changed the submodule lib" in done.stderr
-    assert "changed the submodule absent" in done.stderr
+    assert "left out of its result and its checks: lib/code" in done.stderr
+    assert "left out of its result and its checks: absent/file" in done.stderr
     assert project.read("lib/code") == "lib\n"
 
     project.pipeline("""

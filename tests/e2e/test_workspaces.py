@@ -51,7 +51,7 @@ def test_commits_and_staged_files_reach_later_stages(project):
     project.commit()
     assert project.loom("up").stdout == "one\ntwo\nwork\nwork\nA  loose\nA  staged\n"
     assert project.git("branch", "--show-current") == "main"
-    project.git("checkout", "-q", "topic")
+    assert project.git("branch", "--list", "topic") == ""
 
 
 def test_an_ignored_file_that_a_stage_adds_by_force_travels(project):
@@ -109,14 +109,15 @@ def test_in_place_stages_that_meddle_with_git(folder):
     folder.loom("up")
     assert folder.json("diff")["files"] == ["app"]
     folder.edit("git init -q; touch app}", "git clean -fdxq -e loom.yaml}, next: {needs: scaffold, run: 'true'}")
-    assert "-e .loom" in folder.loom("up", code=1).stderr
+    folder.loom("up")
+    assert len(folder.json("history")["runs"]) == 2  # `git clean` has taken neither
 
 
-def test_setup_runs_again_only_for_a_new_script_or_dependency_lock(either):
+def test_setup_runs_again_only_for_a_new_script_or_what_it_reads(either):
     either.write(".gitignore", "deps/\n")
     either.write("uv.lock", "1\n")
     either.pipeline("""
-        workspace: {setup: "mkdir -p deps; cp uv.lock deps; cat uv.lock >> $OUT/setups"}
+        workspace: {setup: {run: "mkdir -p deps; cp uv.lock deps; cat uv.lock >> $OUT/setups", reads: uv.lock}}
         stages:
           one: {run: touch one; cat deps/uv.lock}
           bump: {needs: one, run: echo 2 > uv.lock}

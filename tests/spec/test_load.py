@@ -80,7 +80,7 @@ def test_defaults(tmp_path: Path) -> None:
         """,
     ).nodes
     agent, gate, group, shell = (settings(node, {}) for node in nodes.values())
-    assert (agent.cli, agent.model, agent.timeout, agent.env) == ("claude", None, 300, {"A": "a", "C": "c"})
+    assert (agent.cli, agent.model, agent.timeout, agent.env) == ("claude", None, 300, {"A": "a", "B": None, "C": "c"})
     assert agent.flags == ("--max-turns", "9", "--verbose")
     assert agent.outputs and agent.outputs.schema == {"type": "array"}
     assert gate.timeout is group.timeout is None

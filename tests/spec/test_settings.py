@@ -123,7 +123,7 @@ def test_the_top_of_the_file(tmp_path: Path) -> None:
     source, context = pipeline.graph.source, {"vars": {"mode": "in-place"}, "env": {}}
     assert file_env(source, context) == {"MODE": "in-place", "PORT": "080"}
     mode, copy, (setup,), resolve = workspace_settings(pipeline, context)
-    assert (mode, copy, setup.code, resolve) == ("in-place", (".env",), "npm ci", ("mine", None))
+    assert (mode, copy, setup.run.code, resolve) == ("in-place", (".env",), "npm ci", ("mine", None))
     assert cli_command(source, source.file.clis["mine"], {**context, "prompt_file": "/p", "model": None}) == (
         ("mine", "/p", "--model=m"),
         {"prompt_file", "model"},

@@ -119,10 +119,10 @@ class RayExecutor:
     async def query(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str] | None:
         return cast(tuple[int, str] | None, await self._call("on_executor", "query", argv, env))
 
-    async def materialize(self, snapshot: Snapshot, setup: Setup | None) -> Snapshot:
+    async def materialize(self, snapshot: Snapshot, branch: str, setup: Setup | None) -> Snapshot:
         with self._detecting_loss():
             await self._sync.send_files(snapshot, self._cluster.workspace.base_tree)
-        await self._call("on_executor", "materialize", snapshot, setup)
+        await self._call("on_executor", "materialize", snapshot, branch, setup)
         return snapshot
 
     async def working_folder(self, cwd: str | None) -> Path:
@@ -155,6 +155,9 @@ class RayExecutor:
 
     async def stop(self, job_id: str) -> End:
         return await self._started_process.stop()
+
+    async def holds_files_of(self, job_id: str) -> bool:
+        return True  # a node that has lost them reports the process as lost
 
     async def capture(self, before: Snapshot, kept: CaptureGlobs) -> tuple[Change, list[str]]:
         return await self._started_process.capture(before, kept)

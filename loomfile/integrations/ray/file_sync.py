@@ -14,8 +14,8 @@ from loomfile.executors.base import CaptureGlobs
 from loomfile.integrations.ray.cluster import ActorHandle, Cluster
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import bundles, mirror
+from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.worktree import Provisions
 
 CHUNK = 16 << 20
 FETCH_SECONDS = 600  # for each step; Ctrl-C waits for them, so as to keep finished work
@@ -25,6 +25,7 @@ class FileSync:
     def __init__(self, cluster: Cluster, actor: ActorHandle) -> None:
         self._actor, self._send_lock = actor, cluster.send_locks[actor.node]
         self._repo, self._state = cluster.machine.workspace.repo, cluster.machine.project.folder
+        self._shown = cluster.machine.project.shown_folder
         self._sendable = re.compile(rf"{re.escape(str(self._state))}/(blobs/[0-9a-f]+|runs/[\w-]+/inputs/[0-9a-f]+)")
         self._referenced: set[str] = set()
 
@@ -34,10 +35,12 @@ class FileSync:
         The texts and envelopes among them are noted for `send_referenced`.
         """
         if isinstance(value, Path):
-            if not value.is_relative_to(self._state):
-                return value
-            return self._actor.info.state / value.relative_to(self._state)
+            for state in (self._state, self._shown):
+                if value.is_relative_to(state):
+                    return self._actor.info.state / value.relative_to(state)
+            return value
         if isinstance(value, str):
+            value = value.replace(f"{self._shown}/", f"{self._state}/")
             self._referenced.update(self._sendable.findall(value))
             return value.replace(f"{self._state}/", f"{self._actor.info.state}/")
         if isinstance(value, dict):

@@ -24,7 +24,7 @@ from loomfile.process.runner import Keeper
 from loomfile.workspace import bundles, mirror
 from loomfile.workspace.base import WorkDir
 from loomfile.workspace.folders import remove
-from loomfile.workspace.worktree import Provisions
+from loomfile.workspace.provisions import Provisions
 
 POLL_SECONDS = 0.1
 POLLS_PER_CALL = 10
@@ -106,6 +106,7 @@ class Worker:
     def _open(self, node: NodeCache) -> NodeInfo:
         self.node = node
         self._machine = Machine(node.project, node.workspace, self._keeper, self._say, node.setup_folder)
+        self._machine.checkout = Path(node.origin)  # this machine may have that too
         secrets = Mask(secrets_in(self._keeper.env)).fingerprints
         return NodeInfo(node.folder.name, node.project.folder, self._machine.homes, secrets)
 
@@ -121,15 +122,15 @@ class Worker:
         """Takes over a process that another worker started. Returns None unless this node has its files."""
         if not (node := NodeCache.holding(folder, job_id, prefix)):
             return None
+        if not (worktree := node.workspace.resume(str(root))).is_claimed_by(node.project.job(job_id)):
+            return None
         info = self._open(node)
-        self._create_executor(stage, node.workspace.resume(str(root)))
+        self._create_executor(stage, worktree)
         return info
 
     def _create_executor(self, stage: str, workdir: WorkDir) -> None:
         self.executor = LocalExecutor(self._machine, stage, workdir)
         self.executor.pipeline_folder = workdir.root / self.node.repo.prefix
-        # Python finds in the worktree what was installed from the checkout, if this machine has that too.
-        self.executor.extra_env = {"LOOM_CHECKOUT": self.node.origin}
         self.executor.stop_with_engine = True  # once Ray has given this node up, the stage may be running on another
 
     async def on_executor(self, method: str, *arguments: object) -> Any:

@@ -116,6 +116,6 @@ def _with_workspace(text: str, toolchain: Toolchain, project: Survey) -> str:
     lines = ["# Stages run in git worktrees, which have none of your ignored files.", "workspace:"]
     if project.text(".env") and project.ignores(".env"):
         lines.append("  # copy: [.env] # if the tests need it; agents could read it too")
-    lines.append("  setup: # once in each worktree, and again when a lock file changes")
+    lines.append("  setup: # in each worktree, and again when a manifest or lock file changes")
     lines += [f"    - {_scalar(command)}" for command in toolchain.setup]
     return text.replace("\nstages:\n", "\n".join(["", *lines, "", "stages:\n"]), 1)

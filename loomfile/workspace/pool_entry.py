@@ -1,0 +1,77 @@
+"""One folder of the pool: a worktree, its git directory, an index of loom's own, and a record of what is kept there."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from loomfile.workspace.folders import remove
+from loomfile.workspace.git import Git
+from loomfile.workspace.repo import Repo
+
+_OWN_NAMES = frozenset({"index", "claim", "lock", "state.json", "loom.git", "loom.hooks", "loom.build"})
+
+
+class PoolEntry:
+    def __init__(self, repo: Repo, folder: Path, hold: tuple[int, ...]) -> None:
+        self.repo = repo
+        self.folder = folder
+        name = repo.root.name  # some tools name a project after its folder
+        self.root = folder / (f"{name}-worktree" if name in _OWN_NAMES else name)
+        self.git_dir = folder / "loom.git"
+        self.setup_hooks = folder / "loom.hooks"  # those that `workspace.setup` installed
+        self.build_folder = folder / "loom.build"
+        self.state = read_state(folder)
+        # A stage may rewrite its `.git` and its config, so loom works on its files through the user's repository.
+        located = {"GIT_DIR": str(repo.git_dir or repo.common_dir), "GIT_WORK_TREE": str(self.root)}
+        git = Git(self.root, repo.git.env | located, hold, repo.worktree_options)
+        self.git = git.with_env(GIT_INDEX_FILE=str(folder / "index"))
+        self.stage_index = git.with_env(GIT_INDEX_FILE=str(self.git_dir / "index"))
+        self._link = os.fsencode(f"gitdir: {self.git_dir}\n")
+
+    def save(self, **changes: Any) -> None:
+        """Updates the record, on disk too."""
+        (self.folder / "state.tmp").write_text(json.dumps(self.state | changes))
+        (self.folder / "state.tmp").replace(self.folder / "state.json")
+        self.state = self.state | changes
+
+    def is_intact(self) -> bool:
+        """Whether the worktree exists, and is still linked to its git directory."""
+        try:
+            return (self.root / ".git").read_bytes() == self._link and (self.folder / "state.json").exists()
+        except OSError:
+            return False
+
+    def create(self) -> None:
+        self.remove()
+        self.root.mkdir()
+        (self.root / ".git").write_bytes(self._link)
+        self.save()
+
+    def remove(self) -> None:
+        for name in ("state.json", "index", "index.lock"):
+            remove(self.folder / name)
+        for path in (self.root, self.git_dir, self.setup_hooks, self.build_folder):
+            remove(path)
+        self.state = {}
+
+    def claim(self, owner: Path | None) -> None:
+        (self.folder / "claim").unlink(missing_ok=True)
+        if owner:
+            (self.folder / "claim").symlink_to(owner)
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "state.json").read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def claim_owner(folder: Path) -> Path | None:
+    """Returns the job folder that claims a worktree, if it still exists."""
+    try:
+        owner = (folder / "claim").readlink()
+    except FileNotFoundError:
+        return None
+    return owner.resolve() if owner.exists() else None
