@@ -118,9 +118,7 @@ async def materialize(stage: StageRun, executor: Executor, snapshot: Snapshot) -
     inherited = stage.backend.passed_on("workspace.setup", keys.named_variables(named, config.env))
     own = given_variables(config.file_env)
     variables = without_secrets({**inherited, **config.env_files, **own}, config.pipeline.secret_names)
-    digests = [
-        digest(one.run.identity, one.reads, variables, stage.workspace.ignored_digest(one.reads)) for one in commands
-    ]
+    digests = [digest(one.run.identity, one.reads, variables, stage.workspace.ignored_digest(None)) for one in commands]
     run, force = stage.invocation.journal.state.id, stage.invocation.journal.state.created.force
     setup = Setup(commands, digests, stage.backend.variables(own), config.withheld, run, force)
     return await executor.materialize(snapshot, branch, executor.relocate(setup))
