@@ -291,7 +291,7 @@ class StageRun:
         return await lease.acquire(self.backend, snapshot, may_write=may_write, cli=cli, prefer=prefer)
 
     def handed_on(self, change: Change) -> Snapshot:
-        return self.workspace.handed_on(change, merge=self.settings.merge)
+        return self.workspace.handed_on(change, merge=self.settings.merge).without_stash()
 
     def result(self, status: Status, job: JobRecord | None = None, **fields: Any) -> StageResult:
         """Returns its result, with the text and changes of `job`. Later stages get its inputs, unless `fields` says."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 OWN_REFS = ("refs/heads/", "refs/tags/")  # the others follow a remote
+STASH = "refs/stash"  # in a snapshot, its entries are refs/stash/N, oldest first
 
 
 def ref_in_words(name: str) -> str:
@@ -45,6 +46,10 @@ class Snapshot(NamedTuple):
     folders: tuple[str, ...] = ()  # empty ones that stages made, which no tree can hold
     refs: Mapping[str, str] = {}  # those that stages made or moved, to their ids; a deleted one has none
     branch: str = ""  # one of them that HEAD is on
+
+    def without_stash(self) -> "Snapshot":
+        """Returns it as other stages get it. A stash is only for the later turns of the agent that made it."""
+        return self._replace(refs={name: commit for name, commit in self.refs.items() if not name.startswith(STASH)})
 
     def to_json(self) -> dict[str, Any]:
         stored = {

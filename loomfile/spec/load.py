@@ -39,7 +39,7 @@ from loomfile.templates.syntax import is_literal
 Objections = Callable[[Mapping[str, Any]], list[tuple[str, str]]]
 FindObjections = Callable[[str, CliDef | None], Objections | None]
 
-_CLI_SETTINGS = ("model", "effort", "system", "permissions", "flags")
+_CLI_SETTINGS = ("allow", "model", "effort", "system", "permissions", "flags")
 
 
 def load(

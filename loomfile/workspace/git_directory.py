@@ -2,11 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from loomfile.model.snapshot import Snapshot
+from loomfile.model.snapshot import STASH, Snapshot
 from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import Git, GitError
@@ -45,13 +45,13 @@ class GitDirectory:
         if is_clean:
             (self._path / HEADS / self._head[0]).unlink(missing_ok=True)
         else:
-            self._rebuild(*wanted)
+            self._rebuild(snapshot, wanted[1])
         write_ref(self._path, "HEAD", f"ref: {HEADS}{head[0]}")
         if snapshot.head:
             write_ref(self._path, HEADS + head[0], snapshot.head)
         self._held, self._head, self._stamps = wanted, head, dict(_stamps(self._path))
 
-    def _rebuild(self, refs: Mapping[str, str], boundary: list[str]) -> None:
+    def _rebuild(self, snapshot: Snapshot, boundary: list[str]) -> None:
         entry, template = self._entry, self._template()
         if self._path.is_symlink() or not self._path.is_dir():
             remove(self._path)
@@ -66,7 +66,11 @@ class GitDirectory:
             shutil.copytree(entry.setup_hooks, self._path / "hooks", symlinks=True, dirs_exist_ok=True)
         (self._path / "config").write_bytes(template.config(entry.state.get("settings", ())))
         for file in (self._given, self._path / "packed-refs"):
-            file.write_bytes(packed_refs({**template.refs, **refs}))
+            file.write_bytes(packed_refs({**template.refs, **snapshot.without_stash().refs}))
+        if stashed := [commit for name, commit in snapshot.refs.items() if name.startswith(STASH)]:
+            write_ref(self._path, STASH, stashed[-1])
+            steps = zip(["0" * len(stashed[0]), *stashed], stashed, strict=False)
+            write_ref(self._path, f"logs/{STASH}", "\n".join(f"{old} {new} loom <> 1 +0000\tWIP" for old, new in steps))
         if boundary:
             (self._path / "shallow").write_text("".join(f"{commit}\n" for commit in boundary))
 
@@ -96,11 +100,13 @@ class GitDirectory:
         except (GitError, OSError):
             say("it damaged its git directory, so its changes go on uncommitted")
             return before
-        if (self._path / "refs/stash").exists():
-            show = f"{self._store.command} stash show -p {git('rev-parse', '--short=12', 'refs/stash')}"
+        stashed = git("log", "--walk-reflogs", "--format=%H", STASH, "--").split() if self._has_stash() else []
+        if stashed:
+            show = f"{self._store.command} diff {stashed[0][:12]}~ {stashed[0][:12]}"
             say(f"it left changes in its stash, which are in no result. To see them: {show}")
+        changed |= {f"{STASH}/{number}": commit for number, commit in enumerate(reversed(stashed))}
         head = git.optional("rev-parse", "--quiet", "--verify", "HEAD")
-        refs, branch = {**before.refs, **changed}, self._branch()
+        refs, branch = {**before.without_stash().refs, **changed}, self._branch()
         # Never one of the user's, on which a later stage's `git push origin HEAD` would be a surprise.
         is_own = branch == before.branch or HEADS + branch not in self._given_refs()
         return before._replace(head=head, refs=refs, branch=branch if is_own and HEADS + branch in refs else "")
@@ -135,6 +141,9 @@ class GitDirectory:
         given, (now, _) = self._given_refs(), read_refs(git)
         names = (name for name in sorted({*given, *now}) if not is_private(name.removeprefix(HEADS)))
         return {name: now.get(name, "") for name in names if now.get(name) != given.get(name)}
+
+    def _has_stash(self) -> bool:
+        return (self._path / "logs" / STASH).exists()
 
     def _branch(self) -> str:
         head = os.fsdecode((self._path / "HEAD").read_bytes()).rstrip("\n")

@@ -73,7 +73,7 @@ def test_a_checkout_that_is_the_home_folder_stays_writable_but_for_its_git_direc
     sh(project, "cp ~/.gitconfig .")
     project.pipeline("stages: {script: {sandbox: true, run: bash try.sh}}")
     done = project.loom("up", env={"HOME": str(project.root)})
-    assert done.stdout == f"{project.root}\n" and "by one of them: probe" in done.stderr
+    assert done.stdout == f"{project.root}\n" and "probe\n" in done.stderr
 
 
 def test_seatbelt_gets_folders_as_parameters_with_the_innermost_last(monkeypatch):

@@ -287,8 +287,8 @@ def test_a_stage_that_deletes_its_git_directory_keeps_its_files(project):
 
 COMMIT_AND_LOOK = """
     stages:
-      save: {run: "cat data.bin; echo two > data.bin; git commit -qam two; echo three > data.bin; git commit -qam three"}
-      look: {needs: save, run: "git checkout -q HEAD~; cat data.bin; git checkout -q HEAD~; cat data.bin", merge: false}
+      save: {run: "cat data.bin; echo two > data.bin; git commit -qam 2; echo three > data.bin; git commit -qam 3"}
+      look: {needs: save, run: "for n in 1 2; do git checkout -q HEAD~; cat data.bin; done", merge: false}
 """
 
 
@@ -373,7 +373,9 @@ def test_a_worktree_is_taken_over_only_by_the_job_that_claimed_it(project):
     project.pipeline("""
         vars: {me: a}
         stages:
-          fix: {cli: fake, prompt: "[[sh:touch $OUT/began; until [ -e $OUT/go ]; do sleep 0.02; done; touch {{ vars.me }}]]"}
+          fix:
+            cli: fake
+            prompt: "[[sh:touch $OUT/began; until [ -e $OUT/go ]; do sleep 0.02; done; touch {{ vars.me }}]]"
     """)
     engine = project.start("up", "-p", "a")
     project.wait_for("began")
@@ -384,3 +386,16 @@ def test_a_worktree_is_taken_over_only_by_the_job_that_claimed_it(project):
     project.loom("up", "-p", "b", "--var", "me=b")
     assert "its worktree was removed" in project.loom("up", "-p", "a").stderr
     assert project.json("diff", "-p", "a")["files"] == ["a"]
+
+
+def test_an_agents_stash_is_there_for_its_next_turn_and_for_no_later_stage(project):
+    project.pipeline("""
+        stages:
+          fix:
+            cli: fake
+            prompt: "[[1:sh:for n in 1 2; do echo $n > README.md; git stash -q; done]] [[2:sh:git stash pop stash@{1}]]"
+            verify: grep 1 README.md
+          later: {needs: fix, run: git stash list | wc -l}
+    """)
+    assert project.loom("up").stdout == "0\n"
+    assert project.new_calls() == ["fix", "fix"]

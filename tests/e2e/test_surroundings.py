@@ -55,7 +55,9 @@ def test_null_withholds_a_variable(either):
         env: {EVERYWHERE: null}
         workspace: {setup: 'echo "${EVERYWHERE-withheld}" > $OUT/setups'}
         stages:
-          one: {env: {FROM_FILE: null, INHERITED: null}, run: &show "echo ${EVERYWHERE-e} ${FROM_FILE-f} ${INHERITED-i}"}
+          one:
+            env: {FROM_FILE: null, INHERITED: null}
+            run: &show "echo ${EVERYWHERE-e} ${FROM_FILE-f} ${INHERITED-i}"
           back: {env: {EVERYWHERE: again}, run: *show}
           group: {env: {INHERITED: null}, stages: {inner: {run: *show}}}
     """)

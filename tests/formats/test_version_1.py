@@ -207,3 +207,22 @@ def test_today_writes_version_1_with_all_its_fields(recordings, mode, tmp_path, 
     assert fields(then) - fields(now) == set()
     assert {record["format"] for _, record in now if "format" in record} == {1}
     assert {record["version"] for kind, record in now if kind == "loom.lock"} == {1}
+
+
+@pytest.mark.parametrize(("mode", "state"), [("worktree", "finished")])
+def test_its_refs_and_worktrees_leave_the_users_repository_and_its_results_stay(project):
+    pool = project.home / ".cache/loom/worktrees/project-0123456789"
+    project.git("worktree", "add", "-q", "--detach", str(pool / "1/project"))
+    project.git("worktree", "add", "-q", "--detach", str(project.home / "mine"))
+    assert project.git("for-each-ref", "refs/loom")
+    project.loom("up")
+    assert project.git("for-each-ref", "refs/loom") == ""
+    assert [line.split()[0] for line in project.git("worktree", "list").splitlines()] == [
+        str(project.root),
+        str(project.home / "mine"),
+    ]
+    project.git("gc", "-q", "--prune=now")
+    project.git("clean", "-fdxq", ".loom")
+    project.loom("up", "--apply")
+    assert project.new_calls() == []
+    assert_holds_the_result(project)

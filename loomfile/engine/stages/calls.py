@@ -139,12 +139,13 @@ class Caller:
         """Returns a call with all that is known before its job has a folder and a prompt."""
         stage = self.stage
         inherited = executor.homes if executor.location else stage.config.env
+        env = {**inherited, **stage.backend.variables(stage.env)}
         return Call(
             "",
             cwd,
             cwd,
             root=root,
-            env={**inherited, **stage.backend.variables(stage.env)},
+            env={name: value for name, value in env.items() if name not in stage.withheld},
             disk=self._disk,
             sandbox=stage.settings.sandbox is not False,
             **self._asked_of(self.choices[self._index]),
@@ -208,7 +209,7 @@ class Caller:
             session=facts.session,
             commands=(*(script.shown.strip() for script in settings.verify), *["loom ask"] * bool(mailbox)),
             mailbox=mailbox,
-            readable=(stage.blobs.folder, inputs.parent),
+            readable=tuple(dict.fromkeys([stage.blobs.shown_folder, stage.blobs.folder, inputs.parent])),
             checkout=paths.site.checkout,
             git_dir=paths.site.git_dir,
             writable=paths.site.writable,
@@ -235,6 +236,7 @@ class Caller:
             is_cli=True,
             has_mailbox=bool(mailbox),
             own_sandbox=launch.own_sandbox,
+            git_excludes=launch.git_excludes,
         )
 
     def _prompt(self, request: Request, resume: bool) -> str:
