@@ -9,12 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from loomfile.cache.keys import Key, files_changed
+from loomfile.cache.keys import TOLD, Key, files_changed
 from loomfile.model.job import JobKind, JobRecord
-from loomfile.model.snapshot import Snapshot, some_of
+from loomfile.model.snapshot import Change, Snapshot, some_of
 from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.losses import lost_work
+from loomfile.workspace.replay import replay_commits
 from loomfile.workspace.scan import is_looms_own
 
 COPIED = "ignored files"  # the part of a key that has those of `workspace.copy`
@@ -27,6 +28,8 @@ class FileInputs(NamedTuple):
     reads: tuple[str, ...] | None = None
     writes: tuple[str, ...] | None = None
     minds_head: Callable[[], bool] = bool  # asked only once HEAD has moved, since it renders the prompt again
+    named_in_prompt: Callable[[Sequence[str]], Sequence[str]] = lambda paths: ()  # returns those that it names
+    told: Callable[[], str] = str  # see `keys.TOLD`
 
 
 class FileRules(ABC):
@@ -34,9 +37,18 @@ class FileRules(ABC):
         self.store = store
         self.workspace = workspace
 
-    @abstractmethod
     def with_files(self, key: Key, files: FileInputs) -> Key:
         """Returns the key to record. Files are left out until then, being quicker to compare than to digest."""
+        parts = {"files": self._files_digest(files), TOLD: files.told()}
+        return {**key, **{part: value for part, value in parts.items() if value}}
+
+    @abstractmethod
+    def _files_digest(self, files: FileInputs) -> str:
+        """Returns the digest of the files that count, if keys hold one."""
+
+    @abstractmethod
+    def _why_changes_are_void(self, job: JobRecord, files: FileInputs, changed: Sequence[str]) -> str:
+        """Says why a reply's changes cannot stand on today's files, for a reason that `rebase` does not see."""
 
     @abstractmethod
     def _last_current_on(self, job: JobRecord) -> Snapshot:
@@ -58,8 +70,16 @@ class FileRules(ABC):
         """Whether the job stands for this run although its files have changed."""
         return False
 
+    def edited_since(self, answer: JobRecord) -> list[str]:
+        """Returns the files that have changed under an approval's answer, in a way that its key does not show."""
+        return []
+
+    def on_todays_head(self, change: Change, snapshot: Snapshot) -> Change | None:
+        """Returns a kept reply's change with its commits made on today's HEAD, or None if they do not apply."""
+        return change
+
     def can_record_again(self) -> bool:
-        """Whether a job that --keep keeps can be recorded on today's files."""
+        """Whether a reply that is kept can be recorded on today's files."""
         return True
 
     def note_used(self, job: JobRecord) -> None:  # noqa: B027
@@ -85,16 +105,34 @@ class FileRules(ABC):
         if overwritten := self._overwritten(job, files):
             return files_changed(overwritten)
         # The digest also sees past a prompt file that has left the pipeline.
-        if "files" in job.key and job.key["files"] == self.with_files({}, files).get("files"):
+        if "files" in job.key and job.key["files"] == self._files_digest(files):
             return ""
         if not workspace.pins.holds(then):
             return "its snapshot is gone from the repository"
-        changed = workspace.changed(then.tree, now.tree, files.reads)
+        changed = self._changed(then, now, files.reads)
+        return files_changed(changed) if changed else ""
+
+    def outdated_by_move(self, job: JobRecord, files: FileInputs) -> str:
+        """Says why a reply is not kept when its run goes on with a changed checkout, if it is not."""
+        workspace, then, after, now = self.workspace, self._then(job), job.change.after, files.snapshot
+        if not (workspace.pins.holds(then) and workspace.pins.holds(after)):
+            return "its snapshot is gone from the repository"
+        # The user may have taken over the reply's own version of a file.
+        taken = set(job.change.paths).difference(workspace.repo.differences(after.tree, now.tree))
+        changed = [path for path in self._changed(then, now, None) if path not in taken]
+        if files.reads and (read := [path for path in self._changed(then, now, files.reads) if path not in taken]):
+            return f"{files_changed(read)}, which it `reads`"
+        if named := files.named_in_prompt(changed):
+            return f"{files_changed(named)}, which its prompt names"
+        return self._why_changes_are_void(job, files, changed)
+
+    def _changed(self, then: Snapshot, now: Snapshot, reads: tuple[str, ...] | None) -> list[str]:
+        changed = self.workspace.changed(then.tree, now.tree, reads)
         for path in sorted({*then.artifacts, *now.artifacts}):
             differs = then.artifacts.get(path, ())[:2] != now.artifacts.get(path, ())[:2]
-            if differs and workspace.counts(path, files.reads):
+            if differs and self.workspace.counts(path, reads):
                 changed.append(path)
-        return files_changed(changed) if changed else ""
+        return changed
 
     def _then(self, job: JobRecord) -> Snapshot:
         left = self.store.marked("left", job)
@@ -126,8 +164,17 @@ class FileRules(ABC):
 class WorktreeRules(FileRules):
     """A job is current on the files that it was given, and any of an agent's earlier replies may be reused."""
 
-    def with_files(self, key: Key, files: FileInputs) -> Key:
-        return {**key, "files": self.workspace.read_digest(files.snapshot, files.reads)}
+    def _files_digest(self, files: FileInputs) -> str:
+        return self.workspace.read_digest(files.snapshot, files.reads)
+
+    def _why_changes_are_void(self, job: JobRecord, files: FileInputs, changed: Sequence[str]) -> str:
+        return self._undoes_commits(job, files.snapshot.head)
+
+    def on_todays_head(self, change: Change, snapshot: Snapshot) -> Change | None:
+        if change.before.head in (change.after.head, snapshot.head):
+            return change
+        is_held = self.workspace.pins.holds(change.before) and self.workspace.pins.holds(change.after)
+        return replay_commits(self.workspace.repo, change, snapshot) if is_held else None
 
     def _last_current_on(self, job: JobRecord) -> Snapshot:
         return job.change.before
@@ -141,17 +188,16 @@ class WorktreeRules(FileRules):
         then, now = self.store.marked("head", job) or self._then(job).head, files.snapshot.head
         if then == now:
             return ""
-        if undone := self._undone_commits(job, now):
-            return f"it undid your work in {some_of(undone)}, which you have committed since"
-        return self._other_commits(then, now) if files.minds_head() else ""
+        return self._undoes_commits(job, now) or (self._other_commits(then, now) if files.minds_head() else "")
 
-    def _undone_commits(self, job: JobRecord, head: str | None) -> list[str]:
-        """Returns the files that it put back to the old HEAD. On today's HEAD, `loom apply` could not tell that."""
+    def _undoes_commits(self, job: JobRecord, head: str | None) -> str:
+        """Names the files that it put back to the old HEAD. On today's HEAD, `loom apply` could not tell that."""
         repo, pins, change = self.workspace.repo, self.workspace.pins, job.change
         if not (change.paths and pins.holds(change.before) and pins.holds(change.after)):
-            return []
+            return ""
         committed = repo.differences(repo.tree_of(change.before.head), repo.tree_of(head))
-        return list(lost_work(repo, change.before, change.after, (path for path in change.paths if path in committed)))
+        lost = lost_work(repo, change.before, change.after, (path for path in change.paths if path in committed))
+        return f"it undid your work in {some_of(list(lost))}, which you have committed since" if lost else ""
 
 
 class InPlaceRules(FileRules):
@@ -160,17 +206,39 @@ class InPlaceRules(FileRules):
     def __init__(
         self, store: JobStore, workspace: Workspace, carried: Iterable[str] = (), edited: bool = False
     ) -> None:
-        """`carried` are the jobs of the run so far. `edited` says that the user has changed files since."""
+        """`carried` are the jobs of the run so far. `edited` says that the user changed files while it waited."""
         super().__init__(store, workspace)
         self._trusted = set(carried)
         self._stale: set[str] = set()
-        if edited:  # replies stand, as with --keep, and all else runs again
-            self._stale = {one for one in self._trusted if one in store.jobs and store.jobs[one].kind == "agent"}
-            self._trusted = set(self._stale)
+        self._rewritten: set[str] = set()  # the files that this invocation's stages have changed
+        if edited:  # replies and answers stand, as with --keep, and all else runs again
+            kinds = {one: store.jobs[one].kind for one in self._trusted if one in store.jobs}
+            self._stale = {one for one, kind in kinds.items() if kind == "agent"}
+            self._trusted = {one for one, kind in kinds.items() if kind in ("agent", "approval")}
         self._ahead = {one for one in self._trusted if one in store.jobs}  # those that the walk has yet to reach
 
-    def with_files(self, key: Key, files: FileInputs) -> Key:
-        return key
+    def _files_digest(self, files: FileInputs) -> str:
+        return ""
+
+    def _why_changes_are_void(self, job: JobRecord, files: FileInputs, changed: Sequence[str]) -> str:
+        """Names what it wrote and is no longer there. An edit of the user's on top of its lines takes nothing away."""
+        repo, change, now = self.workspace.repo, job.change, files.snapshot
+        if gone := self._missing_artifact(job):
+            return gone
+        if not (touched := [path for path in changed if path in change.paths]):
+            return ""
+        merge = repo.rebase_tree(change.before.tree, change.after.tree, now.tree)
+        absent = repo.differences(now.tree, merge.tree).keys() - set(merge.conflicts)
+        overwritten = {
+            path for path in merge.conflicts if path in self._rewritten or path not in repo.listing(now.tree)
+        }
+        undone = [path for path in touched if path in absent or path in overwritten]
+        return f"its changes to {some_of(undone)} are gone" if undone else ""
+
+    def edited_since(self, answer: JobRecord) -> list[str]:
+        if self.trusts(answer) or not self.store.marked("left", answer):
+            return []
+        return self.workspace.changed(self._then(answer).tree, self.workspace.checkout().tree)
 
     def _last_current_on(self, job: JobRecord) -> Snapshot:
         return job.change.after._replace(artifacts={})
@@ -197,6 +265,7 @@ class InPlaceRules(FileRules):
 
     def note_ran(self, job: JobRecord) -> None:
         """Stops trusting the later jobs whose files it has overwritten."""
+        self._rewritten.update(job.change.paths)
         if self._ahead and job.change.paths:
             written = set(self.workspace.repo.differences(job.change.before.tree, job.change.after.tree))
             self._trusted -= {one for one in self._ahead if not written.isdisjoint(self.store.jobs[one].change.paths)}
@@ -207,13 +276,22 @@ class InPlaceRules(FileRules):
     def note_end(self, used: Collection[JobRecord], result: Snapshot | None) -> None:
         assert result
         current = [job for job in used if job.id not in self._stale]
-        self.store.mark("left", current, result.to_json())
+        self.note_left(current, result)
         if replies := [job for job in current if job.kind == "agent"]:
             self.store.mark("head", replies, self.workspace.repo.head())
 
+    def note_left(self, jobs: Iterable[JobRecord], files: Snapshot) -> None:
+        """Notes that the jobs were current on these files."""
+        if self.store.writable:
+            self.workspace.pins.add([files])
+        self.store.mark("left", jobs, files.to_json())
+
     def files_changed(self, job: JobRecord, files: FileInputs) -> str:
+        return self._missing_artifact(job) or super().files_changed(job, files)
+
+    def _missing_artifact(self, job: JobRecord) -> str:
         gone = [path for path in job.change.artifacts if not os.path.lexists(self.workspace.repo.root / path)]
-        return f"{gone[0]} is gone" if gone else super().files_changed(job, files)
+        return f"{gone[0]} is gone" if gone else ""
 
 
 def _latest(jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:

@@ -11,10 +11,11 @@ from loomfile.cache.file_rules import FileInputs, FileRules
 from loomfile.cache.keys import Key, differences, files_changed
 from loomfile.cache.states import JobState, Move, has_passed, is_reported, judged_by, make_move, state_of
 from loomfile.model.job import JobKind, JobRecord
-from loomfile.model.snapshot import Snapshot
+from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import VERDICTS, Mode, Reason
 
 REFUSALS = (Reason.QUOTA, Reason.AUTH, Reason.SERVER, Reason.BUDGET, Reason.MISSING)
+TO_REDO = "redo"  # the value of the mark `kept`, once --restart has been given
 
 
 class JobSpec(NamedTuple):
@@ -35,7 +36,7 @@ class JobSpec(NamedTuple):
 class Lookup(NamedTuple):
     job: JobRecord | None  # with its change rebased onto today's files
     why: str = ""  # why nothing is current; with a job, why that one is stale and taken all the same
-    kept: bool = False  # by --keep
+    kept: str = ""  # says that a reply is kept although its files have changed
 
 
 class Policy(NamedTuple):
@@ -45,6 +46,8 @@ class Policy(NamedTuple):
     of_this_run: Container[str] = frozenset()  # the jobs that it has made or reused
     force: bool = False
     keep: bool = False
+    moved: bool = False  # the run has gone on with a changed checkout
+    since_move: Container[str] = frozenset()  # the jobs that it has used on the checkout as it is now
 
 
 class Origin(Flag):
@@ -83,7 +86,7 @@ class JobCache:
             for job in jobs:
                 why = self.stale_reason(job, spec, lenient=lenient) or self._why_tried_again(job, spec)
                 if not why and (rebased := self.rebased(job, spec)):
-                    return Lookup(rebased, kept=lenient)
+                    return Lookup(rebased, kept=self._kept(job, spec, by_option=lenient))
                 whys.append(why or self._why_not_rebased(job, spec))
         why = whys[0] if whys else "it has not run before"
         takes_stale = spec.mode is Mode.RECORDED and spec.kind != "verify"  # an old check says nothing of new files
@@ -107,7 +110,10 @@ class JobCache:
         return "--force" if self.policy.force and job.run != self.policy.run else ""
 
     def stale_reason(self, job: JobRecord, spec: JobSpec, *, lenient: bool = False) -> str:
-        """Says why the job, finished or not, does not answer today's inputs. `lenient` passes over changed files."""
+        """Says why the job, finished or not, does not answer today's inputs. `lenient` passes over changed files.
+
+        An agent's job in a run whose checkout has moved is judged by the rules for that.
+        """
         if why := self.why_disallowed(job, spec.mode):
             return why
         if spec.uncached and spec.mode is not Mode.RECORDED and not self._is_this_runs(job):
@@ -116,16 +122,53 @@ class JobCache:
             return "it was another kind of stage last time"
         if self.state(job) is JobState.RETIRED:
             return "it has run with other inputs since"
+        if job.call.fallback and job.call.fallback not in spec.fallbacks:
+            return f"its reply is from {job.call.fallback}, which is no longer a fallback"
+        if any(self.store.marked("kept", one) == TO_REDO for one in self.store.conversation(job)):
+            return "its reply was kept on changed files, and --restart redoes it"
+        why = self._inputs_changed(job, spec, lenient=lenient)
+        if why and self._is_carried(job) and self._only_files_differ(job, spec):
+            return "" if lenient else self.rules.outdated_by_move(job, spec.files)
+        return why
+
+    def _inputs_changed(self, job: JobRecord, spec: JobSpec, *, lenient: bool = False) -> str:
         if changed := differences(self.store.key_of(job), spec.key):
             return ", ".join(changed)
         if job.id not in self.policy.of_this_run and (why := self._surroundings_changed(job, spec)):
             return why
-        if job.call.fallback and job.call.fallback not in spec.fallbacks:
-            return f"its reply is from {job.call.fallback}, which is no longer a fallback"
         same_upstream = job.change.before.history == spec.files.snapshot.history
         if same_upstream and (lenient or self.rules.trusts(job)):
             return ""
         return self.rules.files_changed(job, spec.files) or self.rules.head_changed(job, spec.files)
+
+    def _is_carried(self, job: JobRecord) -> bool:
+        """Whether it is an agent's job that this run has taken along to a changed checkout."""
+        is_used = self._is_this_runs(job) or any(one in self.policy.of_this_run for one in (job.id, job.logs or ""))
+        return self.policy.moved and job.kind == "agent" and is_used
+
+    def _only_files_differ(self, job: JobRecord, spec: JobSpec) -> bool:
+        """Whether the agent would be told the same today, and find the same changes by the agents before it."""
+        then = self.store.key_of(job)
+        ignored = ["linked files"] if spec.files.reads is None else []
+        if job.change.before.history == spec.files.snapshot.history and not differences(then, spec.key, ignored):
+            return True
+        # A script that ran again on the changed checkout, such as a formatter, may have written something else.
+        if (job.logs or job.id) in self.policy.since_move:
+            return False
+        ignored += ["prompt", "system", *(part for part in then if part.startswith(keys.NEED))]
+        return not differences(then, spec.key, ignored) and then.get(keys.TOLD) == spec.files.told()
+
+    def _kept(self, job: JobRecord, spec: JobSpec, *, by_option: bool) -> str:
+        """Returns what to say of a job that is used although its inputs have changed, and notes that it is."""
+        if not (by_option or self._is_carried(job)):
+            return ""
+        why = self._inputs_changed(job, spec)
+        if not why and self.rules.can_record_again() and _commits_on_another_head(job, spec):
+            why = "HEAD changed"
+        if why and not self.rules.can_record_again():
+            self.store.mark("key", [job], self.rules.with_files(spec.key, spec.files))
+            self.store.mark("kept", [job])
+        return why and f"its reply is kept although {why}" + " (--keep)" * by_option
 
     def change_within_run(self, job: JobRecord, spec: JobSpec) -> str:
         """Says what has changed around a script that stands all the same, because it belongs to this run."""
@@ -176,14 +219,16 @@ class JobCache:
 
     def rebased(self, job: JobRecord, spec: JobSpec) -> JobRecord | None:
         """Returns the job with its change on today's files, or None if that no longer applies."""
-        change = self.rules.workspace.rebase(job.change, spec.files.snapshot, spec.stage)
+        change: Change | None = job.change
+        if self._is_carried(job):
+            change = self.rules.on_todays_head(job.change, spec.files.snapshot)
+        change = change and self.rules.workspace.rebase(change, spec.files.snapshot, spec.stage)
         return None if change is None else job._replace(change=change, key=self.store.key_of(job))
 
     def _why_not_rebased(self, job: JobRecord, spec: JobSpec) -> str:
-        before, after = job.change.before, job.change.after
-        if after.head != before.head != spec.files.snapshot.head:
-            return "HEAD changed, and it commits"
-        if not self.rules.workspace.pins.holds(after):
+        if _commits_on_another_head(job, spec):
+            return "its commits no longer apply" if self._is_carried(job) else "HEAD changed, and it commits"
+        if not self.rules.workspace.pins.holds(job.change.after):
             return "its snapshot is gone from the repository"
         return "its changes no longer apply"
 
@@ -206,15 +251,21 @@ class JobCache:
         self.add_origin([job.id], Origin.MADE)
 
     def record_again(self, job: JobRecord, spec: JobSpec, job_id: str) -> JobRecord:
-        """Stores a copy of the job under today's key, so that it stays current without --keep."""
+        """Stores a copy of the job under today's key, so that it stays current in later runs."""
         key = self.rules.with_files(spec.key, spec.files)
         copy = job._replace(id=job_id, key=key, key_version=keys.VERSION, logs=job.logs or job.id)
         self.rules.workspace.pins.add([copy.change.before, copy.change.after])
         make_move(self.store, copy, Move.RECORD)
+        self.store.mark("kept", [copy])
+        self.add_origin([copy.id], self._origins.get(job.id, Origin(0)))
         if self.is_reported(job):
             verdict = Move.PASS if has_passed(self.store, job) else Move.FAIL
             make_move(self.store, copy, verdict, judged_by(self.store, job))
         return copy
+
+    def redo_kept(self) -> None:
+        """Outdates every reply that was kept on changed files, with the replies that followed it."""
+        self.store.mark("kept", [job for job in self.store.jobs.values() if self.store.marked("kept", job)], TO_REDO)
 
     def move(self, job: JobRecord, move: Move, checks: str = "") -> None:
         """Changes a recorded job's state. One whose process never started has no record, and so no state to change."""
@@ -279,3 +330,7 @@ class JobCache:
         for job in self.store.jobs.values():
             if job.kind == "shell" and job.node in ran and job.instance_id not in instances:
                 self.move(job, Move.RETIRE)
+
+
+def _commits_on_another_head(job: JobRecord, spec: JobSpec) -> bool:
+    return job.change.after.head != job.change.before.head != spec.files.snapshot.head

@@ -16,6 +16,8 @@ VERSION = 2  # of the rules by which keys are made; `version_1` has the earlier 
 # Within one run these may change, as between two CI jobs, and finished scripts do not run again.
 NEW_RUN_PARTS = ("environment", "secrets", "refs")
 NEED = "need:"
+# A digest of a reply's inputs less what scripts wrote. It outdates nothing, and may keep a reply on a moved checkout.
+TOLD = "told"
 EXPLANATIONS = {
     "run": "its script changed",
     "head": "HEAD or the index changed, and it uses git",
@@ -28,6 +30,8 @@ EXPLANATIONS = {
     "linked files": "the target of a link that it reads changed",
     "prompt files": "a prompt file that it may read changed",
     "submodules": "files inside a submodule changed",
+    "withheld": "the variables that it is not given changed",
+    "stages' refs": "a branch or tag that a stage made changed, and it uses git",
     "shown text": "the text that it shows changed",
 }
 
@@ -58,7 +62,7 @@ def named_variables(words: set[str], env: Mapping[str, str]) -> dict[str, str]:
 
 def differences(old: Key, new: Key, ignored: Sequence[str] = ()) -> list[str]:
     """Says in words which parts differ. Files and a script's surroundings are compared elsewhere, to name them."""
-    ignored = ("files", *NEW_RUN_PARTS, *ignored)
+    ignored = ("files", TOLD, *NEW_RUN_PARTS, *ignored)
     parts = [part for part in {**new, **old} if part not in ignored and old.get(part) != new.get(part)]
     return [_explain(part, part in old and part in new) for part in parts]
 

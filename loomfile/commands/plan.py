@@ -24,11 +24,14 @@ def plan(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any
     from loomfile.ops.plan import plan as forecast
     from loomfile.ops.resume import Options
     from loomfile.spec.variables import parse_vars
+    from loomfile.state.events import usage_json
     from loomfile.views.console import emit_json, emit_text, say
     from loomfile.views.tables import plan_text
 
     forecasts, notes = forecast(target, Options(variables=parse_vars(variables), **given))
-    stages = {name: one._asdict() for name, one in forecasts.items()}
+    stages = {
+        name: one._asdict() | {"last_usage": usage_json(one.last_usage) or None} for name, one in forecasts.items()
+    }
     for note in notes:
         say(f"loom: {note}")
     if as_json:

@@ -62,7 +62,6 @@ def make_current(
         from loomfile.views.approvals import TerminalAsker
 
         asker = TerminalAsker(target.open_project(rehearsal=asked.rehearse is not None), progress)
-        asked.offer_keep = _offer_keep
     listener = _print_event if as_json else progress if opened else github.wrap(progress)
     try:
         project, state, finals, code = run_pipeline(target, asked, [listener], asker)
@@ -91,10 +90,3 @@ def _print_event(event: Event) -> None:
 
     with suppress(OSError):  # a reader that went away is no reason to stop the run
         emit_json(to_json(event), indent=None)
-
-
-def _offer_keep(changes: str) -> bool:
-    from loomfile.views.console import say
-
-    say(f"{changes} since the last run, so agents that read those files would be called again.")
-    return click.confirm("Keep their replies and only check them again (--keep)?", default=False, err=True)

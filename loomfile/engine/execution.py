@@ -42,7 +42,7 @@ async def find_job(stage: StageRun, spec: JobSpec) -> tuple[JobRecord | None, st
     if job is None:
         return None, why
     if kept:
-        stage.say_once("its reply is kept although files that it reads changed (--keep)")
+        stage.say_once(kept)
         job = invocation.strategy.keep(stage, job, spec)
     if why:
         invocation.walk.has_stale_result = True

@@ -1,23 +1,28 @@
 """What goes into the key of a stage's job."""
 
 import json
+import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from loomfile.cache import keys, version_1
 from loomfile.cache.file_rules import FileInputs
 from loomfile.cache.job_cache import JobSpec
+from loomfile.cache.mentions import named_in
 from loomfile.cache.scripts import is_plain, may_find_files, words_in
 from loomfile.cache.timings import without_timings
 from loomfile.engine.context import StageRun
 from loomfile.engine.scope import Lazy, with_texts_changed
+from loomfile.model.diffs import without_positions
 from loomfile.model.errors import TemplateError
 from loomfile.model.job import JobKind
 from loomfile.model.names import path_of
 from loomfile.model.result import StageResult
 from loomfile.model.secrets import MASK, secrets_in, without_secrets
+from loomfile.model.snapshot import Change
 from loomfile.model.text import Text
 from loomfile.spec.models import Keying
 from loomfile.spec.settings import Settings, settings
@@ -58,6 +63,8 @@ def job_spec(stage: StageRun, kind: JobKind, parts: Mapping[str, object], script
     linked_from = stage.invocation.walk.base if reads is None else snapshot
     counted["linked files"] = workspace.outside_links_digest(linked_from, reads)
     counted["submodules"] = is_script and workspace.submodule_edits_digest(snapshot, reads)
+    counted["withheld"] = is_script and sorted(stage.withheld & config.env.keys())
+    counted["stages' refs"] = "git" in words and snapshot.refs and [snapshot.refs, snapshot.branch]
     if kind != "shell":
         counted |= {keys.NEED + path_of(need.stage): untimed_id(stage, need) for need in stage.inputs.needs}
     if kind == "agent":
@@ -69,7 +76,13 @@ def job_spec(stage: StageRun, kind: JobKind, parts: Mapping[str, object], script
     key = make_key(stage, counted)
     if is_script:
         key |= _surroundings(stage, words, parts, plain=plain)
-    files = FileInputs(snapshot, reads, writes, minds_head=lambda: kind == "agent" and _speaks_of_git(stage))
+    files = FileInputs(snapshot, reads, writes)
+    if kind == "agent":
+        files = files._replace(
+            minds_head=partial(_speaks_of_git, stage),
+            named_in_prompt=partial(_named_in_prompt, stage),
+            told=partial(_told, stage, [counted.get("prompt"), counted.get("system")]),
+        )
     return JobSpec(
         kind,
         stage.name,
@@ -99,7 +112,7 @@ def make_key(stage: StageRun, parts: Mapping[str, object]) -> dict[str, str]:
 
 def version_1_key(stage: StageRun, parts: Mapping[str, object]) -> keys.Key:
     config = stage.config
-    return version_1.key_of(parts, config.env, config.pipeline.secret_names, str(config.project.folder))
+    return version_1.key_of(parts, config.env, config.pipeline.secret_names, str(config.project.shown_folder))
 
 
 def _what_came_before(stage: StageRun) -> list[object]:
@@ -164,7 +177,7 @@ def _untimed_prompt(stage: StageRun) -> dict[str, Any]:
     """Returns the prompt without the times that it quotes from other stages. Those in its own words count."""
     own = stage.settings
     written = f"{own.prompt}\n{own.system or ''}"
-    if without_timings(written) == written and str(stage.blobs.folder) not in written:
+    if without_timings(written) == written and str(stage.blobs.shown_folder) not in written:
         return {}
     untimed = _rendered_with(stage, without_timings, ("text", "stderr", "handoff"))
     return {"prompt": untimed.prompt, "system": untimed.system}
@@ -176,6 +189,33 @@ def _speaks_of_git(stage: StageRun) -> bool:
         return False
     own = _rendered_with(stage, lambda text: GIT_WORDS.sub("x", text), None)
     return bool(GIT_WORDS.search(f"{own.prompt}\n{own.system or ''}"))
+
+
+def _named_in_prompt(stage: StageRun, paths: Sequence[str]) -> list[str]:
+    """Returns the files that its own prompt names, vars and item included, but not what it quotes from other stages."""
+    root = str(stage.workspace.repo.root)
+    if not (named := named_in(f"{stage.settings.prompt}\n{stage.settings.system or ''}", paths, root)):
+        return []
+    names = re.compile("|".join(re.escape(posixpath.basename(path)) for path in named))
+    own = _rendered_with(stage, lambda text: names.sub("_", text), None)
+    return named_in(f"{own.prompt}\n{own.system or ''}", named, root)
+
+
+def _told(stage: StageRun, prompts: Sequence[object]) -> str:
+    """Returns a digest of an agent's prompts and needs, less what the same scripts do differently on other files."""
+    nodes, writers = stage.config.pipeline.nodes, stage.invocation.walk.lineage.all_writers(stage.inputs.snapshot)
+    needs = [
+        untimed_id(stage, need if need.provenance.cli else replace(need, change=Change.none(need.snapshot)))
+        for need in stage.inputs.needs
+    ]
+    before = () if stage.helper else sorted(stage.config.selection.before([stage.node.path]))
+    told = [
+        [without_positions(prompt) for prompt in prompts if isinstance(prompt, str)],
+        needs,
+        sorted(writer.result.change.digest for writer in writers if writer.result.provenance.cli),
+        [str(nodes[path].written.get("run")) for path in before],
+    ]
+    return keys.make_key({keys.TOLD: told}, stage.config.placeholders)[keys.TOLD]
 
 
 def _rendered_with(stage: StageRun, change: Callable[[str], str], fields: Sequence[str] | None) -> Settings:

@@ -11,13 +11,16 @@ from loomfile.engine.approvals import PlanEntry
 from loomfile.engine.config import RunConfig
 from loomfile.engine.context import Deferred, JobPaths, Launch, StageRun
 from loomfile.engine.execution import Live
+from loomfile.engine.forecast import Calls, CallsAgent
 from loomfile.executors.base import Command, Site
 from loomfile.executors.local import LocalExecutor
 from loomfile.model.job import JobRecord, Outcome
+from loomfile.model.names import containers_of
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Change
 from loomfile.model.status import Mode
 from loomfile.model.text import Text
+from loomfile.process.jobs import probe
 from loomfile.spec.settings import Settings
 from loomfile.state.masks import hide_secrets
 
@@ -25,19 +28,30 @@ CHEAPEST_FIRST = ("reuse", "maybe", "run")
 
 
 class Plan(Live):
-    def __init__(self, open_instances: Iterable[str] = ()) -> None:
-        """`open_instances` are those with a process that an earlier invocation left."""
+    def __init__(self, open_jobs: Iterable[JobRecord] = ()) -> None:
+        """`open_jobs` are the intents of the processes that an earlier invocation left."""
         self.entries: dict[str, PlanEntry] = {}
-        self._open = set(open_instances)
+        self.calls = Calls()
+        self._open = {job.instance_id: job for job in open_jobs}
+        self._taken_over: dict[str, CallsAgent] = {}  # by instance id
+        self._kept: set[str] = set()  # the stages whose replies are kept on changed files
+        self._may_differ: set[str] = set()  # the stages that may not give their recorded result, even if checks pass
         self._assumed: set[tuple[object, str]] = set()  # jobs whose last result has stood in for a new one
 
     def mask(self, config: RunConfig, secrets: Iterable[str]) -> None:
         hide_secrets(secrets)
 
     async def take_over(self, stage: StageRun, spec: JobSpec) -> str:
-        return "the process that an earlier `loom up` left is taken over" if spec.instance_id in self._open else ""
+        intent = self._open.get(spec.instance_id)
+        if intent is None or stage.cache.stale_reason(intent, spec, lenient=stage.cache.policy.keep):
+            return ""
+        end = probe(stage.config.project.job(intent.id))
+        has_failed = end is not None and (end.cause, end.code) != ("exit", 0)
+        self._taken_over[spec.instance_id] = None if has_failed else False
+        return "the process that an earlier `loom up` left is taken over"
 
     def keep(self, stage: StageRun, job: JobRecord, spec: JobSpec) -> JobRecord:
+        self._kept.add(stage.name)
         return job
 
     def require_fresh_approvals(self, stage: StageRun, why: str) -> None:
@@ -45,12 +59,25 @@ class Plan(Live):
 
     async def run_job(self, stage: StageRun, spec: JobSpec, launch: Launch) -> JobRecord:
         stage.progress.will_run = stage.progress.will_run or PlanEntry("run", launch.why)
+        self._note_job(stage, spec)
         asked = (stage.progress, spec.instance_id)
         job = None if asked in self._assumed else stage.cache.last_success(spec)
         if job is None:
             raise Deferred(launch.why)
         self._assumed.add(asked)
         return job
+
+    def _note_job(self, stage: StageRun, spec: JobSpec) -> None:
+        """Notes whether the job calls an agent, or may lead to a call. A check is taken to end as it last did."""
+        if spec.kind == "agent":
+            self.calls.note(stage.name, stage.instance_id, self._taken_over.get(spec.instance_id, True))
+        elif stage.node.kind == "agent" and not stage.helper:
+            last = stage.cache.store.latest(spec.instance_id)
+            if last and last.outcome.reason and not stage.cache.stale_reason(last, spec):
+                self.calls.note(stage.name, stage.instance_id, None)
+                self._may_differ.add(stage.name)
+        if spec.kind != "verify":
+            self._may_differ.update((stage.name, *containers_of(stage.name)))
 
     async def wait_to_retry(self, stage: StageRun, notice: str, seconds: float) -> None:
         """Returns at once."""
@@ -77,6 +104,8 @@ class Plan(Live):
             return result
         entry, parts, control = stage.progress.will_run or self._judge(stage, result), result.parts, result.control
         self._note(stage.name, entry)
+        if entry.action != "reuse":
+            self._note_doubt(stage, result, entry)
         if stage.node.graph and parts.stages is None and parts.each is None:
             for path in stage.config.pipeline.nodes:
                 if path.startswith(f"{stage.node.path}."):
@@ -94,6 +123,18 @@ class Plan(Live):
 
     def forget_walk(self) -> None:
         self.entries.clear()
+        self.calls = Calls()
+        self._may_differ.clear()
+
+    def _note_doubt(self, stage: StageRun, result: StageResult, entry: PlanEntry) -> None:
+        """Notes whether a stage that is not simply reused may come to call an agent."""
+        was_looked_up = bool(stage.progress.will_run or result.provenance.job_ids)
+        is_in_doubt = not was_looked_up or not self._may_differ.isdisjoint(stage.assumed)
+        if is_in_doubt or not result.ended:
+            self._may_differ.update((stage.name, *containers_of(stage.name)))
+        if stage.node.kind == "agent" and result.parts.each is None:
+            is_new = entry.action == "run" and not was_looked_up
+            self.calls.note(stage.name, stage.instance_id, True if is_new else None if is_in_doubt else False)
 
     def _note(self, stage: str, entry: PlanEntry) -> None:
         """Keeps the costliest entry, since a stage is met once in each round."""
@@ -115,6 +156,8 @@ class Plan(Live):
             return PlanEntry("run", "it has not run before")
         if stage.assumed or not result.ended:
             return PlanEntry("maybe", f"it depends on {', '.join(sorted(stage.assumed)[:3]) or 'its needs'}")
+        if result.ok and stage.name in self._kept:
+            return PlanEntry("reuse", "its reply is kept on the changed files")
         return PlanEntry("reuse", "it is current" if result.ok else f"{result.status}: {result.error}")
 
 

@@ -90,5 +90,6 @@ def _commands(stage: StageRun) -> list[object]:
     settings = stage.settings
     services = {name: [script and script.identity for script in both] for name, both in settings.services.items()}
     is_its_own = not OF_ONE_STAGE.isdisjoint(words_in(script.code for script in settings.verify))
-    surroundings = digest(stage.cwd, stage.env, services, repr(stage.runs_on), is_its_own and stage.instance_id)
+    where = (stage.cwd, repr(stage.runs_on), settings.sandbox)
+    surroundings = digest(where, stage.env, sorted(stage.withheld), services, is_its_own and stage.instance_id)
     return [(surroundings, script.identity) for script in settings.verify]

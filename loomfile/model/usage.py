@@ -32,3 +32,13 @@ class Usage(NamedTuple):
             None if a is None and b is None else round((a or 0) + sign * (b or 0), 9)
             for a, b in zip(self, other, strict=True)
         )
+
+
+def unpriced(calls: Iterable[tuple[str | None, Usage]]) -> list[str]:
+    """Returns the CLIs whose calls a total of these leaves out, given each job's CLI and usage.
+
+    A call that reported nothing at all, by a CLI that does report costs, is taken to have been refused.
+    """
+    usages = [(cli, usage) for cli, usage in calls if cli]
+    priced = {cli for cli, usage in usages if usage.usd is not None}
+    return sorted({cli for cli, usage in usages if usage.usd is None and (usage.tokens or cli not in priced)})

@@ -18,6 +18,7 @@ from loomfile.state.events import Asked, Event, InvocationStarted, StageEnded, u
 from loomfile.state.journal import RunState, StageJob, StageState, read_events
 from loomfile.state.log import read_log
 from loomfile.state.project import Project
+from loomfile.views.outline import Spending
 
 EXIT_CODES = {Status.FAILED: 1, Status.WAITING: 3, Status.CANCELLED: 130}
 
@@ -48,7 +49,8 @@ def engine_of(project: Project, state: RunState) -> str | None:
 
 def status(project: Project, state: RunState) -> dict[str, Any]:
     engine, now = engine_of(project, state), time.time()
-    stages = {name: _stage_status(state.stages[name]) for name in state.names()}
+    spending = Spending(state)
+    stages = {name: _stage_status(state.stages[name], name, spending) for name in state.names()}
     for job_id in state.open_jobs:
         folder = project.job(job_id)
         if (entry := stages.get(state.jobs[job_id].stage)) and entry["status"] == Status.RUNNING:
@@ -75,12 +77,14 @@ def status(project: Project, state: RunState) -> dict[str, Any]:
         "error": state.end.error,
         "seconds": round(state.seconds, 3),
         "usage": state.usage._asdict(),
+        "cost_leaves_out": state.cost_leaves_out(),
         "stages": stages,
     }
 
 
-def _stage_status(stage: StageState) -> dict[str, Any]:
-    result = stage.result
+def _stage_status(stage: StageState, name: str, spending: Spending) -> dict[str, Any]:
+    """Returns how the instance stands, with what this run has spent on it, so that the stages add up to the run."""
+    result, (seconds, usage) = stage.result, spending.on(name)
     entry: dict[str, Any] = {"status": stage.status, "reused": result.reused, "reason": result.reason}
     entry |= _without_none(
         error=result.error or None,
@@ -88,8 +92,9 @@ def _stage_status(stage: StageState) -> dict[str, Any]:
         round=stage.round,
         cli=result.cli,
         model=result.model,
-        seconds=result.seconds or None,
-        usage=usage_json(result.usage) or None,
+        seconds=round(seconds, 3) or result.seconds or None,
+        usage=usage_json(usage) or None,
+        cost_leaves_out=spending.leaves_out(name) or None,
     )
     if stage.status is Status.RUNNING:
         entry["seconds"] = round(time.time() - stage.since, 1)
@@ -164,6 +169,7 @@ def history(project: Project, most: int) -> dict[str, Any]:
                 "started": state.created.time,
                 "seconds": round(state.seconds, 3),
                 "usage": state.usage._asdict(),
+                "cost_leaves_out": state.cost_leaves_out(),
                 "ran": len(state.spent),
                 "reused": len(with_jobs - state.spent.keys()),
             }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import trio
 
 from loomfile.engine.approvals import Askers, PlanEntry
+from loomfile.engine.forecast import Forecast
 from loomfile.engine.invocation import walk
 from loomfile.engine.plan import Plan
 from loomfile.engine.selection import Selection
@@ -23,7 +24,7 @@ from loomfile.state.store import JobStore
 from loomfile.workspace.in_place import InPlace
 
 
-def plan(target: Target, options: Options, strategy: Plan | None = None) -> tuple[dict[str, PlanEntry], list[str]]:
+def plan(target: Target, options: Options, strategy: Plan | None = None) -> tuple[dict[str, Forecast], list[str]]:
     """Returns what each stage would do, and the notices that `loom up` would open with."""
     project = target.open_project()
     project.create()
@@ -39,11 +40,11 @@ def plan(target: Target, options: Options, strategy: Plan | None = None) -> tupl
 
 def plan_entries(
     prepared: Prepared, listeners: Sequence[Listener] = (), strategy: Plan | None = None
-) -> dict[str, PlanEntry]:
+) -> dict[str, Forecast]:
     project, last, origin = prepared.config.project, prepared.decision.continues, prepared.decision.origin
     inherited = (JobStarted(job) for job in prepared.inherited_jobs())
     state = read_run(project, last.id) if last else RunState("plan", inherited)
-    strategy = strategy or Plan(state.jobs[job_id].instance_id for job_id in state.open_jobs)
+    strategy = strategy or Plan(state.jobs[job_id] for job_id in state.open_jobs)
     journal = Journal(state, None, listeners)
     invocation = make_invocation(prepared, journal, JobStore(project.results), strategy, Askers())
     trio.run(lambda: walk(invocation, origin, continued=False))
@@ -52,7 +53,7 @@ def plan_entries(
         _mind_shared_folder(prepared.config.selection, entries)
     elif invocation.walk.base != origin:
         _mind_applied_base(prepared, entries)
-    return entries
+    return strategy.calls.forecasts(entries, prepared.config.pipeline, invocation.cache.store)
 
 
 def _mind_applied_base(prepared: Prepared, entries: dict[str, PlanEntry]) -> None:

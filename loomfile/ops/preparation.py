@@ -132,18 +132,33 @@ def _cache(prepared: Prepared, state: RunState, store: JobStore) -> JobCache:
     config, options, decision, workspace = prepared.config, prepared.options, prepared.decision, prepared.workspace
     rules: FileRules = WorktreeRules(store, workspace)
     if isinstance(workspace, InPlace):
-        rules = InPlaceRules(store, workspace, state.used if decision.continues else state.open_jobs, decision.edited)
+        rules = _in_place_rules(decision, state, store, workspace)
     force = options.force or prepared.rehearsal is not None or state.created.force
-    policy = Policy(state.id, state.used, force, decision.keep or state.created.keep)
+    moved = decision.edited or state.checkout_change_count > 0
+    since_move = frozenset(() if decision.edited else state.used_since_change)
+    policy = Policy(state.id, state.used, force, decision.keep or state.created.keep, moved, since_move)
     environment = Environment(
         config.project.environments, config.env, config.pipeline.secret_names, record=store.writable
     )
     cache = JobCache(rules, environment, policy)
+    if options.restart and not options.keep:
+        cache.redo_kept()
     if prepared.last:
         version_1.keep_replies_current(store, config.project, prepared.last)
     cache.add_origin(state.open_jobs, Origin.ADOPTED | Origin.MADE)
     cache.add_origin(jobs_of_same_command(prepared, state), Origin.SAME_COMMAND)
     return cache
+
+
+def _in_place_rules(decision: ResumeDecision, state: RunState, store: JobStore, workspace: InPlace) -> InPlaceRules:
+    if not decision.continues:
+        return InPlaceRules(store, workspace, state.open_jobs)
+    if decision.left is None:
+        return InPlaceRules(store, workspace, state.used_since_change, decision.edited)
+    rules = InPlaceRules(store, workspace)
+    jobs = {**state.jobs, **store.jobs}
+    rules.note_left([jobs[job_id] for job_id in state.used_since_change if job_id in jobs], decision.left)
+    return rules
 
 
 def jobs_of_same_command(prepared: Prepared, state: RunState) -> set[str]:

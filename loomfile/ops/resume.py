@@ -12,6 +12,7 @@ from loomfile.model.errors import UsageError
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Status
 from loomfile.ops.apply import ignored_applied
+from loomfile.ops.hand_edits import left_by_dead_run
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.variables import bind_vars
 from loomfile.state.applied import Applied, read_applied
@@ -40,7 +41,6 @@ class Options:
     dry_run: bool = False  # as `loom dispatch --dry-run`
     rehearse: Path | None = None
     opened: Callable[[str, Path], None] | None = None  # told the run's id, and a file for what is printed from now
-    offer_keep: Callable[[str], bool] | None = None  # at a terminal
 
     @property
     def again(self) -> str:
@@ -73,6 +73,7 @@ class ResumeDecision(NamedTuple):
     notes: list[str]
     keep: bool
     edited: bool = False  # the checkout has changed under a run that goes on
+    left: Snapshot | None = None  # in place: the files before that change, unless the run was waiting
 
     @property
     def base(self) -> Snapshot:
@@ -108,54 +109,93 @@ def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options
 def decide(
     project: Project, workspace: Workspace, last: RunState | None, variables: Variables, options: Options
 ) -> ResumeDecision:
-    now, keep, notes = workspace.checkout(ignored_applied(project, workspace.repo)), options.keep, []
+    now, notes = workspace.checkout(ignored_applied(project, workspace.repo)), list[str]()
     in_place = workspace.mode == "in-place"
     if in_place and options.replace:
         raise UsageError("--replace redoes an applied result, and in place nothing is applied")
-    changed = _changed_since(workspace, last, now) if last else []
+    then = _files_left(project, workspace, last, now) if last else None
+    changed = _changed_since(workspace, last, then, now) if last else []
     if last and last.status is not Status.SUCCEEDED:
-        paused = last.status in (Status.WAITING, Status.RUNNING)
-        anew = options.restart or options.force or (options.replace and not last.invocation.replaces)
-        if anew or (options.rehearse and not paused):
-            notes.append(f"run {last.id} is left unfinished")
-        elif not variables.as_before:
-            notes.append(f"the vars differ from those of run {last.id}, which is left unfinished")
-        elif last.invocation.mode != workspace.mode or not workspace.pins.holds(last.base):
-            notes.append(f"the workspace of run {last.id} is gone, so it is left unfinished")
-        elif paused:
-            if changed:
-                where = (
-                    "replies stand, but checks run again and open approvals ask again"
-                    if in_place
-                    else "it goes on with the files it began with"
-                )
-                notes.append(f"{files_changed(changed)} in the checkout; {where} (--restart takes up the change)")
-            return ResumeDecision(
-                last, _start_of(last), last.origin, last.invocation.base_digest, notes, keep, bool(changed)
-            )
-        elif not changed and in_place:
-            return ResumeDecision(last, Start(last.base), last.base, last.invocation.base_digest, notes, keep)
-        elif not changed:
-            start = _start_for(project, workspace, now, last, variables, options, continuing=True, notes=[])
-            return ResumeDecision(last, start, now, workspace.content_digest(start.base.tree), notes, keep)
+        if why := _why_not_continued(workspace, last, variables, options, changed):
+            notes.append(why)
+        elif in_place:
+            return _continued_in_place(last, then, changed, options)
         else:
-            notes.append(f"{files_changed(changed)} since run {last.id}, so this is a new run, with its vars")
-            keep = keep or bool(
-                _has_replies(last) and options.offer_keep and options.offer_keep(files_changed(changed))
-            )
+            return _continued_in_worktrees(project, workspace, last, now, changed, variables, options)
     if in_place:  # what the last run left stands for its base, so that the lock file stays as it is
         same = last and not changed and last.invocation.mode == workspace.mode
         base_digest = last.invocation.base_digest if last and same else workspace.content_digest(now.tree)
-        return ResumeDecision(None, Start(now), now, base_digest, notes, keep)
+        return ResumeDecision(None, Start(now), now, base_digest, notes, options.keep)
     start = _start_for(project, workspace, now, last, variables, options, continuing=False, notes=notes)
-    return ResumeDecision(None, start, now, workspace.content_digest(start.base.tree), notes, keep)
+    return ResumeDecision(None, start, now, workspace.content_digest(start.base.tree), notes, options.keep)
 
 
-def _changed_since(workspace: Workspace, last: RunState, now: Snapshot) -> list[str]:
-    if last.invocation.in_place:
-        then, content = last.result, last.end.digest
-    else:
-        then, content = last.origin, last.invocation.origin_digest
+def _why_not_continued(
+    workspace: Workspace, last: RunState, variables: Variables, options: Options, changed: Sequence[str]
+) -> str:
+    """Says why an unfinished run gives way to a new one, if it does."""
+    paused = last.status in (Status.WAITING, Status.RUNNING)
+    anew = options.restart or options.force or (options.replace and not last.invocation.replaces)
+    if anew or (options.rehearse and not paused):
+        return f"run {last.id} is left unfinished"
+    if not variables.as_before:
+        return f"the vars differ from those of run {last.id}, which is left unfinished"
+    if last.invocation.mode != workspace.mode or not workspace.pins.holds(last.base):
+        return f"the workspace of run {last.id} is gone, so it is left unfinished"
+    if changed and last.invocation.replaces and last.status is not Status.WAITING:
+        # Its replies were to take the place of an applied result, and would be merged on top of it.
+        return f"{files_changed(changed)} since run {last.id}, so this is a new run, with its vars"
+    return ""
+
+
+def _continued_in_worktrees(
+    project: Project,
+    workspace: Workspace,
+    last: RunState,
+    now: Snapshot,
+    changed: Sequence[str],
+    variables: Variables,
+    options: Options,
+) -> ResumeDecision:
+    if last.status is Status.WAITING or (last.status is Status.RUNNING and not changed):
+        stays = "it goes on with the files it began with (--restart takes up the change)"
+        notes = [f"{files_changed(changed)} in the checkout; {stays}"] if changed else []
+        return ResumeDecision(last, _start_of(last), last.origin, last.invocation.base_digest, notes, options.keep)
+    applied: list[str] = []
+    start = _start_for(project, workspace, now, last, variables, options, continuing=not changed, notes=applied)
+    notes = (applied or [_note_of_move(last, changed)]) if changed else []
+    moved = bool(changed) or start.base.head != last.base.head
+    return ResumeDecision(last, start, now, workspace.content_digest(start.base.tree), notes, options.keep, moved)
+
+
+def _continued_in_place(
+    last: RunState, then: Snapshot | None, changed: Sequence[str], options: Options
+) -> ResumeDecision:
+    decision = ResumeDecision(last, Start(last.base), last.origin, last.invocation.base_digest, [], options.keep)
+    if not changed:
+        return decision
+    if last.status is Status.WAITING:
+        stand = "replies stand, but checks run again and open approvals ask again (--restart takes up the change)"
+        return decision._replace(notes=[f"{files_changed(changed)} in the checkout; {stand}"], edited=True)
+    return decision._replace(notes=[_note_of_move(last, changed)], edited=True, left=then)
+
+
+def _note_of_move(last: RunState, changed: Sequence[str]) -> str:
+    note = f"{files_changed(changed)} in the checkout, so checks and scripts run again on today's files"
+    kept = "; replies are kept unless the change concerns them (--restart redoes the work)"
+    return note + kept * _has_replies(last)
+
+
+def _files_left(project: Project, workspace: Workspace, last: RunState, now: Snapshot) -> Snapshot | None:
+    """Returns the checkout as the run last knew it, if that is known."""
+    if not last.invocation.in_place:
+        return last.origin
+    has_died = last.status is Status.RUNNING and workspace.mode == "in-place"
+    return left_by_dead_run(project, workspace, last, now) if has_died else last.result
+
+
+def _changed_since(workspace: Workspace, last: RunState, then: Snapshot | None, now: Snapshot) -> list[str]:
+    content = last.end.digest if last.invocation.in_place else last.invocation.origin_digest
     if then is None or then.tree == now.tree or content == workspace.content_digest(now.tree):
         return []
     return workspace.changed(then.tree, now.tree) if workspace.pins.holds(then) else ["files"]
@@ -227,7 +267,7 @@ def _applied_base(
         if not (workspace.pins.holds(base) and workspace.pins.holds(result)):
             continue
         since = repo.differences(result.tree, now.tree)
-        only_own = all(path in workspace.own or is_looms_own(path) for path in since)
+        only_own = all(path in workspace.own for path in workspace.changed(result.tree, now.tree))
         if only_own or applied.digest == workspace.content_digest(now.tree):  # a prompt file may have been dropped
             own = {path: entry.split() for path, entry in since.items()}
             tree = repo.edit_tree(base.tree, own) if own else base.tree

@@ -10,7 +10,7 @@ from loomfile.model.job import JobRecord
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Status
 from loomfile.model.text import Text
-from loomfile.model.usage import Usage
+from loomfile.model.usage import Usage, unpriced
 from loomfile.state.events import (
     Answered,
     Asked,
@@ -99,11 +99,14 @@ class RunState:
         self.open_jobs: set[str] = set()
         self.asks: dict[str, Asked] = {}  # by id
         self.closed_asks: set[str] = set()  # the ids of those whose answer an engine has acted on
+        self.answers: dict[str, str] = {}  # the job that holds each approval's answer, by the id of its ask
         self.open_asks: dict[str, Asked] = {}  # by stage
         self.cards: dict[tuple[str, str], CardChanged] = {}  # the last one, by channel and ask
         self.used: set[str] = set()  # the jobs that this run made or reused
+        self.used_since_change: set[str] = set()  # those that it has used since the checkout last changed under it
         self.usage = Usage()
         self.spent: dict[str, tuple[float, Usage]] = {}  # by each stage's processes
+        self.calls: dict[str, Usage] = {}  # what each agent job that has ended used, by id
         self.seconds = 0.0  # with an engine running
         self.updated = 0.0
         self.failure_count = 0  # how often it has failed or been cancelled
@@ -159,6 +162,11 @@ class RunState:
     def children(self, parent: str) -> Sequence[str]:
         return self._children.get(parent, ())
 
+    def cost_leaves_out(self, job_ids: Iterable[str] | None = None) -> list[str]:
+        """Returns the CLIs that reported no cost for these calls, or for any of the run's."""
+        calls = (one for one in (self.calls if job_ids is None else job_ids) if one in self.calls and one in self.jobs)
+        return unpriced((self.jobs[one].call.cli, self.calls[one]) for one in calls)
+
     def handoff_of(self, name: str) -> Text:
         """Returns a stage's handoff, which is empty if the run has no such stage or no result of it."""
         return self.stages[name].result.handoff if name in self.stages else ""
@@ -182,6 +190,7 @@ class RunState:
                 self.jobs[job.id] = job
                 self.open_jobs.add(job.id)
                 self.used.add(job.id)
+                self.used_since_change.add(job.id)
                 self.command_jobs.add(job.id)
             case JobEnded():
                 self._end_job(event)
@@ -205,6 +214,7 @@ class RunState:
                 self.closed_asks.add(event.ask_id)
                 if event.job_id:
                     self.command_jobs.add(event.job_id)
+                    self.answers[event.ask_id] = event.job_id
             case CardChanged():
                 self.cards[event.channel, event.ask_id] = event
             case RunEnded():
@@ -213,11 +223,15 @@ class RunState:
     def _start(self, event: InvocationStarted) -> None:
         if not event.resumes_command:
             self.command_jobs = set()
-        self.checkout_change_count += event.checkout_changed
+        if event.checkout_changed:
+            self.checkout_change_count += 1
+            self.used_since_change = set()
         self._invocation, self.end, self.status = event, _NO_END, Status.RUNNING
 
     def _end_job(self, event: JobEnded) -> None:
         self.open_jobs.discard(event.job_id)
+        if event.kind == "agent":
+            self.calls[event.job_id] = event.usage
         seconds, usage = self.spent.get(event.stage, (0.0, Usage()))
         if event.usage != Usage():
             usage = usage.plus(event.usage)
@@ -239,6 +253,7 @@ class RunState:
             self._children.setdefault("", []).append(name)
         self.stages[name] = stage
         self.used.update(stage.job_ids)
+        self.used_since_change.update(stage.job_ids)
         if stage.status is not Status.WAITING:
             self.open_asks.pop(name, None)
 

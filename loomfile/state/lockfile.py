@@ -19,7 +19,7 @@ HEADER = "# Written by loom. Commit it; `loom check` compares it with the checko
 # These parts of a key differ between machines or commits, or could give a secret away.
 LOCAL_PARTS = frozenset(
     {"head", "refs", "environment", "secrets", "env_file", "inherited", "after"}
-    | {"ignored files", "linked files", "submodules"}
+    | {"ignored files", "linked files", "submodules", "told", "withheld", "stages' refs"}
 )
 
 

@@ -87,7 +87,8 @@ def _heading(project: Project, state: RunState) -> Iterator[Block]:
     spending = Spending(state)
     reused = sum(spending.was_reused(box.name) for box in leaves)
     stages = f"{count(len(leaves), 'stage')}: {tally(leaves)}" + (f" ({reused:,} reused)" if reused else "")
-    yield Block(" · ".join([f"Run `{state.id}`", duration(state.seconds), *cost(state.usage), stages]))
+    spent = cost(state.usage, state.cost_leaves_out())
+    yield Block(" · ".join([f"Run `{state.id}`", duration(state.seconds), *spent, stages]))
 
 
 def _questions(project: Project, state: RunState) -> Iterator[Block]:
@@ -164,7 +165,8 @@ def _table(project: Project, state: RunState) -> Iterator[Block]:
             note = f"approved by {_code(stage.result.by)}"
         seconds, usage = spending.on(box.name)
         standing = f"{SIGNS.get(stage.status, '⚪')} {_standing(state, spending, box.name)}"
-        cells = (_code(box.name), standing, duration(seconds) if seconds else "", ", ".join(cost(usage)), note)
+        spent = ", ".join(cost(usage, spending.leaves_out(box.name)))
+        cells = (_code(box.name), standing, duration(seconds) if seconds else "", spent, note)
         rows.append(f"| {' | '.join(cells)} |")
     head = "| Stage | Status | Time | Usage | Detail |\n|---|---|--:|--:|---|\n"
     if len(rows) > OPEN_ROWS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -131,11 +131,19 @@ class Spending:
             for name in (stage, *containers_of(stage)):
                 seconds_so_far, usage_so_far = self.on(name)
                 self._totals[name] = (seconds_so_far + seconds, usage_so_far.plus(usage))
+        self._calls: dict[str, list[str]] = defaultdict(list)
+        for job in state.jobs.values():
+            for name in (job.stage, *containers_of(job.stage)) if job.id in state.calls else ():
+                self._calls[name].append(job.id)
         asking = {ask.stage for ask in state.asks.values()}
         self._asked = asking.union(*map(containers_of, asking))
 
     def on(self, name: str) -> tuple[float, Usage]:
         return self._totals.get(name, (0.0, Usage()))
+
+    def leaves_out(self, name: str) -> list[str]:
+        """Returns the CLIs that reported no cost for the instance's calls."""
+        return self._state.cost_leaves_out(self._calls.get(name, ()))
 
     def was_reused(self, name: str) -> bool:
         """Whether the result came from an earlier run. A continued run that reuses its own jobs does not count."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
-from loomfile.model.usage import Usage
+from loomfile.model.usage import Usage, unpriced
 from loomfile.state.events import (
     Asked,
     Event,
@@ -32,6 +32,7 @@ class Progress:
     def __init__(self) -> None:
         self.began = 0.0
         self.spent = Usage()
+        self._jobs: list[str] = []  # those that have ended in this invocation
         self._ran: set[str] = set()
         self._reused: dict[str, StageEnded] = {}
         self._groups: set[str] = set()
@@ -71,6 +72,7 @@ class Progress:
                 self._line(event, f"waiting for a person ({event.why}): {first_line(event.question)}", "yellow")
             case JobEnded():
                 self._ran.add(event.stage)
+                self._jobs.append(event.job_id)
                 self.spent = self.spent.plus(event.usage)
             case StageEnded() if event.status is not Status.PENDING or event.by:
                 if event.reused and event.stage not in self._groups and not event.by:
@@ -98,11 +100,16 @@ class Progress:
         _failures(project, state)
         reused = [event for event in self._reused.values() if event.stage not in self._ran]
         saved = Usage.total(event.usage for event in reused)
-        words = [f"{count(len(self._ran), 'stage')} ran" + _bracketed(cost(self.spent))]
+        words = [
+            f"{count(len(self._ran), 'stage')} ran" + _bracketed(cost(self.spent, state.cost_leaves_out(self._jobs)))
+        ]
         if reused:
             seconds = duration(sum(event.seconds for event in reused))
+            left_out = unpriced((event.cli, event.usage) for event in reused)
             stages = {event.stage for event in reused}  # one in a loop has a result for each round
-            words.append(f"{len(stages):,} reused, which saved {', '.join([seconds, *cost(saved)])}")
+            words.append(f"{len(stages):,} reused, which saved {', '.join([seconds, *cost(saved, left_out)])}")
+        if state.usage != self.spent and (in_all := cost(state.usage, state.cost_leaves_out())):
+            words.append(f"the whole run has used {', '.join(in_all)}")
         status = "stopped where it was asked to" if state.status is Status.PENDING else state.status
         head = f"{'Rehearsal' if project.rehearsal else 'Run'} {state.id} {status}"
         took = f" after {duration(state.updated - self.began)}: {'; '.join(words)}."

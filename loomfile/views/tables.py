@@ -15,7 +15,7 @@ def status_text(project: Project, status: Mapping[str, Any]) -> str:
         for name, stage in status["stages"].items()
     ]
     head = f"{'Rehearsal' if project.rehearsal else 'Run'} {status['run']}: {_run_state(status)}"
-    lines = [", ".join([head, duration(status["seconds"]), *cost(status["usage"])])]
+    lines = [", ".join([head, duration(status["seconds"]), *cost(status["usage"], status["cost_leaves_out"])])]
     if status["error"]:
         lines.append(status["error"])
     if status["engine"] == "dead":
@@ -49,9 +49,8 @@ def _detail(stage: Mapping[str, Any]) -> str:
     if said := stage.get("question") or stage.get("error"):
         return first_line(said)[:100]
     agent = " ".join(stage[key] for key in ("cli", "model") if key in stage)
-    return ", ".join(
-        filter(None, [agent, *cost(stage.get("usage")), f"round {stage['round']}" if "round" in stage else ""])
-    )
+    spent = cost(stage.get("usage"), stage.get("cost_leaves_out", ()))
+    return ", ".join(filter(None, [agent, *spent, f"round {stage['round']}" if "round" in stage else ""]))
 
 
 def runs_text(runs: Sequence[Mapping[str, Any]]) -> str:
@@ -67,8 +66,15 @@ def runs_text(runs: Sequence[Mapping[str, Any]]) -> str:
     return table([row(run) for run in runs], ("RUN", "STATUS", "AGE", "FOLDER", "WHAT", "AT"))
 
 
-def plan_text(stages: Mapping[str, Mapping[str, str]]) -> str:
-    return table([(name, one["action"], one["why"]) for name, one in stages.items()], ("STAGE", "ACTION", "WHY"))
+def plan_text(stages: Mapping[str, Mapping[str, Any]]) -> str:
+    def price(one: Mapping[str, Any]) -> str:
+        if one["calls_agent"] is False:
+            return "" if one["action"] == "reuse" else "free"
+        last = ", ".join(cost(one["last_usage"], one["cost_leaves_out"]))
+        return ("agent call" if one["calls_agent"] else "may call") + (f" (last: {last})" if last else "")
+
+    rows = [(name, one["action"], price(one), one["why"]) for name, one in stages.items()]
+    return table(rows, ("STAGE", "ACTION", "COST", "WHY"))
 
 
 def history_text(history: Mapping[str, Any]) -> str:
@@ -80,7 +86,7 @@ def history_text(history: Mapping[str, Any]) -> str:
             duration(run["seconds"]),
             run["ran"],
             run["reused"],
-            ", ".join(cost(run["usage"])),
+            ", ".join(cost(run["usage"], run["cost_leaves_out"])),
         )
         for run in history["runs"]
     ]

@@ -41,10 +41,15 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
-def cost(usage: Usage | Mapping[str, Any] | None) -> list[str]:
+def cost(usage: Usage | Mapping[str, Any] | None, leaves_out: Sequence[str] = ()) -> list[str]:
+    """Returns the tokens and the dollars, where known. `leaves_out` names the CLIs that reported no cost."""
     known = usage if isinstance(usage, Usage) else Usage(**usage or {})
     dollars = [f"${known.usd:.2f}" if known.usd >= 0.1 else f"${known.usd:.4f}"] if known.usd else []
-    return [f"{known.tokens:,} tokens", *dollars] if known.tokens else dollars
+    figures = [f"{known.tokens:,} tokens", *dollars] if known.tokens else dollars
+    if not (figures and leaves_out):
+        return figures
+    names = " and ".join(leaves_out)
+    return [*figures, f"not counting calls of {names} that report no cost" if dollars else f"no cost from {names}"]
 
 
 def count(number: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from loomfile.model.digest import digest, digest_bytes, encode
 from loomfile.model.snapshot import Change, Snapshot, from_folder
+from loomfile.workspace.clutter import without_clutter
 from loomfile.workspace.globs import Globs, ReadSet, globs
 from loomfile.workspace.installers import is_manifest, only_installs
 from loomfile.workspace.pins import Pins
@@ -205,6 +206,10 @@ class Workspace(ABC):
         """Names what has changed in the checkout, which was `origin`. Returns None if stages are meant to change it."""
         return None
 
+    def uncopied_dependencies(self) -> list[str]:
+        """Returns the checkout's ignored dependency folders and env files that are not copied for stages."""
+        return []
+
     def globs(self, patterns: Sequence[str]) -> Globs:
         return globs(tuple(patterns), self.repo.prefix)
 
@@ -260,7 +265,7 @@ class Workspace(ABC):
         return digest(content, artifacts) if artifacts else content
 
     def changed(self, old: str, new: str, reads: tuple[str, ...] | None = None) -> list[str]:
-        paths = [path for path in self.repo.differences(old, new) if self.counts(path)]
+        paths = [path for path in without_clutter(self.repo.root, self.repo.differences(old, new)) if self.counts(path)]
         if reads is None or not paths:
             return paths
         before, after = self._read_set(old, reads), self._read_set(new, reads)

@@ -2,10 +2,9 @@
 
 import posixpath
 import re
-from functools import lru_cache
+from collections.abc import Iterable
 
 from loomfile.workspace.repo import Repo
-from loomfile.workspace.scan import ignored_paths, is_looms_own
 
 _FOLDER = re.compile(r"(?:.*?/)??(?:node_modules|bower_components|\.?venv|vendor|\.bundle|Pods|\.terraform)(?=/|$)")
 _ENV_FILE = re.compile(r"(^|/)(\.env(\.[^/]+|rc)?|[^/]+\.env|\.dev\.vars)$")
@@ -31,18 +30,17 @@ _INSTALLS = {
 }
 
 
-@lru_cache(maxsize=1)
-def ignored_dependencies(repo: Repo) -> tuple[str, ...]:
-    """Returns the checkout's ignored dependency folders, each ending in `/`, and its ignored env files."""
+def dependencies_among(repo: Repo, ignored: Iterable[str]) -> list[str]:
+    """Returns the dependency folders, each ending in `/`, and the env files among the checkout's ignored paths."""
     found = []
-    for path in ignored_paths(repo.git)[0]:
+    for path in ignored:
         # A virtual environment may ignore its own content, and git then lists what is inside it.
         if folder := _FOLDER.match(path):
             if path.rstrip("/") == folder[0] or (repo.root / folder[0] / ".gitignore").exists():
                 found.append(f"{folder[0]}/")
         elif _ENV_FILE.search(path):
             found.append(path)
-    return tuple(path for path in dict.fromkeys(found) if not is_looms_own(path))
+    return list(dict.fromkeys(found))
 
 
 def install_command(repo: Repo, folder: str) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.workspace import copies, submodules
 from loomfile.workspace.base import NO_FILES, OwnFiles, Workspace, digest_files
+from loomfile.workspace.dependencies import dependencies_among
 from loomfile.workspace.disturbances import Watch
 from loomfile.workspace.folders import is_cache
 from loomfile.workspace.pool import Pool, linked_worktrees
@@ -198,6 +199,14 @@ class Worktrees(Workspace):
             folder
             for folder in self._ignored_folders
             if not is_cache(folder) and not any(path.startswith(folder) for path in provided)
+        ]
+
+    def uncopied_dependencies(self) -> list[str]:
+        found = dependencies_among(self.repo, self._ignored_paths)
+        return [
+            path
+            for path in found
+            if not any(copy == path or copy.startswith(f"{path.rstrip('/')}/") for copy in self.copied)
         ]
 
     @cached_property

@@ -18,8 +18,9 @@ SEEDS = range(*map(int, os.environ.get("SEEDS", "2").split("-")))
 DAYS = 6
 SOURCES = ["src/a.txt", "src/b.txt"]
 
-# Passes if every module that a file uses exists, and no file rules out the target.
+# Passes, outages aside, if every module that a file uses exists and no file rules out the target.
 CHECK = r"""
+test ! -e "$OUT/outage"
 for module in $(cat src/* | sed -n 's/^use //p'); do test -e "src/$module.mod"; done
 if cat src/* | grep -qx "never ${TARGET:-}"; then exit 1; fi
 """
@@ -115,6 +116,15 @@ class Developer:
     def change_target(self):
         self.target = "production" if self.target == "staging" else "staging"
 
+    def work_on_after_a_failure(self):
+        """The checks fail for an outside reason, and the checkout changes before the run goes on."""
+        self.take_tickets()
+        (outage := self.project.outside / "outage").touch()
+        self.up()
+        outage.unlink()
+        self.chance.choice([self.edit, self.commit])()
+        self.edit()
+
     def clean(self):
         self.loom("clean")
         self.project.git("gc", "-q", "--prune=now")
@@ -136,7 +146,7 @@ class Developer:
         return ["--approve=ok"] if "approval" in self.shape else []
 
     def up(self):
-        """A failed run goes on with its own tickets and finished scripts, so its success is followed by a new run."""
+        """A failed run may go on with its own tickets and finished scripts, so its success is followed by a new run."""
         continued, self.failed_with = self.failed_with, self.failed_with | {self.target}
         code = self.loom("up", *self.yes, codes=(0, 1)).returncode
         if code:
@@ -173,7 +183,7 @@ def test_nothing_is_lost_and_every_success_is_true(project, seed):
     developer = Developer(project, chance)
     between_runs = [
         *[developer.take_tickets] * 4,
-        *[developer.edit, developer.commit] * 2,
+        *[developer.edit, developer.commit, developer.work_on_after_a_failure] * 2,
         *[developer.change_target, developer.clean, developer.move_to_a_new_clone],
     ]
     for _ in range(DAYS):

@@ -1,5 +1,7 @@
 """On random graphs under random edits, `up` must end as `up --force` does, and `plan` must keep its word.
 
+A failed run that goes on with changed files keeps its replies, so there it is `up --restart` that must end so.
+
 SEEDS=100 tries more seeds, and SEEDS=40-41 repeats one.
 """
 
@@ -161,6 +163,28 @@ def ending(root, project_name, in_place):
     return {"status": state.status, "files": state.end.digest, **stages}
 
 
+def read_sources(project):
+    return {path: project.read(path) for path in SOURCES if (project.root / path).exists()}
+
+
+def up_as_planned(project, yeses, story, *options):
+    """Returns the exit code, having checked that nothing ran which `plan` called reused, nor was paid if free."""
+    plan = project.json("plan", *options)["stages"]
+    done = project.loom("up", "--json", *yeses, *options, code=None)
+    assert done.returncode in (0, 1), done.stderr
+    events = [json.loads(line) for line in done.stdout.splitlines()]
+    jobs = [event["work"] for event in events if event["event"] == "job"]
+    ran = {job["stage"] for job in jobs} | {event["stage"] for event in events if event["event"] == "ask"}
+    paid = {job["stage"] for job in jobs if job["kind"] == "agent"}
+
+    def covers(name, stages):
+        return any(f"{one}.".startswith((f"{name}.", f"{name}[")) for one in stages)
+
+    assert not [name for name, one in plan.items() if one["action"] == "reuse" and covers(name, ran)], f"after {story}"
+    assert not [name for name, one in plan.items() if one["calls_agent"] is False and covers(name, paid)], story
+    return done.returncode
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_an_incremental_run_ends_as_a_forced_one(either, seed):
     project, in_place = either, not (either.root / ".git").exists()
@@ -168,25 +192,23 @@ def test_an_incremental_run_ends_as_a_forced_one(either, seed):
     versions, story = [invent(chance)], []
     for source in SOURCES:
         project.write(source, "0\n")
+    outages, has_failed = random.Random(f"outages {seed}"), False
     for step in range(EDITS + 1):
+        sources = read_sources(project)
         story += [edit(chance, project, versions, in_place) for _ in range(chance.randint(1, 2) if step else 0)]
-        project.pipeline(yaml.safe_dump({"stages": spell(versions[-1], in_place)}, sort_keys=False, width=1000))
+        has_kept = has_failed and sources != read_sources(project)
+        outside = {"outside": {"run": f"exit {int(outages.random() < 0.5)}"}}
+        stages = spell(versions[-1], in_place) | outside
+        project.pipeline(yaml.safe_dump({"stages": stages}, sort_keys=False, width=1000))
         yeses = [f"--approve={path}" for path, stage, _ in walk(versions[-1]) if stage.kind == "gate"] * 12
+        if has_kept:
+            up_as_planned(project, yeses, story)
         twin = project.home / f"twin-{step}" if in_place else project.root
         if in_place:
             shutil.copytree(project.root, twin, ignore=shutil.ignore_patterns(".loom"))
-
-        actions = project.actions() if step else {}
-        done = project.loom("up", "--json", *yeses, code=None)
-        assert done.returncode in (0, 1), done.stderr
-        events = [json.loads(line) for line in done.stdout.splitlines()]
-        ran = {
-            e["work"]["stage"] if e["event"] == "job" else e["stage"] for e in events if e["event"] in ("job", "ask")
-        }
-        reused = [name for name, action in actions.items() if action == "reuse"]
-        broken = [name for name in reused if any(f"{one}.".startswith((f"{name}.", f"{name}[")) for one in ran)]
-        assert not broken, f"after {story}"
+        code = up_as_planned(project, yeses, story, *["--restart"] * has_kept)
+        has_failed = code == 1
 
         if step:
-            project.loom("up", "--force", "-p", "forced", *yeses, cwd=twin, code=done.returncode)
+            project.loom("up", "--force", "-p", "forced", *yeses, cwd=twin, code=code)
             assert ending(project.root, None, in_place) == ending(twin, "forced", in_place), f"after {story}"

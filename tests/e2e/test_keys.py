@@ -58,7 +58,8 @@ def test_a_hand_edit_to_a_generated_file_is_noticed_though_the_stage_changed_not
     either.pipeline("stages: {make: {reads: [README.md], writes: [generated], run: echo right > generated}}")
     either.loom("up")
     either.write("generated", "edited\n")
-    assert either.json("plan")["stages"]["make"] == {"action": "run", "why": "generated changed"}
+    planned = either.json("plan")["stages"]["make"]
+    assert (planned["action"], planned["why"]) == ("run", "generated changed")
 
 
 @pytest.mark.parametrize("mode", ["worktree", "in-place"])

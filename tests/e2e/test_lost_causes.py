@@ -113,6 +113,7 @@ def test_a_check_that_is_meant_to_fail_stops_only_once(installed):
         "{copy: [.env], setup: 'true'}",
         "{setup: 'echo A=2 > .e$()nv'}",
         "{mode: in-place}",
+        "{setup: 'true'}\nenv_file: .env",
     ],
 )
 def test_a_pipeline_that_provides_for_them_is_not_stopped(installed, workspace):

@@ -22,7 +22,7 @@ def run_id(project):
     return (project.root / ".loom/loom/current").readlink().name
 
 
-def test_a_failed_run_goes_on_with_its_vars_until_they_or_the_files_change(either):
+def test_a_failed_run_goes_on_with_its_vars_until_they_change(either):
     either.pipeline(FLAKY)
     paid(either, "--var", "task=tea", code=1)
     runs = [run_id(either)]
@@ -37,12 +37,13 @@ def test_a_failed_run_goes_on_with_its_vars_until_they_or_the_files_change(eithe
 
     either.write("README.md", "edited\n")
     assert "README.md changed" in either.loom("up", code=1).stderr
-    assert either.new_calls() == ["build"] and is_new()
+    assert either.new_calls() == [] and not is_new()
+    (either.outside / "fixed").touch()
+    assert either.loom("up").stdout == "cake\n"
 
     either.write("README.md", "edited again\n")
     scripts(either)
-    (either.outside / "fixed").touch()
-    done = either.loom("up", "--keep")
+    done = either.loom("up", "--keep", "--var", "task=cake")
     assert (done.stdout, either.new_calls(), scripts(either)) == ("cake\n", [], ["verify"])
     assert "--keep" in done.stderr and is_new()
     assert paid(either, "--var", "task=cake") == [] and is_new()

@@ -11,6 +11,7 @@ from loomfile.engine.approvals import PlanEntry
 from loomfile.engine.context import StageRun
 from loomfile.engine.execution import materialize
 from loomfile.engine.keying import declared_parts, make_key, untimed_id, version_1_key
+from loomfile.engine.stages import shown
 from loomfile.executors.local import LocalExecutor
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
@@ -20,10 +21,7 @@ from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Change
 from loomfile.model.status import Mode, Reason, Status
 from loomfile.state.answers import Answer, this_user
-from loomfile.state.events import (
-    Asked,
-    Handoff,
-)
+from loomfile.state.events import Asked
 
 
 async def run_approval(stage: StageRun) -> StageResult:
@@ -34,9 +32,11 @@ async def run_approval(stage: StageRun) -> StageResult:
     key, old_key = _keys(stage, committed)
     if old_key:
         version_1.convert(store, version_1.unconverted(store, store.of_instance(stage.instance_id)), old_key, key)
+    open_ask = shown.carry_over(stage, key, committed)
     earlier = next((job for job in store.of_instance(stage.instance_id) if store.key_of(job) == key), None)
     earlier = earlier and earlier._replace(key=key)
-    if earlier and not cache.why_disallowed(earlier, stage.mode):
+    edited = shown.edited_since(stage, earlier) if earlier and earlier.run == state.id else []
+    if earlier and not edited and not cache.why_disallowed(earlier, stage.mode):
         approved = earlier.decision.approved
         if cache.is_from(earlier.id, Origin.MADE) or (approved and earlier.run == state.id):
             return _verdict(stage, earlier)
@@ -45,8 +45,9 @@ async def run_approval(stage: StageRun) -> StageResult:
             cached_approvals = stage.inputs.cached_approvals | {stage.instance_id}
             return _verdict(stage, earlier).with_control(cached_approvals=cached_approvals)
 
-    entry = approvals.must_ask.get(stage.instance_id) or PlanEntry("run", _why_ask(stage, key))
-    ask_id = _ask_id(stage, key)
+    why = keys.files_changed(edited) if edited else _why_ask(stage, key)
+    entry = approvals.must_ask.get(stage.instance_id) or PlanEntry("run", why)
+    ask_id = open_ask or _ask_id(stage, key)
     if old_key and (old_id := _ask_id(stage, old_key)) in approvals.carried:
         ask_id = old_id
     if ask_id not in approvals.carried:
@@ -80,8 +81,8 @@ def _keys(stage: StageRun, committed: list[str]) -> tuple[dict[str, str], keys.K
     has_old = stage.invocation.approvals.carried or version_1.unconverted(store, store.of_instance(stage.instance_id))
     if any(further.values()) or not has_old:
         return key, None
-    shown = {"shown files": workspace.shown_digest(snapshot, version_1=True)}
-    return key, version_1_key(stage, question | shown | {part: need.id for part, need in needs.items()})
+    files = {"shown files": workspace.shown_digest(snapshot, version_1=True)}
+    return key, version_1_key(stage, question | files | {part: need.id for part, need in needs.items()})
 
 
 def _has_other_needs(stage: StageRun, key: keys.Key) -> bool:
@@ -128,8 +129,8 @@ async def _ask(stage: StageRun, key: keys.Key, ask_id: str, why: str, committed:
         approvals.give_answer(ask_id, in_advance)
     is_answered = approvals.answer_to(ask_id) is not None
     folder = carried.folder if carried else None if is_answered else await _folder_to_try(stage, ask_id)
-    shown = stage.workspace.current(stage.inputs.snapshot)
-    invocation.memos.snapshots.append(shown)
+    snapshot = stage.workspace.current(stage.inputs.snapshot)
+    invocation.memos.snapshots.append(snapshot)
     asked = Asked(
         id=ask_id,
         stage=stage.name,
@@ -139,9 +140,9 @@ async def _ask(stage: StageRun, key: keys.Key, ask_id: str, why: str, committed:
         choices=settings.choices,
         via=settings.via,
         revise=stage.node.revise if _revisable(stage) else None,
-        handoffs=[Handoff(need.stage, need.handoff) for need in stage.inputs.needs if need.handoff],
+        handoffs=shown.handoffs_shown(stage),
         base_tree=invocation.walk.base.tree,
-        snapshot=shown,
+        snapshot=snapshot,
         committed=[stage.workspace.from_folder(path) for path in committed],
         folder=folder,
         deadline=carried.deadline if carried else settings.timeout and time.time() + settings.timeout,
@@ -215,8 +216,10 @@ def _record(stage: StageRun, key: keys.Key, ask_id: str, answer: Answer) -> JobR
 
 
 def _rejection_keys(stage: StageRun, result: StageResult) -> list[str]:
-    """Returns the names of a rejected result. A group whose scripts print other times next time is still that one."""
-    return list(dict.fromkeys(f"{result.instance_id} {one}" for one in (result.id, untimed_id(stage, result))))
+    """Returns the names of a rejected result. A group is known by its replies too, since its scripts may vary."""
+    replies = result.provenance.reply if result.parts.stages else None
+    names = filter(None, (result.id, untimed_id(stage, result), replies))
+    return list(dict.fromkeys(f"{result.instance_id} {one}" for one in names))
 
 
 def _verdict(stage: StageRun, job: JobRecord) -> StageResult:

@@ -22,6 +22,7 @@ from loomfile.spec.outputs import Outputs
 from loomfile.spec.replies import Reading, read_answer, read_last_value
 
 EVIDENCE_BYTES = 12_000
+MOVED = "Other people have changed the repository since your last reply. Your changes now lie on top of theirs."
 
 
 class CheckFailure(StageError):
@@ -144,6 +145,8 @@ def with_requirement(stage: StageRun, result: StageResult) -> StageResult:
     if result.provenance.reply and not stage.tolerated:
         again = rerun_command(stage)
         hint = f"The answer stands until the stage's inputs change. To ask again: {again}"
+        if stage.cache.policy.moved and result.provenance.reused:
+            hint = f"The answer may be about the files before the checkout changed. To ask again: {again}"
     return held_back.failed(StageError(Reason.REQUIRE, message, hint))
 
 
@@ -151,6 +154,8 @@ async def verify(stage: StageRun, reply: JobRecord) -> None:
     try:
         await verify_files(stage, reply.change.after, "checking its recorded reply", reply.logs or reply.id)
     except CheckFailure as failure:
+        if stage.cache.store.marked("kept", reply):
+            failure.evidence = f"{MOVED}\n\n{failure.evidence}"
         if reply.outcome.notices:  # a file that was left out is a likely cause
             failure.evidence += f"\n\nAbout your changes:\n{_bullets(reply.outcome.notices)}"
         raise

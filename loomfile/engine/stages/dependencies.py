@@ -18,7 +18,7 @@ from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.snapshot import Snapshot, some_of
 from loomfile.model.status import Mode, Reason
-from loomfile.workspace.dependencies import ignored_dependencies, install_command
+from loomfile.workspace.dependencies import install_command
 
 
 async def require(stage: StageRun, why: str) -> None:
@@ -27,7 +27,7 @@ async def require(stage: StageRun, why: str) -> None:
     `why` is the reason for the call that is about to be made.
     """
     is_first_call = not (stage.revisions or stage.helper or stage.invocation.strategy.scripted(stage.name))
-    if not (is_first_call and stage.settings.verify and stage.workspace.needs_apply):
+    if not (is_first_call and stage.settings.verify):
         return
     if not (missing := _missing(stage)) or stage.cache.was_reported_earlier(_verdict(missing)):
         return
@@ -50,20 +50,24 @@ def _named(stage: StageRun, paths: Sequence[str]) -> str:
 
 def _missing(stage: StageRun) -> list[str]:
     """Returns the ignored dependency folders and env files for which the pipeline does not provide."""
-    wanted, written = stage.config.workspace, stage.config.pipeline.graph.source.written.get("workspace") or {}
-    if "copy" in written and not wanted.copy:  # `copy: []` says that stages need none of them
+    wanted, source = stage.config.workspace, stage.config.pipeline.graph.source
+    if (
+        "copy" in (source.written.get("workspace") or {}) and not wanted.copy
+    ):  # `copy: []` says that stages need none of them
         return []
-    copied = stage.workspace.globs(wanted.copy)
-    from_checkout = "\n".join(script.code for script in stage.settings.verify if "LOOM_CHECKOUT" in script.code)
+    folder, root = source.path.parent, stage.workspace.repo.root
+    loaded = {(folder / name).resolve() for name in source.file.env_file or ()}
+    # A check may use the checkout's own, as in `$LOOM_CHECKOUT/.venv/bin/python`.
+    checks_text = "\n".join(script.code for script in stage.settings.verify if "LOOM_CHECKOUT" in script.code)
+    setup_text = "\n".join(script.code for script in wanted.setup)
 
     def is_provided(path: str) -> bool:
-        if posixpath.basename(path.rstrip("/")) in from_checkout:
-            return True
+        name = posixpath.basename(path.rstrip("/"))
         if path.endswith("/"):  # `setup` may install them anywhere
-            return bool(wanted.setup) or path in copied or any(f"/{path}" in one for one in copied.patterns)
-        return path in copied or any(posixpath.basename(path) in script.code for script in wanted.setup)
+            return bool(wanted.setup) or name in checks_text
+        return name in setup_text or name in checks_text or (root / path).resolve() in loaded
 
-    return [path for path in ignored_dependencies(stage.workspace.repo) if not is_provided(path)]
+    return [path for path in stage.workspace.uncopied_dependencies() if not is_provided(path)]
 
 
 def _instance_id(stage: StageRun) -> str:

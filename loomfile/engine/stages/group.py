@@ -132,7 +132,7 @@ def _inner_scope(stage: StageRun) -> Scope:
         graph,
         stage.inputs,
         stage.names,
-        stage.env,
+        stage.own_env,
         group=stage.name,
         instance_id=stage.instance_id,
         outer=(outer, stage.node.name),

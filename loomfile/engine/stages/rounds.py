@@ -45,7 +45,7 @@ class Rounds:
         if number >= self._granted:
             message = f"`until` is still false after {number} round{'s' * (number > 1)}"
             self._stop(parts, message, f"{go_on} grants {stage.settings.rounds} more.")
-            self._granted += stage.settings.rounds
+            self._granted, self._alike = self._granted + stage.settings.rounds, 0
 
     def _stop(self, parts: Sequence[StageResult], message: str, hint: str) -> None:
         """Raises, unless an earlier invocation has reported that the group stopped here."""

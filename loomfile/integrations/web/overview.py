@@ -64,8 +64,9 @@ def overview(project: Project, state: RunState, events: Sequence[Event]) -> dict
         for name, ask in state.open_asks.items()
         if not project.answer(state.id, ask.id).exists()
     ]
+    spent = cost(state.usage, state.cost_leaves_out())
     return heading(project, state) | {
-        "facts": [fact for fact in (f"{duration(state.seconds)} at work", *cost(state.usage), tally(leaves)) if fact],
+        "facts": [fact for fact in (f"{duration(state.seconds)} at work", *spent, tally(leaves)) if fact],
         "warnings": _warnings(project, state, answered=len(asks) < len(state.open_asks)),
         "updated": state.updated,
         "asks": asks,
