@@ -12,6 +12,7 @@ BREAKS_STREAM = "loom could not read the reply"
 OWN_SESSION = "loom starts and continues conversations itself"
 OWN_FOLDER = "the agent must work in the stage's own folder; see `cwd`"
 FIXED_TOOLS = "a read-only stage has a fixed set of tools"
+NO_SHELL = "has no shell under `edit`, and cannot be given single commands; `permissions: full` gives it one"
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 KiB
 PREAMBLE = "Your task:\n\n"  # before a prompt that the CLI might take for a command of its own
 

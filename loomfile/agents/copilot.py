@@ -1,8 +1,11 @@
 """GitHub Copilot CLI, as of 1.0.102."""
 
 import re
+from itertools import takewhile
+from pathlib import Path
 from typing import ClassVar
 
+from loomfile.agents import trust
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
@@ -20,6 +23,7 @@ from loomfile.model.usage import Usage
 
 _EDITING_TOOLS = ("create", "edit", "apply_patch", "str_replace_editor")
 _PROGRAM = re.compile(r"(?:\w+=\S* +)*((?:git |gh )?\.?[\w/][\w./-]*)(?:\s|$)")
+_SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
 _USAGE_FILE = "copilot-usage.json"
 
 
@@ -49,9 +53,15 @@ class Copilot(Builtin):
             *option("--reasoning-effort", call.effort),
             *option("--resume", call.session),
             *_permissions(call),
+            *(["--trust-folder"] if not call.session and _is_trusted(call) else []),  # it is refused with --resume
         ]
         env = {} if call.permissions == "full" else {"COPILOT_ALLOW_ALL": "false"}
-        return Launch(tuple(argv), escape_command(instructed(call)), env)
+        notices = tuple(
+            f"copilot cannot match arguments, so `allow: {rule}` permits `{_stem(rule)}` with any"
+            for rule in call.allow
+            if call.permissions == "edit" and rule != f"{_stem(rule)} *"
+        )
+        return Launch(tuple(argv), escape_command(instructed(call)), env, notices=notices)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
@@ -68,7 +78,20 @@ def _permissions(call: Call) -> list[str]:
         "--allow-tool=write",
         *(f"--deny-tool=write({folder}/**)" for folder in call.outside),
         *(f"--allow-tool=shell({program})" for program in _programs(call.commands)),
+        *(f"--allow-tool=shell({_stem(rule)}:*)" for rule in call.allow),
     ]
+
+
+def _stem(rule: str) -> str:
+    """Returns the program and subcommands at the start of an entry of `allow`, which is all that Copilot compares."""
+    program, *words = rule.split()
+    return " ".join([program.partition("*")[0], *takewhile(_SUBCOMMAND.fullmatch, words)])
+
+
+def _is_trusted(call: Call) -> bool:
+    """Whether the user has trusted the checkout, on which the project's hooks and MCP servers depend."""
+    config = trust.read_json(call, Path(call.env.get("COPILOT_HOME") or call.home / ".copilot", "config.json"))
+    return bool(trust.nearest(call, dict.fromkeys(map(str, config.values("trustedFolders")), True)))
 
 
 def _programs(scripts: tuple[str, ...]) -> list[str]:

@@ -10,6 +10,7 @@ from loomfile.agents.base import (
     OWN_SESSION,
     PREAMBLE,
     Builtin,
+    allow_ignored,
     instructed,
     option,
     use_key,
@@ -56,7 +57,8 @@ class Cursor(Builtin):
             *option("--resume", call.session),
             PREAMBLE + prompt,  # so that it is neither a flag nor a subcommand
         ]
-        return Launch(tuple(argv), files=files)
+        notices = allow_ignored(call, "cursor takes such rules only from its own cli-config.json")
+        return Launch(tuple(argv), files=files, notices=notices)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
@@ -69,6 +71,7 @@ class _Reader(EventReader):
     name = "cursor"
     login = "Run `cursor-agent login` or set CURSOR_API_KEY"
     explains_on_stderr = True
+    takes_allow = False
 
     def read(self, event: Fields) -> list[str]:
         self.session = event.text("session_id") or self.session

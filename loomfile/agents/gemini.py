@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import ClassVar
 
+from loomfile.agents import trust
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
@@ -28,6 +29,7 @@ _SHELL = "run_shell_command"
 # Run headless, Gemini approves its own plan and then allows everything, from any mode.
 _PLAN_TOOLS = ["enter_plan_mode", "exit_plan_mode"]
 _POLICY_FILE = "gemini-policy.toml"
+_TRUST = "GEMINI_CLI_TRUST_WORKSPACE"
 _RETRY = re.compile(rb"Attempt \d+ failed(?: with status (\d+))?[^\n]*?(?=\. Retrying|$)")
 
 
@@ -46,7 +48,7 @@ class Gemini(Builtin):
     }
 
     def launch(self, call: Call) -> Launch:
-        own_policies = Path(call.env.get("GEMINI_CLI_HOME") or call.home, ".gemini/policies")
+        folder = Path(call.env.get("GEMINI_CLI_HOME") or call.home, ".gemini")
         argv = [
             self.executable,
             *call.flags,
@@ -54,14 +56,16 @@ class Gemini(Builtin):
             "--skip-trust",
             f"--approval-mode={_MODES[call.permissions]}",
             f"--policy={call.scratch / _POLICY_FILE}",
-            f"--policy={own_policies}",  # which the flag would otherwise replace
+            f"--policy={folder / 'policies'}",  # which the flag would otherwise replace
             *(f"--include-directories={folder}" for folder in call.extra_folders),
             *option("--model", call.model),
             *option("--resume", call.session),
         ]
-        return Launch(
-            tuple(argv), escape_mentions(escape_command(instructed(call))), files={_POLICY_FILE: _policy(call)}
-        )
+        # --skip-trust lets it run, but comes too late for the project's settings.
+        decisions = Path(call.env.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or folder / "trustedFolders.json")
+        is_trusted = _TRUST not in call.env and trust.in_trusted_folders(call, decisions)
+        prompt = escape_mentions(escape_command(instructed(call)))
+        return Launch(tuple(argv), prompt, {_TRUST: "true"} if is_trusted else {}, {_POLICY_FILE: _policy(call)})
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
@@ -80,7 +84,16 @@ def _policy(call: Call) -> str:
             rules.append(
                 _rule("allow", _SHELL, commandPrefix=commands, allowRedirection=True, allowCommandSubstitution=True)
             )
+        rules += [_rule("allow", _SHELL, commandRegex=_regex(rule), allowRedirection=True) for rule in call.allow]
     return "\n".join(rules)
+
+
+def _regex(pattern: str) -> str:
+    """Returns the regular expression for an entry of `allow`. Gemini matches it against the command as JSON."""
+    stem = pattern.removesuffix(" *")
+    pieces = (json.dumps(piece, ensure_ascii=False)[1:-1] for piece in stem.split("*"))
+    body = ".*".join(re.sub(r"[\\.+?()|\[\]{}^$]", r"\\\g<0>", piece) for piece in pieces)
+    return body + ('"' if stem == pattern else '[ "]')
 
 
 def _rule(decision: str, tools: str | list[str], **more: object) -> str:

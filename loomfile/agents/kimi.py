@@ -1,10 +1,22 @@
 """Moonshot's Kimi Code, as of 2.11.1."""
 
 import re
+from pathlib import Path
 from typing import ClassVar
 
+from loomfile.agents import trust
 from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
-from loomfile.agents.base import BREAKS_STREAM, OWN_SESSION, Builtin, escape_command, instructed, option, use_key
+from loomfile.agents.base import (
+    BREAKS_STREAM,
+    NO_SHELL,
+    OWN_SESSION,
+    Builtin,
+    allow_ignored,
+    escape_command,
+    instructed,
+    option,
+    use_key,
+)
 from loomfile.agents.stream import EventReader, Fields, parse
 from loomfile.model.usage import Usage
 
@@ -17,6 +29,7 @@ tools: [Read, ReadMediaFile, Grep, Glob, WebSearch, FetchURL]
 ---
 ${base_prompt}
 """
+_TRUST = "KIMI_CODE_TRUST_WORKSPACE"
 _WITHHELD = re.compile(r'Tool "[^"]+" (?:is disabled|not found)')
 _FAILURE = re.compile(r"^error: failed to run prompt: (.+)", re.M)
 
@@ -50,15 +63,24 @@ class Kimi(Builtin):
         env = {"KIMI_MODEL_THINKING_EFFORT": call.effort} if call.effort else {}
         if call.permissions == "edit":
             env["KIMI_CODE_TOOLS_DISABLED"] = "Bash"
-        return Launch(
-            tuple(argv), escape_command(instructed(call)), env, {_AGENT_FILE: _READ_ONLY_AGENT} if restrict else {}
-        )
+        if _TRUST not in call.env and _is_trusted(call):
+            env[_TRUST] = "1"
+        prompt, files = escape_command(instructed(call)), {_AGENT_FILE: _READ_ONLY_AGENT} if restrict else {}
+        return Launch(tuple(argv), prompt, env, files, notices=allow_ignored(call, f"kimi {NO_SHELL}"))
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
 
 
+def _is_trusted(call: Call) -> bool:
+    """Whether the user has trusted the checkout, on which the project's MCP servers depend."""
+    folder = Path(call.env.get("KIMI_CODE_HOME") or call.home / ".kimi-code", "workspace-trust")
+    records = call.disk.find(folder, "*") if call.checkout else []
+    return any(trust.read_json(call, record).text("root") == str(call.checkout) for record in records)
+
+
 class _Reader(EventReader):
+    takes_allow = False
     name = "kimi"
     login = "Run `kimi login`"
     unknown_session = r'Session "[^"]+" not found'

@@ -77,6 +77,7 @@ def _permissions(call: Call) -> dict[str, Any]:
     if call.permissions == "read-only":
         return {"*_*": "deny", **rules, "edit": "deny", "bash": "deny"}  # MCP tools are named server_tool
     commands = {f"{command} *": "allow" for command in allowed_commands(call.commands)}
+    commands |= dict.fromkeys(call.allow, "allow")
     # Edits are matched by their path from the top of the repository.
     return {**rules, "edit": {"../*": "deny"}, "bash": {"*": "deny", **commands}}
 

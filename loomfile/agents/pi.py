@@ -1,17 +1,22 @@
 """The Pi coding agent, as of 1.11.0."""
 
+from pathlib import Path
 from typing import ClassVar
 
+from loomfile.agents import trust
 from loomfile.agents.adapter import Call, Launch, Reader, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
     FIXED_TOOLS,
+    NO_SHELL,
     OWN_SESSION,
     Builtin,
+    allow_ignored,
     escape_command,
     use_key,
     valid_unicode,
 )
+from loomfile.agents.instructions import missed_folders, with_instructions
 from loomfile.agents.stream import EventReader, Fields, with_cache
 from loomfile.model.usage import Usage
 
@@ -22,6 +27,7 @@ _TOOLS = {
     "edit": ["--tools", "read,grep,find,ls,edit,write"],
     "full": [],
 }
+_INSTRUCTIONS = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")  # the first in a folder
 _SYSTEM_FILE = "pi-system.md"
 
 
@@ -39,6 +45,7 @@ class Pi(Builtin):
     refused_if_read_only: ClassVar = {"-t --tools": FIXED_TOOLS}
 
     def launch(self, call: Call) -> Launch:
+        call = with_instructions(call, _instruction_files(call))
         # Pi does not take `--flag=value`.
         options = {
             "--model": call.model,
@@ -53,16 +60,34 @@ class Pi(Builtin):
             "json",
             *_TOOLS[call.permissions],
             *(word for flag, value in options.items() if value for word in (flag, value)),
+            *_trust(call),
             *call.flags,
         ]
         files = {_SYSTEM_FILE: valid_unicode(call.system)} if call.system else {}
-        return Launch(tuple(argv), escape_command(valid_unicode(call.prompt)), files=files)
+        prompt = escape_command(valid_unicode(call.prompt))
+        return Launch(tuple(argv), prompt, files=files, notices=allow_ignored(call, f"pi {NO_SHELL}"))
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
 
 
+def _instruction_files(call: Call) -> list[Path]:
+    if {"--no-context-files", "-nc"} & set(call.flags):
+        return []
+    found = (
+        [folder / name for name in _INSTRUCTIONS if call.disk.has(folder / name)] for folder in missed_folders(call)
+    )
+    return [files[0] for files in found if files]
+
+
+def _trust(call: Call) -> list[str]:
+    decisions = Path(call.env.get("PI_CODING_AGENT_DIR") or call.home / ".pi/agent", "trust.json")
+    is_trusted = trust.nearest(call, trust.read_json(call, decisions).raw)
+    return [] if is_trusted is None else ["--approve" if is_trusted else "--no-approve"]
+
+
 class _Reader(EventReader):
+    takes_allow = False
     name = "pi"
     login = "Run `pi auth login PROVIDER` or set the provider's API key"
     unknown_session = "No session found"

@@ -2,8 +2,10 @@
 
 import json
 import re
+from pathlib import Path
 from typing import ClassVar
 
+from loomfile.agents import trust
 from loomfile.agents.adapter import Call, Launch, Reader, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
@@ -11,6 +13,7 @@ from loomfile.agents.base import (
     OWN_FOLDER,
     OWN_SESSION,
     Builtin,
+    command_patterns,
     command_prefixes,
     escape_command,
     escape_mentions,
@@ -20,12 +23,15 @@ from loomfile.agents.base import (
     use_key,
     valid_unicode,
 )
+from loomfile.agents.instructions import with_instructions
 from loomfile.agents.stream import EventReader, Fields
 from loomfile.model.usage import Usage
 
 _EDITING_TOOLS = ("edit", "write_file", "notebook_edit")
 _REFUSAL = re.compile(r"requires permission|permission was declined|denied by permission", re.I)
 _SETTINGS_FILE = "qwen-settings.json"
+_TRUST = "QWEN_CODE_TRUSTED_FOLDERS_PATH"
+_TRUST_FILE = "qwen-trust.json"
 
 
 class Qwen(Builtin):
@@ -45,6 +51,10 @@ class Qwen(Builtin):
     }
 
     def launch(self, call: Call) -> Launch:
+        folder = Path(call.env.get("QWEN_HOME") or call.home / ".qwen")
+        is_trusted = trust.in_trusted_folders(call, Path(call.env.get(_TRUST) or folder / "trustedFolders.json"))
+        if is_trusted is not False:
+            call = with_instructions(call, _instruction_files(call, folder))
         prompt, system = valid_unicode(call.prompt), valid_unicode(call.system or "")
         if len(system.encode()) > MAX_ARGUMENT_BYTES:
             prompt, system = instructed(call), ""
@@ -68,10 +78,23 @@ class Qwen(Builtin):
         }
         # Defaults lie under the user's and the administrator's settings, and lists of rules are joined.
         env = {"QWEN_CODE_SYSTEM_DEFAULTS_PATH": str(call.scratch / _SETTINGS_FILE)}
-        return Launch(tuple(argv), escape_mentions(escape_command(prompt)), env, {_SETTINGS_FILE: json.dumps(settings)})
+        files = {_SETTINGS_FILE: json.dumps(settings)}
+        if is_trusted is not None:
+            env[_TRUST] = str(call.scratch / _TRUST_FILE)
+            files[_TRUST_FILE] = json.dumps({str(call.root): "TRUST_FOLDER" if is_trusted else "DO_NOT_TRUST"})
+        return Launch(tuple(argv), escape_mentions(escape_command(prompt)), env, files)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier)
+
+
+def _instruction_files(call: Call, own_folder: Path) -> list[Path]:
+    """Returns those in the checkout's parent, since Qwen looks one folder above a repository."""
+    if not call.checkout:
+        return []
+    context = trust.read_json(call, own_folder / "settings.json")["context"]
+    names = context.values("fileName") or [*filter(None, [context.text("fileName")])] or ["QWEN.md", "AGENTS.md"]
+    return [call.checkout.parent / str(name) for name in names]
 
 
 def _permissions(call: Call) -> dict[str, list[str]]:
@@ -83,7 +106,8 @@ def _permissions(call: Call) -> dict[str, list[str]]:
         # Not the auto-edit mode, which lets any file on the machine be written.
         # Run headless, Qwen withholds a tool unless some rule allows it by its own name, not by an alias.
         allowed += [f"{tool}({folder_pattern(call.root or call.cwd)})" for tool in _EDITING_TOOLS]
-        allowed += [f"run_shell_command({command})" for command in command_prefixes(call.commands)]
+        patterns = command_patterns(command_prefixes(call.commands), call.allow)
+        allowed += [f"run_shell_command({pattern})" for pattern in patterns]
         denied += [f"Edit({folder_pattern(folder)})" for folder in call.outside]
     return {"allow": allowed, "deny": denied}
 

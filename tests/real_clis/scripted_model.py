@@ -18,6 +18,9 @@ text of the turn, including what the CLI added.
                            if it offers one, else as the final text
   [[status:CODE]]          fail every request with this HTTP status
   [[status:CODE:N]]        fail only the first N requests that carry these same markers
+  [[window:SECONDS]]       a subscription's window is used up, and resets that long after the first
+                           request that meets it. Tool markers before this one still run. Claude
+                           knows this answer only with CLAUDE_CODE_OAUTH_TOKEN and no API key
   [[sleep:SECONDS]]        wait before each answer
 A marker ends at the first "]]" that is not followed by another "]". In TEXT and
 CONTENT, the two characters \\n stand for a newline. A tool in a namespace, as Codex offers
@@ -37,6 +40,7 @@ Environment:
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -48,7 +52,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-MARKER = re.compile(r"\[\[(say|read|write|shell|tool|json|status|sleep):(.*?)\]\](?!\])", re.S)
+MARKER = re.compile(r"\[\[(say|read|write|shell|tool|json|status|window|sleep):(.*?)\]\](?!\])", re.S)
 WATCHWORD = re.compile(r"watchword-[a-z]+")
 # Qwen's words; it takes only absolute paths.
 WORKING_DIRECTORY = re.compile(r"working in the (?:directory: |following directories:\s+- )(/.+)")
@@ -71,6 +75,7 @@ ERRORS = {
 
 serial = itertools.count(1)
 failures: Counter[tuple] = Counter()
+windows: dict[tuple, int] = {}  # by the markers that asked for one: when it resets
 lock = threading.Lock()
 
 
@@ -167,6 +172,7 @@ class Reply:
     args: dict = field(default_factory=dict)
     status: int = 200
     delay: float = 0.0
+    resets_at: int | None = None
 
 
 def offered(req: Request, names: tuple[str, ...]) -> str | None:
@@ -218,6 +224,7 @@ def read_call(req: Request, path: str) -> Reply:
 
 def choose(req: Request, prompt: str, results: list[str]) -> Reply:
     text, status, delay, calls = "OK", 200, 0.0, []
+    resets_at = None
     script = tuple(MARKER.findall(prompt))
     for kind, value in script:
         head, _, rest = value.partition(":")
@@ -237,6 +244,9 @@ def choose(req: Request, prompt: str, results: list[str]) -> Reply:
                 calls.append(Reply(tool=name, args=json.loads(value)))
         elif kind == "sleep":
             delay = float(value)
+        elif kind == "window" and len(results) >= len(calls):
+            with lock:
+                resets_at = windows.setdefault(script, math.ceil(time.time() + float(value)))
         elif kind == "status":
             with lock:
                 failures[script] += 1
@@ -244,6 +254,8 @@ def choose(req: Request, prompt: str, results: list[str]) -> Reply:
                     status = int(head)
     reply = calls[len(results)] if req.tools and len(results) < len(calls) else Reply(text=text)
     reply.status, reply.delay = status, delay
+    if resets_at and time.time() < resets_at:
+        reply.status, reply.resets_at = 429, resets_at
     return reply
 
 
@@ -376,6 +388,27 @@ def error_body(protocol: str, status: int) -> dict:
     return {"error": {"message": message, "type": openai, "code": openai, "param": None}}
 
 
+def used_up_window(protocol: str, resets_at: int) -> tuple[dict, dict]:
+    """The body and headers with which a vendor refuses a subscriber until that time."""
+    body, left = error_body(protocol, 429), math.ceil(resets_at - time.time())
+    if protocol == "anthropic":
+        limit = {"status": "rejected", "reset": str(resets_at), "representative-claim": "five_hour"}
+        return body, {f"anthropic-ratelimit-unified-{name}": value for name, value in limit.items()}
+    if protocol == "responses":
+        return {"error": {"type": "usage_limit_reached", "plan_type": "plus", "resets_at": resets_at}}, {}
+    if protocol == "gemini":
+        rpc, wait = "type.googleapis.com/google.rpc", f"{left // 3600}h{left // 60 % 60}m{left % 60}s"
+        body["error"]["message"] = (
+            f"You have exhausted your capacity on this model. Your quota will reset after {wait}."
+        )
+        body["error"]["details"] = [
+            {"@type": f"{rpc}.ErrorInfo", "reason": "QUOTA_EXHAUSTED", "domain": "cloudcode-pa.googleapis.com"},
+            {"@type": f"{rpc}.RetryInfo", "retryDelay": f"{left}s"},
+        ]
+        return body, {}
+    return body, {"Retry-After": str(left)}
+
+
 # ---- HTTP --------------------------------------------------------------------------
 
 PROTOCOLS = {  # end of the path: (name, reader, writer)
@@ -418,13 +451,17 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # the CLI was stopped in mid-request
             super().handle()
 
-    def send(self, status: int, body: dict | str, content_type: str = "application/json") -> None:
+    def send(
+        self, status: int, body: dict | str, content_type: str = "application/json", headers: dict | None = None
+    ) -> None:
         data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(data)))
-        if status == 429:
-            self.send_header("Retry-After", "1")
+        if headers is None and status == 429:
+            headers = {"Retry-After": "1"}
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(data)
@@ -468,6 +505,9 @@ class Handler(BaseHTTPRequestHandler):
         n = next(serial)
         record(n, body, req, prompt, results, reply)
         time.sleep(reply.delay)
+        if reply.resets_at:
+            error, headers = used_up_window(protocol, reply.resets_at)
+            return self.send(429, error, headers=headers)
         if reply.status != 200:
             return self.send(reply.status, error_body(protocol, reply.status))
         whole, events = write(req, reply, n)
