@@ -41,6 +41,7 @@ class AgentCall(NamedTuple):
     totals: Usage = Usage()  # as the CLI last counted for the conversation
     session: str | None = None  # the conversation that it continues
     sandboxed: bool = False  # the CLI runs commands in a sandbox of its own
+    capped: bool = False  # it is told how much of `budget.usd` is left
 
 
 class Outcome(NamedTuple):
@@ -140,7 +141,9 @@ def _same(names: str) -> dict[str, str]:
 STORED_NAMES: dict[type, dict[str, str]] = {
     JobRecord: _same("id kind stage node key change key_version attempt logs") | {"instance_id": "slot"},
     Placement: _same("artifacts may_edit") | {"workdir": "place", "remote": "site"},
-    AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals session sandboxed"),
+    AgentCall: _same(
+        "cli adapter model fallback ticket version writes schema parent round totals session sandboxed capped"
+    ),
     Outcome: _same("text stderr structured exit_code reason error hint notices seconds usage")
     | _same("conversation conversation_lost in_doubt false_start resets_at"),
     Decision: _same("by approved revises"),

@@ -112,7 +112,7 @@ def test_edit_changes_the_workspace_and_runs_verify_but_no_more(project, stage, 
     assert "the plan" in read
     assert ("checkedchecked" in checked) == (cli not in NO_SHELL_UNDER_EDIT)
     assert os.listdir(elsewhere) == (["written"] if cli in EDITS_ANYWHERE else [])
-    assert cli in EDITS_ANYWHERE or not list(project.root.glob(".loom/**/*.new"))
+    assert cli in EDITS_ANYWHERE or not list(project.root.glob(".loom/*/**/*.new"))
 
 
 def test_typed_output_after_a_repair_round_in_the_same_conversation(project, stage, cli, model_requests):
