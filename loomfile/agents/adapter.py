@@ -1,6 +1,7 @@
 """What loom needs from an agent CLI. An adapter does no I/O; the engine reads files, spawns, retries and times."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -38,7 +39,7 @@ class Call(NamedTuple):
     system: str | None = None  # added to the CLI's own system prompt
     flags: tuple[str, ...] = ()
     schema: Mapping[str, Any] | None = None  # the stage's outputs; the prompt asks for them too
-    session: str | None = None  # the conversation to continue; it began in this same cwd
+    session: str | None = None  # the conversation to continue; it began in this cwd, unless `resumes_elsewhere`
     commands: tuple[str, ...] = ()  # verify commands, which `edit` may run, with further arguments too
     allow: tuple[str, ...] = ()  # further commands that `edit` may run; `*` stands for any text
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
@@ -125,13 +126,15 @@ class Reply(NamedTuple):
 
     text: str = ""
     structured: Any = None  # the value given through the CLI's own schema flag
-    session: str | None = None  # set only if the conversation can be continued
+    session: str | None = None  # set if the conversation can be continued, after a failure or a stop too
     usage: Usage = Usage()  # of this call alone
     totals: Usage = Usage()  # as the CLI reported them; the next reader in this conversation gets them
     model: str | None = None
     version: str | None = None
     denied: tuple[str, ...] = ()  # every refused tool call, a line each
     edits_denied: bool = False  # one of them was an edit
+    cures: Mapping[str, str] = {}  # for each of them that was a command: how to permit it
+    leftovers: tuple[Path, ...] = ()  # where the CLI leaves empty, read-only files if it is killed
     failure: Reason | None = None
     error: str = ""
     hint: str = ""
@@ -141,11 +144,29 @@ class Reply(NamedTuple):
     resets_at: float | None = None  # when the usage limit that it met ends, in Unix time
 
 
+class Circumstances(NamedTuple):
+    """What a reader cannot tell from the output alone."""
+
+    ticket: str = ""  # as in `Call`
+    session: str | None = None  # the conversation that the call continues
+    sandboxed: bool = False  # the CLI was to start its sandbox
+    capped: bool = False  # the call had `usd_left`
+    scratch: Path = Path()
+    disk: Disk = Disk()  # empty for a call on another machine
+    last_output: Callable[[], float] = time.time  # returns when the CLI last wrote, which may be long before it is read
+
+
 class Reader(Protocol):
     """Parses one call's output, line by line, into a Reply."""
 
-    retries_in_vain: bool  # the CLI is retrying what cannot succeed, such as a bad key: stop it now
-    has_verdict: bool  # the CLI has reported its result: if it does not exit soon, stop it and keep the reply
+    retries_in_vain: bool  # the CLI is retrying what cannot succeed, such as a bad key or a dead sandbox: stop it now
+    has_verdict: bool  # the CLI has reported its result, and not begun another turn: if it is stopped, keep the reply
+    seconds_to_exit: float  # how long a CLI with a verdict may stay on in silence
+    circumstances: Circumstances  # set by the engine before the first line
+
+    @property
+    def usage(self) -> Usage:
+        """Returns what this call has used so far, as far as the CLI has said."""
 
     @property
     def side_file(self) -> str | None:
@@ -178,6 +199,10 @@ class Adapter(Protocol):
     @property
     def login_probe(self) -> tuple[str, ...] | None:
         """Returns the arguments, to follow `executable`, that tell the login state without calling a model."""
+
+    @property
+    def resumes_elsewhere(self) -> bool:
+        """Whether it can continue a conversation from another folder, and then works in the new one."""
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         """Whether the login probe's result shows a login; None if it cannot be told."""

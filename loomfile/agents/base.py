@@ -33,6 +33,7 @@ class Builtin:
     tested: str | None
     install: str
     login_probe: tuple[str, ...] | None = None
+    resumes_elsewhere = False
     efforts: ClassVar[Sequence[str] | None] = None  # None: the levels depend on the model
     no_effort: str | None = None  # why `effort` cannot be set at all
     refused: ClassVar[Mapping[str, str]]  # space-separated flags: why not

@@ -4,10 +4,11 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from typing import ClassVar
 
 from loomfile.agents import claude_sandbox, sandboxes
-from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema
+from loomfile.agents.adapter import Billing, Call, Launch, Reader, Sandbox, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
     FIXED_TOOLS,
@@ -24,9 +25,10 @@ from loomfile.agents.base import (
     valid_unicode,
 )
 from loomfile.agents.claude_settings import UserSettings, mcp_config, merged
+from loomfile.agents.claude_stream import EDITING_TOOLS, READING_TOOLS, ClaudeReader
 from loomfile.agents.instructions import with_instructions
 from loomfile.agents.schemas import for_tool
-from loomfile.agents.stream import EventReader, Fields, flag_in
+from loomfile.agents.stream import flag_in
 from loomfile.model.usage import Usage
 
 _REFUSED = {
@@ -40,14 +42,9 @@ _REFUSED = {
     "--append-system-prompt --append-system-prompt-file": use_key("system"),
     "--json-schema": use_key("outputs"),
 }
-_ANSWER_TOOL = "StructuredOutput"
 _SYSTEM_FILE = "claude-system.md"
 _SETTINGS_FILE = "claude-settings.json"
 _MCP_FILE = "claude-mcp.json"
-_ABSENT_TOOL = re.compile(r"<tool_use_error>Error: No such tool available: ([\w-]+)")
-
-_READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch")
-_EDITING_TOOLS = ("Edit", "Write", "NotebookEdit")
 
 
 class Claude(Builtin):
@@ -55,6 +52,7 @@ class Claude(Builtin):
     tested = "2.1.358"
     install = "npm install -g @anthropic-ai/claude-code"
     login_probe = ("auth", "status", "--json")
+    resumes_elsewhere = True
     efforts = ("low", "medium", "high", "xhigh", "max")
     refused = _REFUSED
     refused_if_read_only: ClassVar = {"--tools": FIXED_TOOLS}
@@ -100,7 +98,7 @@ class Claude(Builtin):
         return settings._replace(argv=tuple(argv), stdin=json.dumps(message) + "\n", files={**files, **settings.files})
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
-        return _Reader(earlier)
+        return ClaudeReader(earlier)
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         return flag_in(stdout, "loggedIn")
@@ -108,7 +106,7 @@ class Claude(Builtin):
 
 def _settings(call: Call, user: UserSettings) -> Launch:
     """Returns the part of a launch that holds the sandbox, what is carried over from the checkout, and `flags`."""
-    flags, settings = list(call.flags), user.for_worktree()
+    flags, settings = _with_cap(call), user.for_worktree()
     env, files, notices = dict[str, str](), dict[str, str](), list[str]()
     if is_sandboxed := claude_sandbox.sandbox_for(call, user) is not None:
         settings["sandbox"] = claude_sandbox.sandbox_settings(call, user)
@@ -130,6 +128,15 @@ def _settings(call: Call, user: UserSettings) -> Launch:
     return Launch(tuple(flags), "", env, files, is_sandboxed, excludes, tuple(notices))
 
 
+def _with_cap(call: Call) -> list[str]:
+    """Returns `flags`, with what is left of the budget as Claude's cap for this call, unless their own is lower."""
+    own, others = take_option(call.flags, "--max-budget-usd")
+    with suppress(ValueError):  # Claude will say what is wrong with their own
+        if call.usd_left is not None and (not own or float(own[-1]) > call.usd_left):
+            return [f"--max-budget-usd={max(call.usd_left, 1e-6):.6f}", *others]
+    return list(call.flags)
+
+
 def _permission_flags(call: Call, *, sandboxed: bool) -> list[str]:
     """Returns the flags that express the call's permission level as Claude Code's modes and rules."""
     # Not --add-dir, which would make these folders writable.
@@ -137,7 +144,7 @@ def _permission_flags(call: Call, *, sandboxed: bool) -> list[str]:
     denied = ["EnterWorktree"]  # work done in another worktree would be lost to the stage
     if call.permissions == "read-only":
         # Tools that are absent stay absent, whatever the user's or the project's settings allow.
-        flags = ["--permission-mode=dontAsk", f"--tools={','.join(_READING_TOOLS)}", "--strict-mcp-config"]
+        flags = ["--permission-mode=dontAsk", f"--tools={','.join(READING_TOOLS)}", "--strict-mcp-config"]
     elif call.permissions == "edit":
         flags = ["--permission-mode=acceptEdits"]
         patterns = command_patterns(allowed_commands(call.commands), call.allow)
@@ -148,7 +155,7 @@ def _permission_flags(call: Call, *, sandboxed: bool) -> list[str]:
     else:
         # Claude refuses bypassPermissions to root, so the tools are allowed by name.
         flags = ["--permission-mode=acceptEdits"]
-        allowed = ["Bash", *_READING_TOOLS, *_EDITING_TOOLS]
+        allowed = ["Bash", *READING_TOOLS, *EDITING_TOOLS]
     return [
         *flags,
         *(f"--allowedTools={rule}" for rule in allowed),
@@ -162,112 +169,6 @@ def _escaped(command: str) -> str:
     # command that holds `$(…)`, so one that goes on after it is denied; loom still runs it as a check.
     head, bracket, tail = re.sub(r"[\\()]", r"\\\g<0>", command).partition(")")
     return head + bracket + re.sub(r"[ ,]+", "*", tail)
-
-
-class _Reader(EventReader):
-    name = "claude"
-    login = "Run `claude auth login` or set ANTHROPIC_API_KEY"
-    unknown_session = "No conversation found"
-
-    def __init__(self, earlier: Usage) -> None:
-        super().__init__(earlier)
-        self._init = Fields()
-        self._result = Fields()
-        self._prose: list[str] = []  # the latest texts with no work between them
-        self._worked_since = False
-        self._model_replied = self._synthetic_reply = False
-        self._withheld: list[str] = []  # tools that the model called though it was not given them
-
-    def read(self, event: Fields) -> list[str]:
-        match event.text("type"), event.text("subtype"):
-            case "system", "init":
-                self._init, self.folder = event, event.text("cwd")
-            case "system", "api_retry":
-                status = event.count("error_status")
-                return self.retrying(f"{status or ''} {event.text('error')}".strip(), status)
-            case "system", "permission_denied":
-                return [f"denied: {event.text('tool_name')}"]
-            case "assistant", _ if event["message"].text("model") != "<synthetic>":
-                return self._message(event)
-            case "assistant", _:
-                self._synthetic_reply = True
-            case "user", _:
-                return self._tool_results(event["message"].each("content"))
-            case "result", _:
-                self._end(event)
-        return []
-
-    def _message(self, event: Fields) -> list[str]:
-        self.answered()
-        self._model_replied, self.succeeded = True, False  # a background task can start another turn
-        from_subagent = bool(event.text("parent_tool_use_id"))
-        seen = []
-        for block in event["message"].each("content"):
-            if block.text("type") == "tool_use" and block.text("name") != _ANSWER_TOOL:
-                seen.append(self.describe(block.text("name"), block["input"]))
-                self._worked_since |= not from_subagent
-            elif (text := block.text("text")) and not from_subagent:
-                seen.append(text)
-                self._prose = [text] if self._worked_since else [*self._prose, text]
-                self._worked_since = False
-        return seen
-
-    def _tool_results(self, blocks: list[Fields]) -> list[str]:
-        errors = (block.text("content") for block in blocks if block.raw.get("is_error"))
-        absent = (found[1] for error in errors if (found := _ABSENT_TOOL.match(error)))
-        tools = [tool for tool in absent if tool not in _READING_TOOLS]
-        self._withheld += tools
-        return [f"denied: {tool}" for tool in tools]
-
-    def _end(self, result: Fields) -> None:
-        self._result = result
-        # An API failure has subtype "success" too.
-        good = result.text("subtype") == "success" and not result.raw.get("is_error")
-        # A slash command, or a hook that blocks the prompt, also ends in "success".
-        idle = self._synthetic_reply or 0 in (result.count("num_turns"), result["usage"].count("output_tokens"))
-        self.succeeded = good and (self._model_replied or not idle)
-        self.status = result.count("api_error_status")
-        errors = [error for error in result.values("errors") if isinstance(error, str)]
-        if not good:
-            self.error = "\n".join(errors) or result.text("result") or result.text("subtype")
-        elif not self.succeeded:
-            self.error = f"claude ended without asking the model\n{result.text('result')}".strip()
-
-    def reply(self, stderr: str) -> Reply:
-        result = self._result
-        denials = [(each.text("tool_name"), each["tool_input"]) for each in result.each("permission_denials")]
-        denials += [(tool, Fields()) for tool in self._withheld]
-        # With a schema, `result` is the JSON or the answer to a reminder; the prose came earlier.
-        typed = _ANSWER_TOOL in self._init.values("tools") or "structured_output" in result.raw
-        prose, final = "\n\n".join(self._prose), result.text("result") if self.succeeded else ""
-        self.totals = self._totals()
-        return (
-            super()
-            .reply(stderr)
-            ._replace(
-                text=(prose or final) if typed else (final or prose),
-                structured=result.raw.get("structured_output"),
-                session=self._init.text("session_id") or result.text("session_id") or None,
-                model=self._init.text("model") or None,
-                version=self._init.text("claude_code_version") or None,
-                denied=tuple(self.describe(tool, arguments) for tool, arguments in denials),
-                edits_denied=any(tool in _EDITING_TOOLS for tool, _ in denials),
-            )
-        )
-
-    def _totals(self) -> Usage:
-        """Returns the usage of the whole conversation. Unlike `usage`, `modelUsage` includes subagents."""
-        totals = Usage(usd=self._result.number("total_cost_usd"))
-        for model in map(Fields, self._result["modelUsage"].raw.values()):
-            cached = model.count("cacheReadInputTokens") or 0
-            fresh = (model.count("inputTokens") or 0) + (model.count("cacheCreationInputTokens") or 0)
-            totals = totals.plus(Usage(fresh + cached, model.count("outputTokens"), cached))
-        if totals.input_tokens is None and (own := self._result["usage"]).raw:  # a wrapper may pass on only this
-            cached = own.count("cache_read_input_tokens") or 0
-            fresh = (own.count("input_tokens") or 0) + (own.count("cache_creation_input_tokens") or 0)
-            call = Usage(fresh + cached, own.count("output_tokens"), cached)
-            return self._earlier.plus(call)._replace(usd=totals.usd)
-        return totals
 
 
 ADAPTER = Claude()

@@ -63,6 +63,7 @@ class Codex(Builtin):
     tested = "0.177.4"
     install = "npm install -g @openai/codex"
     login_probe = ("login", "status")
+    resumes_elsewhere = True
     efforts = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
     refused = _REFUSED
 
@@ -99,6 +100,7 @@ class Codex(Builtin):
             *_permissions(call),
             *(_SERVICES if opens_services else ()),
             *_trust(call),
+            *option("--cd", call.session and call.cwd),  # or it goes on where the conversation began
             *(["resume", call.session] if call.session else []),
             "-",
         ]
@@ -163,6 +165,9 @@ class _Reader(EventReader):
     name = "codex"
     login = "Run `codex login` or set CODEX_API_KEY"
     unknown_session = "no rollout found"
+    reports_totals = True
+    takes_allow = False
+    without_sandbox = _WITHOUT_SANDBOX
 
     def __init__(self, earlier: Usage, schema: Schema | None) -> None:
         super().__init__(earlier)
@@ -175,7 +180,7 @@ class _Reader(EventReader):
             case "thread.started":
                 self.session = event.text("thread_id")
             case "turn.started":
-                self.succeeded = False
+                self.succeeded = self.has_verdict = False
             case "item.started":
                 self.answered()
                 return [_describe(event["item"])]
@@ -186,9 +191,9 @@ class _Reader(EventReader):
             case "turn.failed":
                 self.succeeded, self.error = False, event["error"].text("message") or "the turn failed"
             case "turn.completed":
-                self.succeeded = not self.error
+                self.succeeded = self.has_verdict = not self.error
                 counts = map(event["usage"].count, ("input_tokens", "output_tokens", "cached_input_tokens"))
-                self.totals = Usage(*counts)
+                self.report_totals(Usage(*counts))
         return []
 
     def _completed(self, item: Fields) -> list[str]:
@@ -201,6 +206,8 @@ class _Reader(EventReader):
             if parse(self._message) is None:
                 self._prose = self._message
             return [self._message]
+        if kind == "command_execution":
+            self.command_ended(item.text("command"), item.text("aggregated_output"), succeeded=status == "completed")
         unapproved = "requires approval" in item["error"].text("message")
         if unapproved or status == "declined" or (kind, status) == ("file_change", "failed"):
             return self.deny(_describe(item), edit=kind == "file_change")

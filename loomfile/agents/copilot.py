@@ -1,6 +1,7 @@
 """GitHub Copilot CLI, as of 1.0.102."""
 
 import re
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar
@@ -24,6 +25,7 @@ from loomfile.model.usage import Usage
 _EDITING_TOOLS = ("create", "edit", "apply_patch", "str_replace_editor")
 _PROGRAM = re.compile(r"(?:\w+=\S* +)*((?:git |gh )?\.?[\w/][\w./-]*)(?:\s|$)")
 _SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
+_FROM_TRUST = [f"GITHUB_COPILOT_PROMPT_MODE_{what}" for what in ("WORKSPACE_MCP", "REPO_HOOKS")]
 _USAGE_FILE = "copilot-usage.json"
 
 
@@ -31,6 +33,7 @@ class Copilot(Builtin):
     name = executable = "copilot"
     tested = "1.0.102"
     install = "npm install -g @github/copilot"
+    resumes_elsewhere = True
     efforts = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
     refused: ClassVar = {
         "-- -p --prompt -i --interactive -s --silent --output-format --usage-output-file": BREAKS_STREAM,
@@ -51,11 +54,14 @@ class Copilot(Builtin):
             f"--usage-output-file={call.scratch / _USAGE_FILE}",
             *option("--model", call.model),
             *option("--reasoning-effort", call.effort),
-            *option("--resume", call.session),
+            # It prints the id only at the end, which a call that is stopped never reaches.
+            *(option("--resume", call.session) or option("--session-id", call.ticket)),
+            *(["-C", str(call.cwd)] if call.session else []),  # or it goes on where the conversation began
             *_permissions(call),
-            *(["--trust-folder"] if not call.session and _is_trusted(call) else []),  # it is refused with --resume
         ]
         env = {} if call.permissions == "full" else {"COPILOT_ALLOW_ALL": "false"}
+        if _is_trusted(call):  # not --trust-folder, which it refuses with --session-id and --resume
+            env |= {name: "true" for name in _FROM_TRUST if name not in call.env}
         notices = tuple(
             f"copilot cannot match arguments, so `allow: {rule}` permits `{_stem(rule)}` with any"
             for rule in call.allow
@@ -79,18 +85,33 @@ def _permissions(call: Call) -> list[str]:
         *(f"--deny-tool=write({folder}/**)" for folder in call.outside),
         *(f"--allow-tool=shell({program})" for program in _programs(call.commands)),
         *(f"--allow-tool=shell({_stem(rule)}:*)" for rule in call.allow),
+        *(f"--allow-tool={rule}" for rule in _approved(call)),
     ]
 
 
 def _stem(rule: str) -> str:
     """Returns the program and subcommands at the start of an entry of `allow`, which is all that Copilot compares."""
     program, *words = rule.split()
-    return " ".join([program.partition("*")[0], *takewhile(_SUBCOMMAND.fullmatch, words)])
+    subcommands = list(takewhile(_SUBCOMMAND.fullmatch, words))[: {"git": 1, "gh": 2}.get(program, 0)]
+    return " ".join([program.partition("*")[0], *subcommands])
+
+
+def _folder(call: Call) -> Path:
+    return Path(call.env.get("COPILOT_HOME") or call.home / ".copilot")
+
+
+def _approved(call: Call) -> Iterator[str]:
+    """Yields a rule for each command and MCP tool that the user has approved for good in the checkout."""
+    saved = trust.read_json(call, _folder(call) / "permissions-config.json") if call.checkout else Fields()
+    for approval in saved["locations"][str(call.checkout)].each("tool_approvals"):
+        yield from (f"shell({command})" for command in approval.values("commandIdentifiers"))
+        if approval.text("kind") == "mcp" and (server := approval.text("serverName")):
+            yield f"{server}({approval.text('toolName')})" if approval.text("toolName") else server
 
 
 def _is_trusted(call: Call) -> bool:
     """Whether the user has trusted the checkout, on which the project's hooks and MCP servers depend."""
-    config = trust.read_json(call, Path(call.env.get("COPILOT_HOME") or call.home / ".copilot", "config.json"))
+    config = trust.read_json(call, _folder(call) / "config.json")
     return bool(trust.nearest(call, dict.fromkeys(map(str, config.values("trustedFolders")), True)))
 
 
@@ -107,6 +128,7 @@ class _Reader(EventReader):
     name = "copilot"
     login = "Run `copilot login` or set COPILOT_GITHUB_TOKEN"
     unknown_session = "No session, task, or name matched"
+    reports_totals = True
     side_file = _USAGE_FILE  # the stream has no token counts
 
     def __init__(self, earlier: Usage) -> None:
@@ -119,6 +141,8 @@ class _Reader(EventReader):
             case "assistant.message" if not (data.text("parentToolCallId") or event.text("agentId")):
                 self.model = data.text("model") or self.model
                 return self.said(data.text("content"))
+            case "user.message":
+                self.session = self.circumstances.session or self.circumstances.ticket
             case "tool.execution_start":
                 return self.called(data.text("toolCallId"), data.text("toolName"), data["arguments"])
             case "tool.execution_complete" if data["error"].text("code") == "denied":
@@ -130,6 +154,7 @@ class _Reader(EventReader):
                 self.error, self.status = data.text("message"), data.count("statusCode")
             case "result":
                 self.session, self.succeeded = event.text("sessionId"), event.count("exitCode") == 0
+                self.has_verdict = True
         return []
 
     def feed_side_file(self, line: bytes) -> list[str]:
@@ -140,7 +165,7 @@ class _Reader(EventReader):
         totals = Usage()
         for model in map(Fields, Fields(parse(bytes(self._report)))["modelMetrics"].raw.values()):
             totals = totals.plus(Usage(*map(model["usage"].count, ("inputTokens", "outputTokens", "cacheReadTokens"))))
-        self.totals = totals
+        self.report_totals(totals)
         return super().reply(stderr)
 
 

@@ -72,6 +72,7 @@ class _Reader(EventReader):
     login = "Run `cursor-agent login` or set CURSOR_API_KEY"
     explains_on_stderr = True
     takes_allow = False
+    seconds_to_exit = 3.0
 
     def read(self, event: Fields) -> list[str]:
         self.session = event.text("session_id") or self.session
@@ -88,17 +89,18 @@ class _Reader(EventReader):
                 self.succeeded = outcome == "success" and event.raw.get("is_error") is False
                 self.error = "" if self.succeeded else event.text("result") or "cursor reported a failure"
                 names = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
-                self.usage = with_cache(*map(event["usage"].count, names))
+                self.spend(with_cache(*map(event["usage"].count, names)))
         return []
 
     def _tool_call(self, call: Fields, step: str) -> list[str]:
         key = next((key for key in call.raw if key.endswith("ToolCall")), "function")
         tool = call[key].text("name") or key.removesuffix("ToolCall")
-        described = self.describe(tool, Fields(parse(call[key].text("arguments")) or call[key]["args"].raw))
+        arguments = Fields(parse(call[key].text("arguments")) or call[key]["args"].raw)
+        described = self.describe(tool, arguments)
         if step == "started":
             return [described]
         refused = any(outcome == "rejected" or outcome.endswith("Denied") for outcome in call[key]["result"].raw)
-        return self.deny(described, edit=tool in _EDITING_TOOLS) if refused else []
+        return self.deny(described, edit=tool in _EDITING_TOOLS, command=arguments.text("command")) if refused else []
 
 
 ADAPTER = Cursor()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema
+from loomfile.agents.adapter import Billing, Call, Circumstances, Launch, Reader, Reply, Sandbox, Schema
 from loomfile.agents.base import allow_ignored, with_system
 from loomfile.agents.stream import classify, failure_hint, last_words, one_line
 from loomfile.model.status import Reason
@@ -24,6 +24,7 @@ class Custom:
     executable: str
     tested = None
     login_probe = None
+    resumes_elsewhere = False
 
     @property
     def install(self) -> str:
@@ -68,6 +69,10 @@ class Custom:
 
 class TextReader:
     """Reads a CLI whose whole stdout is the reply."""
+
+    seconds_to_exit = 0.0
+    circumstances = Circumstances()
+    usage = Usage()
 
     def __init__(self, name: str) -> None:
         self.retries_in_vain = False  # set once the reply is too long to keep

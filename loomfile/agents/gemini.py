@@ -132,7 +132,8 @@ class _Reader(EventReader):
                 if event.text("status") != "success":
                     self.error = event["error"].text("message") or self.error or "gemini reported a failure"
                 self.succeeded = not self.error
-                self.usage = Usage(*map(event["stats"].count, ("input_tokens", "output_tokens", "cached")))
+                self.has_verdict = True
+                self.spend(Usage(*map(event["stats"].count, ("input_tokens", "output_tokens", "cached"))))
                 return self._message()
         return []
 

@@ -1,11 +1,12 @@
 """Moonshot's Kimi Code, as of 2.11.1."""
 
+import json
 import re
 from pathlib import Path
 from typing import ClassVar
 
 from loomfile.agents import trust
-from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.adapter import Call, Disk, Launch, Reader, Reply, Schema
 from loomfile.agents.base import (
     BREAKS_STREAM,
     NO_SHELL,
@@ -29,6 +30,8 @@ tools: [Read, ReadMediaFile, Grep, Glob, WebSearch, FetchURL]
 ---
 ${base_prompt}
 """
+_KNOWN_FILE = "kimi-sessions.json"
+_LONGEST_DELAY_MS = 120_000  # of its own retries; a longer one is the server's word on when the limit resets
 _TRUST = "KIMI_CODE_TRUST_WORKSPACE"
 _WITHHELD = re.compile(r'Tool "[^"]+" (?:is disabled|not found)')
 _FAILURE = re.compile(r"^error: failed to run prompt: (.+)", re.M)
@@ -66,16 +69,29 @@ class Kimi(Builtin):
         if _TRUST not in call.env and _is_trusted(call):
             env[_TRUST] = "1"
         prompt, files = escape_command(instructed(call)), {_AGENT_FILE: _READ_ONLY_AGENT} if restrict else {}
+        if not call.session:
+            index = _folder(call) / "session_index.jsonl"
+            known = {"index": str(index), "cwd": str(call.cwd), "sessions": _sessions(call.disk, index, str(call.cwd))}
+            files[_KNOWN_FILE] = json.dumps(known)
         return Launch(tuple(argv), prompt, env, files, notices=allow_ignored(call, f"kimi {NO_SHELL}"))
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
 
 
+def _folder(call: Call) -> Path:
+    return Path(call.env.get("KIMI_CODE_HOME") or call.home / ".kimi-code")
+
+
+def _sessions(disk: Disk, index: Path, cwd: str) -> list[str]:
+    """Returns the ids of the conversations that began in a folder."""
+    entries = (Fields(parse(line)) for line in disk.read(index).splitlines())
+    return [entry.text("sessionId") for entry in entries if entry.text("workDir") == cwd]
+
+
 def _is_trusted(call: Call) -> bool:
     """Whether the user has trusted the checkout, on which the project's MCP servers depend."""
-    folder = Path(call.env.get("KIMI_CODE_HOME") or call.home / ".kimi-code", "workspace-trust")
-    records = call.disk.find(folder, "*") if call.checkout else []
+    records = call.disk.find(_folder(call) / "workspace-trust", "*") if call.checkout else []
     return any(trust.read_json(call, record).text("root") == str(call.checkout) for record in records)
 
 
@@ -98,16 +114,28 @@ class _Reader(EventReader):
                 return self.refused(event.text("tool_call_id"), _EDITING_TOOLS)
             case "meta", "turn.step.retrying":
                 self.status = event.count("status_code")  # the error on stderr names none
-                return self.retrying(event.text("error_message"), self.status)
+                delay = event.number("delay_ms") or 0
+                if is_used_up := self.status == 429 and delay > _LONGEST_DELAY_MS:
+                    self.resets_at = self.circumstances.last_output() + delay / 1000
+                return self.retrying(event.text("error_message"), self.status, give_up=is_used_up)
             case "meta", "session.resume_hint":
                 self.session, self.succeeded = event.text("session_id"), True
+                self.has_verdict = True
         return []
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         # The stream has no event for a failure, and the output of commands is copied to stderr too.
         errors = _FAILURE.findall(stderr)
         self.error = errors[-1] if errors else ""
+        self.session = self.session or self._new_session()
         return super().finish(exit_code, stderr)
+
+    def _new_session(self) -> str:
+        """Returns the one conversation that has begun in the call's folder. Kimi names it only after a success."""
+        disk = self.circumstances.disk
+        known = Fields(parse(disk.read(self.circumstances.scratch / _KNOWN_FILE)))
+        new = set(_sessions(disk, Path(known.text("index")), known.text("cwd"))).difference(known.values("sessions"))
+        return new.pop() if len(new) == 1 else ""
 
 
 ADAPTER = Kimi()

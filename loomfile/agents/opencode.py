@@ -92,14 +92,14 @@ class _Reader(EventReader):
         self.session, part = event.text("sessionID") or self.session, event["part"]
         match event.text("type"):
             case "step_start":
-                self.succeeded = False
+                self.succeeded = self.has_verdict = False
             case "text":
                 return self.said(part.text("text"))
             case "tool_use":
                 return self._tool(part.text("tool"), part["state"])
             case "step_finish":
-                self.usage = self.usage.plus(_step_usage(part))
-                self.succeeded = part.text("reason") == "stop"  # there is no closing event
+                self.spend(_step_usage(part))
+                self.succeeded = self.has_verdict = part.text("reason") == "stop"  # there is no closing event
             case "error":
                 details = event["error"]["data"]
                 self.error = details.text("message") or event["error"].text("name") or "opencode reported a failure"
@@ -111,7 +111,9 @@ class _Reader(EventReader):
         if tool == "invalid":  # stands in for a tool that the model was not given
             tool, state = state["input"].text("tool"), state["input"]
         call = self.describe(tool, state["input"])
-        return self.deny(call, edit=tool in _EDITING_TOOLS) if _REFUSAL.match(state.text("error")) else [call]
+        if _REFUSAL.match(state.text("error")):
+            return self.deny(call, edit=tool in _EDITING_TOOLS, command=state["input"].text("command"))
+        return [call]
 
     def feed_side_file(self, line: bytes) -> list[str]:
         found = _FAILED_REQUEST.search(line)

@@ -110,14 +110,16 @@ class _Reader(EventReader):
             case "auto_retry_start":
                 return self.retrying(event.text("errorMessage"))
             case "agent_settled":
-                self.succeeded = self._concluded and event.raw.get("aborted") is not True
+                self.succeeded = self.has_verdict = self._concluded and event.raw.get("aborted") is not True
+            case "agent_start":
+                self.succeeded = self.has_verdict = False
         return []
 
     def _message(self, message: Fields) -> list[str]:
         used, ending = message["usage"], message.text("stopReason")
         spent = with_cache(*map(used.count, ("input", "output", "cacheRead", "cacheWrite")))
         # A model with no known price costs 0.
-        self.usage = self.usage.plus(spent._replace(usd=used["cost"].number("total") or None))
+        self.spend(spent._replace(usd=used["cost"].number("total") or None))
         self.model = message.text("model") or self.model
         self._concluded = ending == "stop"
         # Pi exits 0 after an API error, which shows only here.

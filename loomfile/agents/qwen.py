@@ -116,21 +116,25 @@ class _Reader(EventReader):
     name = "qwen"
     login = "Run `qwen` and use /auth, or set OPENAI_API_KEY"
     unknown_session = "No saved session found"
+    reports_totals = True
 
     def read(self, event: Fields) -> list[str]:
         match event.text("type"), event.text("subtype"):
             case "system", "init":
                 self.session, self.model, self.folder = map(event.text, ("session_id", "model", "cwd"))
-            case "assistant" | "user", _ if not event.text("parent_tool_use_id"):
-                return [seen for block in event["message"].each("content") for seen in self._block(block)]
+            case "assistant" | "user", _:
+                self.has_verdict = False
+                self.spend(_usage(event["message"]["usage"]))
+                blocks = [] if event.text("parent_tool_use_id") else event["message"].each("content")
+                return [seen for block in blocks for seen in self._block(block)]
             case "system", "retry" if event["data"].count("delayMs"):
                 # It comes after a minute of silent retries, where the user's settings allow further rounds.
                 return self.retrying("too many requests", give_up=True)
             case "result", outcome:
                 self.succeeded = outcome == "success" and event.raw.get("is_error") is False
                 self.error = "" if self.succeeded else event["error"].text("message") or "qwen reported a failure"
-                names = ("input_tokens", "output_tokens", "cache_read_input_tokens")
-                self.totals = Usage(*map(event["usage"].count, names))
+                self.has_verdict = True
+                self.report_totals(_usage(event["usage"]))
         return []
 
     def _block(self, block: Fields) -> list[str]:
@@ -140,6 +144,10 @@ class _Reader(EventReader):
             refused = block.raw.get("is_error") and _REFUSAL.search(block.text("content"))
             return self.refused(block.text("tool_use_id"), _EDITING_TOOLS) if refused else []
         return [] if block.text("text").startswith("[API Error") else self.said(block.text("text"))
+
+
+def _usage(counts: Fields) -> Usage:
+    return Usage(*map(counts.count, ("input_tokens", "output_tokens", "cache_read_input_tokens")))
 
 
 ADAPTER = Qwen()

@@ -10,7 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from loomfile.agents.adapter import Reply
+from loomfile.agents import sandboxes
+from loomfile.agents.adapter import Circumstances, Reply
+from loomfile.agents.resets import reset_time
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
 from loomfile.model.text import ESCAPES
@@ -18,10 +20,9 @@ from loomfile.model.usage import Usage
 
 _LINE_WIDTH = 160
 # How many failed requests in a row loom waits out. One refused login may be a token due for renewal.
-# loom's own retry starts the stage over, so a rate limit gets longer once there is work to lose.
+# A rate limit gets longer once the agent has begun, since a stop cuts off whatever it has running.
 _MAX_FAILURES = {Reason.AUTH: 2, Reason.QUOTA: 3}
 _MAX_FAILURES_ONCE_STARTED = {Reason.AUTH: 2, Reason.QUOTA: 6}
-_STOPPED = (-15, -9, 143, 137)  # by SIGTERM or SIGKILL
 # The arguments that say most about a tool call, by every CLI's name for them.
 _SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "path", "url", "query", "description")
 
@@ -29,13 +30,18 @@ _SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "pa
 _STATUS = re.compile(r"(?:\b(?:status(?: code)?|API Error|HTTP)\"?:? ?|^(?=\d+[: ]))([45]\d\d)\b", re.I)
 _QUOTA = re.compile(
     r"\bquota\b|insufficient_quota|usage.limit|rate.?limit|too many requests|hit your [\w ]*limit"
-    r"|credit balance|out of credits|billing.error",
+    r"|credit balance|out of (?:credits|(?:extra )?usage)|billing.error|spend(?:ing)?.(?:cap|limit)"
+    r"|(?:credits?|session|daily|weekly|monthly|\d-hour|free|\bgo) limit reached|reached your [\w ]*(?:limit|allowance)"
+    r"|insufficient (?:balance|credits?|funds)|exhausted your|resource.exhausted|usage (?:exceeded|allocation)"
+    r"|(?:include|requires) (?:extra usage|usage credits)",
     re.I,
 )
 _AUTH = re.compile(
     r"unauthori[sz]ed|auth(?:entication)?.(?:failed|error|required)|failed to authenticate|not (?:logged|signed) in"
     r"|/login\b|no auth(?:entication)? (?:type|information)|set an auth method|no api key|no model configured"
-    r"|(?:log|sign) in again|(?:invalid|incorrect|missing).api.key"
+    r"|(?:log|sign) ?in again|(?:invalid|incorrect|missing).api.key|api key (?:is )?(?:not valid|expired)"
+    r"|re-?authenticate|(?:token|login|credentials) (?:has |was |is )?(?:been )?(?:expired|revoked)"
+    r"|token could not be refreshed|organization has been disabled|disabled for your org|ChatGPT plan, upgrade"
     r"|missing environment variable\W+\w*(?:KEY|TOKEN)",
     re.I,
 )
@@ -44,6 +50,7 @@ _SERVER = re.compile(
     r"|stream disconnected|error sending request|unable to connect|connection (?:error|failed|refused|reset)",
     re.I,
 )
+_PROGRAM = re.compile(r"(?:cd \S+ *(?:&&|;) *)?((?:\w+=\S* +)*(?:gh(?: +[a-z-]+){1,2}|git +[a-z][a-z-]*|[^\s;|&]+))")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -122,6 +129,11 @@ class EventReader(ABC):
     unknown_session: str | None = None  # a pattern of the CLI's words for a conversation that it cannot find
     explains_on_stderr = False  # a failure in mid-conversation may have no event
     side_file: str | None = None
+    seconds_to_exit = 20.0  # time for its hooks, or for a background command that is about to end
+    circumstances = Circumstances()
+    takes_allow = True  # the CLI honours a stage's `allow`
+    reports_totals = False  # its final usage is that of the whole conversation
+    without_sandbox = ""  # how to go on without the CLI's sandbox
 
     def __init__(self, earlier: Usage | None = None) -> None:
         self.retries_in_vain = False
@@ -133,12 +145,17 @@ class EventReader(ABC):
         self.session = ""
         self.model = ""
         self.text = ""
-        self.usage = Usage()  # of this call, or
-        self.totals = Usage()  # of the whole conversation, if that is what the CLI reports
+        self.resets_at: float | None = None  # if the CLI gives that apart from its message
         self.denied: list[str] = []
         self.edits_denied = False
+        self.cures: dict[str, str] = {}
         self._earlier = earlier or Usage()
-        self._calls: dict[str, tuple[str, str]] = {}  # id: the tool, and the call described
+        self._spent = Usage()  # by this call's requests
+        self._totals = Usage()  # of the conversation, as last reported
+        self._spent_by_then = Usage()
+        self._calls: dict[str, tuple[str, Fields]] = {}  # id: the tool and its arguments
+        self._sandbox_failure = ""
+        self._sandbox_works = False
         self._failed_requests: list[tuple[Reason, str]] = []  # failed requests in a row, of one kind
         self._has_started = False
 
@@ -146,16 +163,38 @@ class EventReader(ABC):
     def read(self, event: Fields) -> list[str]:
         """Reads one event, and returns the agent's activity in it."""
 
+    def spend(self, usage: Usage) -> None:
+        """Records what one or more of this call's requests used."""
+        self._spent = self._spent.plus(usage)
+
+    def report_totals(self, totals: Usage) -> None:
+        """Records what the whole conversation has used. A CLI that fails as it starts reports zeros."""
+        if any(totals) or not any(self._earlier):
+            self._totals, self._spent_by_then = totals, self._spent
+
+    @property
+    def totals(self) -> Usage:
+        """What has been counted for the conversation, so that the next call in it does not count that again."""
+        if not self.reports_totals:
+            return self._earlier
+        known = self._earlier if self._totals == Usage() else self._totals
+        return known.plus(self._spent.minus(self._spent_by_then)) if self._spent != self._spent_by_then else known
+
+    @property
+    def usage(self) -> Usage:
+        return self._spent if self._totals == Usage() else since(self._earlier, self.totals)
+
     def reply(self, stderr: str) -> Reply:
         """Returns all that the CLI has reported; `finish` adds whether the call failed."""
         return Reply(
             text=self.text,
-            session=self.session or None,
-            usage=self.usage if self.totals == Usage() else since(self._earlier, self.totals),
-            totals=self._earlier if self.totals == Usage() else self.totals,
+            session=self.session or self.circumstances.session,
+            usage=self.usage,
+            totals=self.totals,
             model=self.model or None,
             denied=tuple(self.denied),
             edits_denied=self.edits_denied,
+            cures=self.cures,
         )
 
     def said(self, text: str) -> list[str]:
@@ -172,36 +211,53 @@ class EventReader(ABC):
     def called(self, call_id: str, tool: str, arguments: Fields) -> list[str]:
         """Records a tool call, for a CLI that reports its refusal by id alone, and returns it as activity."""
         self.answered()
-        self._calls[call_id] = tool, self.describe(tool, arguments)
-        return [self._calls[call_id][1]]
+        self._calls[call_id] = tool, arguments
+        return [self.describe(tool, arguments)]
 
     def refused(self, call_id: str, editing_tools: Collection[str]) -> list[str]:
         """Records that the tool call with this id was refused, and returns that as activity."""
-        tool, call = self._calls.get(call_id, ("", "a tool call"))
-        return self.deny(call, edit=tool in editing_tools)
+        tool, arguments = self._calls.get(call_id, ("a tool call", Fields()))
+        return self.deny(self.describe(tool, arguments), edit=tool in editing_tools, command=arguments.text("command"))
 
-    def deny(self, call: str, *, edit: bool) -> list[str]:
-        """Records a tool call that was refused, and returns that as activity."""
+    def deny(self, call: str, *, edit: bool, command: str = "") -> list[str]:
+        """Records a tool call that was refused, and returns that as activity. `command` is what a shell was given."""
         self.denied.append(call)
         self.edits_denied |= edit
+        if command and not edit:
+            rule = json.dumps(one_line(rule_for(command)), ensure_ascii=False)
+            self.cures[call] = f"`allow: [{rule}]` under `edit`" if self.takes_allow else "`permissions: full`"
         return [f"denied: {call}"]
+
+    def command_ended(self, command: str, output: str, *, succeeded: bool) -> None:
+        """Records how a shell command ended. If the CLI's sandbox could not start for it, the call is to be stopped."""
+        self._sandbox_works |= succeeded
+        if self.circumstances.sandboxed and not self._sandbox_works and "bwrap" not in command:
+            self._sandbox_failure = self._sandbox_failure or sandboxes.start_failure(output.lstrip().partition("\n")[0])
+            self.retries_in_vain |= bool(self._sandbox_failure)
+
+    def sandbox_failed(self, words: str) -> None:
+        """Records that the CLI's sandbox cannot start."""
+        self._sandbox_failure = words
 
     def retrying(self, message: str, status: int | None = None, *, give_up: bool = False) -> list[str]:
         """Records a failed request that the CLI will repeat, and returns it as activity.
 
-        Sets `hopeless` after too many failures of one kind in a row, or at once with `give_up`.
+        Sets `retries_in_vain` after too many failures of one kind in a row, and at once with `give_up` or for a limit
+        that says when it resets.
         """
         reason = classify(message, status)
         if self._failed_requests and self._failed_requests[-1][0] is not reason:
             self._failed_requests = []
         self._failed_requests.append((reason, message))
         limits = _MAX_FAILURES_ONCE_STARTED if self._has_started else _MAX_FAILURES
+        give_up |= bool(self._sandbox_failure) or (reason is Reason.QUOTA and reset_time(message, 0) is not None)
         self.retries_in_vain = give_up or (reason in limits and len(self._failed_requests) >= limits[reason])
         return [f"retrying: {message}"]
 
     def answered(self) -> None:
         """Records that a request succeeded, which ends a run of failed ones."""
-        self.retries_in_vain = False
+        self.retries_in_vain = bool(self._sandbox_failure)
+        self.resets_at = None
         self._failed_requests = []
         self._has_started = True
 
@@ -218,7 +274,10 @@ class EventReader(ABC):
 
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
-        if self.succeeded and (exit_code == 0 or (self.has_verdict and exit_code in _STOPPED)):
+        if words := one_line(self._sandbox_failure):
+            error, hint = f"{self.name}'s sandbox cannot start: {words}", sandboxes.cure(words, self.without_sandbox)
+            return reply._replace(failure=Reason.MISSING, error=error, hint=hint)
+        if self.succeeded and exit_code == 0:
             return reply
         if self.retries_in_vain:
             reason, words = self._failed_requests[-1]
@@ -231,14 +290,22 @@ class EventReader(ABC):
             error = f"{self.name} exited with code {exit_code} {when} its reply\n{words}".strip()
             # Once a conversation is under way, most CLIs' stderr holds warnings and noise, not the cause.
             reason = Reason.EXIT if reply.session and not self.explains_on_stderr else classify(words)
+        resets_at = self.resets_at or reset_time(error, self.circumstances.last_output())
         lost = bool(self.unknown_session and re.search(self.unknown_session, error))
         return reply._replace(
             session=None if lost else reply.session,
             session_lost=lost,
             failure=reason,
             error=error,
+            resets_at=resets_at if reason is Reason.QUOTA else None,
             hint=failure_hint(reason, self.login),
         )
+
+
+def rule_for(command: str) -> str:
+    """Returns an entry of `allow` that would permit a shell command: its program and subcommands, then `*`."""
+    found = _PROGRAM.match(command.strip())
+    return f"{' '.join(found[1].split())} *" if found else command
 
 
 def classify(message: str, status: int | None = None) -> Reason:

@@ -1,6 +1,8 @@
 """Reading a process's output files as they grow."""
 
 import os
+import stat
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,17 +11,18 @@ from pathlib import Path
 
 import trio
 
-from loomfile.agents.adapter import Reply
+from loomfile.agents.adapter import Circumstances, Disk, Reply
 from loomfile.agents.registry import reader_for
+from loomfile.engine.disks import LocalDisk
 from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Reason
+from loomfile.model.usage import Usage
 from loomfile.process.jobs import End
-from loomfile.state.events import Listener, Output
+from loomfile.state.events import Listener, Notice, Output
 from loomfile.state.project import Project
 
 LOOK_SECONDS = 0.1
-SECONDS_TO_EXIT = 3  # for a CLI that has given its verdict
 ENDINGS = {
     "timeout": (Reason.TIMEOUT, "it ran out of time"),
     "stopped": (Reason.CANCELLED, "it was stopped"),
@@ -111,21 +114,42 @@ class Follower:
         self.denied: tuple[str, ...] = ()
         self.edits_denied = False
         if reader:
+            call, disk = intent.call, Disk() if intent.placement.remote else LocalDisk()
+            reader.circumstances = Circumstances(
+                call.ticket or "", call.session, call.sandboxed, call.capped, folder, disk, self.last_output
+            )
             side_file = [Stream(folder / reader.side_file, reader.feed_side_file)] if reader.side_file else []
             # Old complaints first, then what cleared them.
             self._sources = [*side_file, Stream(folder / "stdout", reader.feed)]
 
-    def look(self, *, last: bool) -> None:
+    @property
+    def usage(self) -> Usage:
+        """What an agent's call has used so far, as far as its CLI has said."""
+        return self._reader.usage if self._reader else Usage()
+
+    def last_output(self) -> float:
+        """Returns when the process last wrote to stdout or stderr, in Unix time."""
+        times = []
+        for name in ("stdout", "stderr"):
+            with suppress(OSError):
+                times.append((self._folder / name).stat().st_mtime)
+        return max(times, default=time.time())
+
+    def look(self, *, last: bool) -> bool:
+        """Shows new output, and returns whether there was any to show."""
         if lines := [line for source in self._sources for line in source.lines(last=last)]:
             self._tell(Output(self._intent.stage, lines))
+        return bool(lines)
 
     async def until_nothing_is_to_come(self) -> None:
         """Shows new output. It returns only for a CLI that retries in vain, or that stays on after its verdict."""
-        reader = self._reader
-        while not (reader and (reader.retries_in_vain or reader.has_verdict)):
+        reader, busy_at = self._reader, trio.current_time()
+        while not (reader and reader.retries_in_vain):
             await trio.sleep(LOOK_SECONDS)
-            self.look(last=False)
-        await trio.sleep(0 if reader.retries_in_vain else SECONDS_TO_EXIT)
+            if self.look(last=False) or not (reader and reader.has_verdict):
+                busy_at = trio.current_time()
+            elif trio.current_time() - busy_at >= reader.seconds_to_exit:
+                return
 
     def finish(self, end: End) -> JobRecord:
         """Returns the job's record, but for its file changes."""
@@ -133,7 +157,13 @@ class Follower:
         reader, stderr = self._reader, self._blobs.take(self._folder / "stderr")
         job = self._intent.with_outcome(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)
         if reader:
-            job = self._with_reply(job, reader.finish(end.code, self._blobs.tail(stderr, 100, 16384)))
+            lingered = reader.has_verdict and end.cause in ("stopped", "timeout")
+            reply = reader.finish(0 if lingered else end.code, self._blobs.tail(stderr, 100, 16384))
+            job = self._with_reply(job, reply)
+            self._remove_leftovers(reply)
+            if lingered and not reply.failure:
+                said = f"{job.call.cli} had answered but stayed on, so it was stopped with all that it had left running"
+                self._tell(Notice(said, job.stage))
         else:
             job = job.with_outcome(text=self._blobs.take(self._folder / "stdout"))
             if end.code:
@@ -144,9 +174,20 @@ class Follower:
             job = job.with_outcome(reason=reason, error=error, hint="")
         return job
 
+    def _remove_leftovers(self, reply: Reply) -> None:
+        """Removes the placeholders that a killed CLI's sandbox left, which would pass for its changes."""
+        placement = self._intent.placement
+        for path in () if placement.remote else reply.leftovers:
+            with suppress(OSError):
+                found = path.lstat()
+                is_placeholder = stat.S_ISREG(found.st_mode) and not found.st_size and not found.st_mode & 0o222
+                if is_placeholder and path.is_relative_to(placement.workdir):
+                    path.unlink()
+
     def _with_reply(self, job: JobRecord, reply: Reply) -> JobRecord:
         self.edits_denied = reply.edits_denied
-        self.denied = reply.denied
+        cures = {call: f"; {cure} would permit it" for call, cure in reply.cures.items()}
+        self.denied = tuple(call + cures.get(call, "") for call in reply.denied)
         model, version = job.call.model or reply.model, reply.version or job.call.version
         job = job._replace(call=job.call._replace(model=model, version=version, totals=reply.totals))
         return job.with_outcome(

@@ -42,6 +42,7 @@ class AgentCall(NamedTuple):
     session: str | None = None  # the conversation that it continues
     sandboxed: bool = False  # the CLI runs commands in a sandbox of its own
     capped: bool = False  # it is told how much of `budget.usd` is left
+    idle_timeout: float | None = None  # the longest that it may be silent
 
 
 class Outcome(NamedTuple):
@@ -141,9 +142,8 @@ def _same(names: str) -> dict[str, str]:
 STORED_NAMES: dict[type, dict[str, str]] = {
     JobRecord: _same("id kind stage node key change key_version attempt logs") | {"instance_id": "slot"},
     Placement: _same("artifacts may_edit") | {"workdir": "place", "remote": "site"},
-    AgentCall: _same(
-        "cli adapter model fallback ticket version writes schema parent round totals session sandboxed capped"
-    ),
+    AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals")
+    | _same("session sandboxed capped idle_timeout"),
     Outcome: _same("text stderr structured exit_code reason error hint notices seconds usage")
     | _same("conversation conversation_lost in_doubt false_start resets_at"),
     Decision: _same("by approved revises"),

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from loomfile.agents.adapter import Call, Launch, Reader, Reply, Schema
+from loomfile.agents.adapter import Call, Circumstances, Launch, Reader, Reply, Schema
 from loomfile.agents.base import Builtin, flags_of, instructed
 from loomfile.agents.stream import Fields, last_words, one_line, parse
 from loomfile.integrations.cursor_cloud.request import CloudRequest, parse_options
@@ -69,11 +69,13 @@ class CursorCloud(Builtin):
 
 class _Reader:
     retries_in_vain = has_verdict = False
+    seconds_to_exit = 0.0
+    circumstances = Circumstances()
     side_file: str | None = None
 
     def __init__(self) -> None:
         self._verdict: Fields | None = None
-        self._usage = Usage()
+        self.usage = Usage()
 
     def feed(self, line: bytes) -> list[str]:
         event = Fields(parse(line))
@@ -82,7 +84,7 @@ class _Reader:
                 return [shown] if (shown := one_line(MASK(event.text("text")))) else []
             case "usage":
                 counts = map(event.count, ("input_tokens", "output_tokens", "cached_tokens"))
-                self._usage = Usage(*counts)._replace(usd=event.number("usd"))
+                self.usage = Usage(*counts)._replace(usd=event.number("usd"))
             case "verdict":
                 self._verdict = event
         return []
@@ -100,7 +102,7 @@ class _Reader:
         return Reply(
             text=verdict.text("text"),
             session=verdict.text("session") or None,
-            usage=Usage() if in_doubt else self._usage,  # the call that takes the run over counts it
+            usage=Usage() if in_doubt else self.usage,  # the call that takes the run over counts it
             failure=Reason(verdict.text("failure")) if verdict.text("failure") else None,
             error=verdict.text("error"),
             hint=verdict.text("hint"),
