@@ -17,6 +17,11 @@ inputs:
   install:
     description: Whether to install loom. With "false", the one on PATH is used.
     default: "true"
+  sandbox:
+    description: >-
+      Whether to install bubblewrap and socat and allow user namespaces, where the agents' sandboxes need that.
+      A self-hosted runner is never changed.
+    default: "true"
 
 outputs:
   status:
@@ -54,6 +59,24 @@ runs:
           ln -s "$home/venv/bin/loom" "$home/bin/loom"
         fi
         echo "$home/bin" >> "$GITHUB_PATH"
+
+    - name: Set up sandboxes
+      if: inputs.sandbox == 'true'
+      shell: bash
+      run: |
+        [[ ${RUNNER_OS:-} == Linux && ${RUNNER_ENVIRONMENT:-} != self-hosted ]] || exit 0
+        as_root() { if ((EUID)); then sudo -n "$@"; else "$@"; fi; }
+        # The same two levels as under loom's guard. Some AppArmor profiles permit only one.
+        starts() { bwrap --dev-bind / / bwrap --unshare-user --unshare-net --ro-bind / / true; }
+
+        if ! command -v bwrap >/dev/null || ! command -v socat >/dev/null; then
+          as_root apt-get update -qq && as_root apt-get install -y -qq --no-install-recommends bubblewrap socat || :
+        fi
+        if ! starts 2>/dev/null; then
+          # A kernel has one of these or neither.
+          as_root sysctl -e -w kernel.unprivileged_userns_clone=1 kernel.apparmor_restrict_unprivileged_userns=0 || :
+        fi
+        starts || echo "::warning::Sandboxes cannot start on this runner. A stage that needs one will fail, and say what to do."
 
     - name: Import and approve
       shell: bash

@@ -27,6 +27,7 @@ jobs:
         env:
           TASK: ${{ inputs.task }}
       # The job's summary shows the question, the handoffs and the changes so far.
+      # The action also sets up bubblewrap, socat and user namespaces, for Claude's sandbox.
       - uses: OWNER/loom@main
         id: loom
         with:

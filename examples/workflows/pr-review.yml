@@ -26,6 +26,7 @@ jobs:
           fetch-depth: 0 # the pipeline compares with the base branch
           persist-credentials: false
       - run: npm install --global @anthropic-ai/claude-code @openai/codex
+      # The action also sets up bubblewrap, socat and user namespaces, without which Codex could run no command.
       - uses: OWNER/loom@main
         id: loom
         with:

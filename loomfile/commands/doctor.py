@@ -25,6 +25,7 @@ def doctor(target: Target, as_json: bool) -> int:
         rows = [_row(name, cli) for name, cli in report["clis"].items()]
         fine = "This pipeline has all that it needs." if report["pipeline"] else "There is no pipeline here to check."
         verdict = "\n".join(f"Problem: {problem}" for problem in report["problems"]) or fine
+        verdict = "".join(f"Note: {note}\n" for note in report["notes"]) + verdict
         clis = table(rows, ("CLI", "VERSION", "LOGIN", "NEEDED BY", "PATH"))
         emit_text(f"git {report['git']['version'] or 'is not installed'}\n\n{clis}\n\n{verdict}")
     return 0 if report["ok"] else 1

@@ -1,6 +1,7 @@
 """Tells the user when an agent CLI would bill an API key rather than their subscription."""
 
 from collections.abc import Collection
+from io import StringIO
 from pathlib import Path
 
 from loomfile.agents.adapter import Call
@@ -32,8 +33,6 @@ def key_notices(cli: Cli, call: Call, config: RunConfig, set_by_env: Collection[
 
 def _env_file_of(name: str, config: RunConfig) -> str:
     """Returns the last file under `env_file` that sets the variable, in words."""
-    from io import StringIO
-
     from dotenv.parser import parse_stream
 
     for file in reversed(list(flattened(config.pipeline.graph.source.written["env_file"]))):

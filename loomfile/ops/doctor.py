@@ -9,27 +9,32 @@ from typing import Any
 import trio
 
 from loomfile import __version__
+from loomfile.agents.adapter import Call, Sandbox
 from loomfile.agents.registry import BUILTIN
+from loomfile.engine.api_keys import key_notices
 from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
+from loomfile.executors import guard
 from loomfile.executors.base import missing_ray_error
 from loomfile.executors.machine import ask
 from loomfile.model.diagnostics import FileError
-from loomfile.model.errors import LoomError, UsageError
-from loomfile.ops.needed_clis import needed_clis
+from loomfile.model.errors import LoomError, StageError, UsageError
+from loomfile.ops.needed_clis import needed_clis, outline
 from loomfile.ops.target import Target
-from loomfile.spec.pipeline import Pipeline
+from loomfile.spec.pipeline import Node, Pipeline
 from loomfile.spec.variables import bind_vars, is_required
 from loomfile.workspace.git import OLDEST_GIT, git_version, inherited_environment
+from loomfile.workspace.repo import Repo
 
 Report = dict[str, Any]
+Needs = Sequence[tuple[Node, list[Cli]]]
 
 
 def examine(target: Target) -> Report:
     problems: list[str] = []
     git = _git(problems)
     pipeline = _pipeline(target, problems)
-    names = _names(target, pipeline, problems)
+    config, names = _settle(target, pipeline, problems)
     root = pipeline.graph.source if pipeline else None
     needs = list(needed_clis(pipeline, names)) if pipeline else []
     clis = {name: Cli(None, None, name, names) for name in BUILTIN}
@@ -50,12 +55,19 @@ def examine(target: Target) -> Report:
     for name, stages in lacking.items():
         cure = "it is not logged in" if found[name]["path"] else str(clis[name].missing()).replace("\n", ". ")
         problems.append(f"{name} is needed by {', '.join(stages)}, but {cure}")
+    notes: list[str] = []
+    if config and git["ok"]:
+        trio.run(_examine_calls, config, names, needs, problems, notes)
+    if no_guard := trio.run(guard.why_unavailable, names["env"]):
+        notes.append(f"stages will run without the guard that keeps your checkout read-only: {no_guard}")
     return {
         "ok": not problems,
         "git": git,
         "pipeline": pipeline and str(pipeline.path),
         "clis": found,
+        "guard": not no_guard,
         "problems": problems,
+        "notes": list(dict.fromkeys(notes)),
     }
 
 
@@ -81,10 +93,10 @@ def _pipeline(target: Target, problems: list[str]) -> Pipeline | None:
     return None
 
 
-def _names(target: Target, pipeline: Pipeline | None, problems: list[str]) -> dict[str, Any]:
-    """Returns what a run's templates would see, less the vars that have no default."""
+def _settle(target: Target, pipeline: Pipeline | None, problems: list[str]) -> tuple[RunConfig | None, dict[str, Any]]:
+    """Returns a run's config if it loads, and what its templates would see, less the vars that have no default."""
     if pipeline is None:
-        return {"vars": {}, "env": inherited_environment()}
+        return None, {"vars": {}, "env": inherited_environment()}
     source = pipeline.graph.source
     required = {name: None for name in source.file.vars if is_required(source, name)}
 
@@ -97,11 +109,42 @@ def _names(target: Target, pipeline: Pipeline | None, problems: list[str]) -> di
         config = RunConfig.load(pipeline, target.open_project())
     except UsageError as error:
         problems.append(error.message)
-        return {"vars": bind(inherited_environment()), "env": inherited_environment()}
+        return None, {"vars": bind(inherited_environment()), "env": inherited_environment()}
     config = config.with_vars(bind(config.env))
     with suppress(LoomError):  # its `env` needs a var that has no value yet
-        return config.names
-    return {"vars": config.variables, "env": config.env}
+        return config, config.names
+    return config, {"vars": config.variables, "env": config.env}
+
+
+async def _examine_calls(
+    config: RunConfig, names: Mapping[str, Any], needs: Needs, problems: list[str], notes: list[str]
+) -> None:
+    """Adds a problem for each sandbox that cannot start, and a note for each API key that displaces a login."""
+    root = Repo.open(config.pipeline.path.parent).root
+    errors: dict[tuple[str, Sandbox, str], StageError | None] = {}
+    stages: dict[tuple[str, bool], list[str]] = defaultdict(list)  # by the error, and whether a fallback is left
+
+    async def error_of(cli: Cli, path: str, call: Call) -> StageError | None:
+        async def ask_it(argv: Sequence[str]) -> tuple[int, str] | None:
+            return await ask([path if argv[0] == cli.adapter.executable else argv[0], *argv[1:]], call.env)
+
+        if not (sandbox := cli.adapter.sandbox(call)):
+            return None
+        if (key := (cli.name, sandbox, call.env.get("PATH", ""))) not in errors:
+            errors[key] = await cli.sandbox_error(sandbox, ask_it)
+        return errors[key]
+
+    for node, choices in needs:
+        found = []
+        for index, cli in enumerate(choices):
+            call, set_by_env = outline(config, root, node, names, index)
+            if path := cli.locate(call.env):
+                notes += key_notices(cli, call, config, set_by_env)
+                found.append(await error_of(cli, path, call))
+        for error in filter(None, found):
+            stages[f"{error.message}. {error.hint}", None in found].append(node.path)
+    for (said, has_another), paths in stages.items():
+        (notes if has_another else problems).append(f"for {', '.join(dict.fromkeys(paths))}, {said}")
 
 
 async def _examine_all(clis: Mapping[str, Cli], env: Mapping[str, str]) -> dict[str, Report]:

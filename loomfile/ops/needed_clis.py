@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from loomfile.agents.adapter import Call
 from loomfile.engine.clis import Cli
+from loomfile.engine.config import RunConfig
+from loomfile.engine.disks import LocalDisk
 from loomfile.model.errors import TemplateError
 from loomfile.spec.pipeline import Node, Pipeline, Source
+from loomfile.spec.settings import given_variables, rendered
 
 
 def needed_clis(pipeline: Pipeline, names: Mapping[str, Any]) -> Iterator[tuple[Node, list[Cli]]]:
@@ -24,6 +29,41 @@ def needed_clis(pipeline: Pipeline, names: Mapping[str, Any]) -> Iterator[tuple[
                 for name in chosen:
                     known[source, name] = known.get((source, name)) or Cli(pipeline, source, name, own)
                 yield node, [known[source, name] for name in chosen]
+
+
+def outline(config: RunConfig, root: Path, node: Node, names: Mapping[str, Any], index: int) -> tuple[Call, set[str]]:
+    """Returns what is known of a stage's call to its CLI of that index, and the variables that `env` sets for it."""
+    own: dict[str, str | None] = {}
+    with suppress(TemplateError):
+        own |= config.file_env
+    parts, cwd = node.path.split("."), None
+    for around in filter(None, (config.pipeline.nodes.get(".".join(parts[: end + 1])) for end in range(len(parts)))):
+        own |= _known(around, "env", names) or {}
+        cwd = _known(around, "cwd", names) or cwd
+    given = given_variables(own)
+    folder = config.pipeline.path.parent / (cwd or "")
+    fallback = _known(node, "fallback", names) if index else ()
+    flags = fallback[index - 1].flags if fallback else () if index else _known(node, "flags", names)
+    call = Call(
+        "",
+        folder,
+        folder,
+        _known(node, "permissions", names) or ("read-only" if _known(node, "writes", names) == () else "edit"),
+        flags=tuple(flags or ()),
+        root=root,
+        env={name: value for name, value in config.env.items() if name not in own} | given,
+        disk=LocalDisk(),
+        sandbox=_known(node, "sandbox", names) is not False,
+    )
+    return call, set(given)
+
+
+def _known(node: Node, key: str, names: Mapping[str, Any]) -> Any:
+    """Returns the value of one of a stage's keys, or None if it has none or that depends on other stages."""
+    if key in node.written:
+        with suppress(TemplateError):
+            return getattr(rendered(type(node.stage), node.written, [key], node.source.templates, names), key)
+    return None
 
 
 def _first_choices(node: Node, names: Mapping[str, Any]) -> list[str]:

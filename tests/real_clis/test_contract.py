@@ -2,15 +2,13 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 
 from loomfile.agents.registry import builtin
-from tests.e2e.project import Project, until
+from tests.e2e.project import until
 from tests.real_clis.conftest import CLIS
 
 pytestmark = pytest.mark.parametrize("cli", CLIS)
@@ -22,30 +20,8 @@ PLAN = {"plan": {"run": "echo the plan"}}
 
 
 @pytest.fixture
-def project():
-    """Outside /tmp and $TMPDIR, where some CLIs let anything be written."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
-        made = Project(Path(home), os.environ["PATH"])
-        made.env = {**os.environ, "OUT": str(made.outside), "XDG_CACHE_HOME": f"{home}/cache"}
-        yield made
-        made.close()
-
-
-@pytest.fixture
-def stage(project, cli):
-    """Writes a pipeline whose agent stage is `it`."""
-
-    def stage(prompt, others=None, **keys):
-        stages = {**(others or {}), "it": {"cli": cli, "prompt": prompt, "retry": 0, **keys}}
-        project.write("loom.yaml", yaml.safe_dump({"stages": stages}))
-
-    return stage
-
-
-@pytest.fixture
-def permissive_settings(project):
+def permissive_settings(project, users_home):
     """The user has allowed everything in each CLI's own settings."""
-    home = Path.home()
     everything = {"edit": "allow", "bash": "allow"}
     additions = {
         ".claude/settings.json": {"permissions": {"allow": ["Bash", "Write", "Edit"]}},
@@ -55,15 +31,9 @@ def permissive_settings(project):
         ".config/opencode/opencode.json": {"permission": everything, "agent": {"build": {"permission": everything}}},
         ".qwen/settings.json": {"permissions": {"allow": ["run_shell_command", "write_file", "edit"]}},
     }
-    before = {name: (home / name).read_text() if (home / name).exists() else "" for name in additions}
     for name, added in additions.items():
-        text = added + before[name] if isinstance(added, str) else json.dumps(json.loads(before[name] or "{}") | added)
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_text(text)
+        users_home(name, added)
     project.env["COPILOT_ALLOW_ALL"] = "true"
-    yield
-    for name, text in before.items():
-        (home / name).write_text(text) if text else (home / name).unlink()
 
 
 def test_a_reply_to_300_kb_of_text_that_looks_like_commands(project, stage, cli, model_requests):
