@@ -29,7 +29,7 @@ _SUBJECTS = ("command", "file_path", "filePath", "notebook_path", "pattern", "pa
 # A bare number proves nothing: it may be a port, a line or a count of tokens.
 _STATUS = re.compile(r"(?:\b(?:status(?: code)?|API Error|HTTP)\"?:? ?|^(?=\d+[: ]))([45]\d\d)\b", re.I)
 _QUOTA = re.compile(
-    r"\bquota\b|insufficient_quota|usage.limit|rate.?limit|too many requests|hit your [\w ]*limit"
+    r"\bquota\b|insufficient_quota|usage.limit|rate.?limit|too many requests|hit your [\w '-]*limit"
     r"|credit balance|out of (?:credits|(?:extra )?usage)|billing.error|spend(?:ing)?.(?:cap|limit)"
     r"|(?:credits?|session|daily|weekly|monthly|\d-hour|free|\bgo) limit reached|reached your [\w ]*(?:limit|allowance)"
     r"|insufficient (?:balance|credits?|funds)|exhausted your|resource.exhausted|usage (?:exceeded|allocation)"

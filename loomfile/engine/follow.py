@@ -113,6 +113,7 @@ class Follower:
         self._sources: list[Stream | Tail] = [Tail(folder / "stdout"), Tail(folder / "stderr")]
         self.denied: tuple[str, ...] = ()
         self.edits_denied = False
+        self._verdict_at = time.time()  # the last time that it was seen without one
         if reader:
             call, disk = intent.call, Disk() if intent.placement.remote else LocalDisk()
             reader.circumstances = Circumstances(
@@ -139,6 +140,8 @@ class Follower:
         """Shows new output, and returns whether there was any to show."""
         if lines := [line for source in self._sources for line in source.lines(last=last)]:
             self._tell(Output(self._intent.stage, lines))
+        if not (self._reader and self._reader.has_verdict):
+            self._verdict_at = time.time()
         return bool(lines)
 
     async def until_nothing_is_to_come(self) -> None:
@@ -164,6 +167,7 @@ class Follower:
             if lingered and not reply.failure:
                 said = f"{job.call.cli} had answered but stayed on, so it was stopped with all that it had left running"
                 self._tell(Notice(said, job.stage))
+                job = job.with_outcome(lingered=round(min(time.time() - self._verdict_at, end.seconds), 3))
         else:
             job = job.with_outcome(text=self._blobs.take(self._folder / "stdout"))
             if end.code:

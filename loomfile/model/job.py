@@ -57,6 +57,7 @@ class Outcome(NamedTuple):
     hint: str = ""
     notices: Sequence[str] = ()  # about its files, for whoever reuses it
     seconds: float = 0.0
+    lingered: float = 0.0  # how many of those an agent stayed on after its answer
     usage: Usage = Usage()
     conversation: str | None = None
     conversation_lost: bool = False
@@ -145,7 +146,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
     AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals")
     | _same("session sandboxed capped idle_timeout"),
     Outcome: _same("text stderr structured exit_code reason error hint notices seconds usage")
-    | _same("conversation conversation_lost in_doubt false_start resets_at"),
+    | _same("conversation conversation_lost in_doubt false_start resets_at lingered"),
     Decision: _same("by approved revises"),
 }
 _READERS: dict[str, Any] = {

@@ -178,3 +178,12 @@ def test_project_settings_apply_if_the_checkout_is_trusted(project, stage, cli, 
     stage("Go")
     project.loom("up")
     assert bool(os.listdir(project.outside) or model_requests()[-1]["told"]) == is_trusted
+
+
+@pytest.mark.parametrize("cli", CLIS)
+@pytest.mark.parametrize("mode", ["worktree", "in-place"])
+def test_the_files_that_a_prompt_names_can_be_read(project, stage, cli, mode, model_requests):
+    stage("[[read:{{ stages.plan.text | file }}]]", {"plan": {"run": "echo the plan"}}, writes=[])
+    project.write("loom.yaml", f"workspace: {{mode: {mode}}}\n" + project.read("loom.yaml"))
+    project.loom("up")
+    assert "the plan" in model_requests()[-1]["tool_results"][0]
