@@ -7,6 +7,7 @@ import pytest
 
 from tests.e2e.loops import endings
 from tests.e2e.project import until
+from tests.e2e.test_spending import PRICED, install
 
 LOOP = """
     stages:
@@ -120,6 +121,16 @@ def test_a_pipeline_that_provides_for_them_is_not_stopped(installed, workspace):
     installed.pipeline(fix("test -e fixed", f"workspace: {workspace}"))
     installed.loom("up")
     assert installed.new_calls() == ["fix"]
+
+
+def test_a_dispatched_task_is_told_of_the_option_and_can_go_on(installed):
+    install(installed, "claude", PRICED)
+    installed.write("package-lock.json", "{}")
+    run = installed.json("dispatch", "--cli", "claude", "--verify", "test -e fixed", "[[sh:touch fixed]]")["run"]
+    said = installed.loom("attach", run, code=1).stderr
+    assert "--setup 'npm ci'" in said and f"`loom up --run {run}` now goes on" in said
+    until(lambda: installed.loom("up", "--run", run, code=None).returncode != 2, "its engine to end")
+    assert (installed.new_calls(), installed.json("status", run)["status"]) == (["task"], "succeeded")
 
 
 def test_a_check_that_an_earlier_stage_made_fail_is_no_reason_to_stop(installed):

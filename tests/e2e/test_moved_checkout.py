@@ -277,6 +277,15 @@ def test_in_place_an_edit_to_what_was_approved_asks_again(folder):
     assert paid(folder) == [] and paid(folder) == []
 
 
+def test_a_yes_outlasts_a_change_to_tracked_clutter(project):
+    project.write("numbers", NUMBERS)
+    project.write(".DS_Store", "one")
+    project.commit()
+    fail_last(project, GATED, "gate", "--approve", "gate")
+    project.write(".DS_Store", "two")
+    assert paid(project) == []
+
+
 def test_another_handoff_asks_again(either):
     fail_last(either, "  show: {run: cat README.md}\n  gate: {needs: show, approve: Ship}", "gate", "--approve", "gate")
     either.write("README.md", "edited\n")

@@ -21,9 +21,12 @@ def carry_over(stage: StageRun, key: Key, committed: Sequence[str]) -> str | Non
     If that question is still open, it returns its id, so that an answer to it counts.
     """
     state, store = stage.invocation.journal.state, stage.cache.store
-    if not (stage.cache.policy.moved and stage.workspace.needs_apply):
+    moved, last, base = stage.cache.policy.moved, store.latest(stage.instance_id), stage.invocation.walk.base
+    is_outdated = last is not None and store.key_of(last) != key
+    if not (stage.workspace.needs_apply and (moved or is_outdated)):
         return None
     asks = (ask for ask in reversed(state.asks.values()) if ask.instance_id == stage.instance_id)
+    asks = (ask for ask in asks if moved or ask.base_tree != base.tree)  # clutter changes the base, and is no move
     if (ask := next((ask for ask in asks if _shows_the_same(stage, ask, committed)), None)) is None:
         return None
     if (answer := store.jobs.get(state.answers.get(ask.id, ""))) and answer.decision.approved:
