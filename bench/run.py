@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import calls
 import psutil
 from projects import chain, fan_out, repository, write_loom, write_peers
 from tabulate import tabulate
@@ -66,6 +67,7 @@ class Bench:
         self.top = top
         self.floor = best([sys.executable, "-c", FLOOR], times=15)
         self.rows = []
+        self.call_counts = []
 
     def row(self, work, seconds, f=None, m=0, make=None, most=None, peers=("", "")):
         most = most or (f and f * self.floor + m * (make or 0))
@@ -211,6 +213,9 @@ class Bench:
         on_ray(folder, {"big": {"run": "head -c 200000000 /dev/zero"}})
         self.row("Ray, 200 files: a run of 1 stage with 200 MB of output", loom(folder, "up", times=1))
 
+    def agent_calls(self):
+        self.call_counts = list(calls.rows(self.top))
+
     def other_commands(self):
         # Not sooner: a child's peak memory starts from its parent's, and these would raise that above loom's.
         import trio
@@ -240,11 +245,13 @@ def main():
         os.environ |= {"HOME": str(top / "home"), "DVC_NO_ANALYTICS": "1", "GIT_CEILING_DIRECTORIES": str(top)}
         bench = Bench(top)
         parts = ("quick", "in_place", "worktrees", "large_repository", "memory", "scale", "latency", "cluster")
-        for part in sys.argv[1:] or (*parts, "other_commands"):
+        for part in sys.argv[1:] or (*parts, "other_commands", "agent_calls"):
             getattr(bench, part)()
     print(f"F = {bench.floor:.3f} s, on {os.cpu_count()} cores. Times are in seconds.\n")
     headers = ("Work", "loom", "loom / F", "Target", "loom / target", "make", "Task", "DVC")
     print(tabulate(bench.rows, headers, tablefmt="github", disable_numparse=True, missingval=""))
+    if bench.call_counts:
+        print("\n" + tabulate(bench.call_counts, ("Situation", "Agent calls", "Fewest needed"), tablefmt="github"))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -67,6 +67,7 @@ class Memos:
         self.private_parts: dict[str, set[str]] = defaultdict(set)  # of each stage's key: those that hold a secret
         self.untimed_ids: dict[str, str] = {}  # by envelope id
         self.versions: dict[tuple[str, ...], str | None] = {}  # by CLI and node
+        self.limit_resets: dict[Hashable, float] = {}  # the usage limits that calls have met
         self.input_folders: dict[str, Path] = {}
         self.snapshots: list[Snapshot] = []  # those that events name, to be pinned at the end
 

@@ -28,7 +28,7 @@ from loomfile.state.mailbox import Mailbox
 from loomfile.state.masks import learn_secrets
 
 PASSING_OUTAGES = (Reason.QUOTA, Reason.SERVER)
-NEVER_RETRIED = (Reason.AUTH, Reason.MISSING, Reason.TEMPLATE, Reason.CANCELLED)
+NEVER_RETRIED = (Reason.AUTH, Reason.MISSING, Reason.TEMPLATE, Reason.CANCELLED, Reason.BUDGET)
 FIRST_BACKOFF_SECONDS = 15
 
 
@@ -74,8 +74,8 @@ async def run_job(stage: StageRun, spec: JobSpec, launch: Launch) -> JobRecord:
 
 async def retry(stage: StageRun, error: StageError, attempt: int) -> bool:
     """Whether the stage has another try. If so, it says that and waits out the delay."""
-    times, delay, any_failure = stage.settings.retry
-    worth_it = error.reason in PASSING_OUTAGES or (any_failure and error.reason not in NEVER_RETRIED)
+    times, delay, any_failure, _ = stage.settings.retry
+    worth_it = error.reason in (*PASSING_OUTAGES, Reason.IDLE) or (any_failure and error.reason not in NEVER_RETRIED)
     if attempt >= times or not worth_it or any(budget.left <= 0 for budget in stage.scope.budgets):
         return False
     stage.require_go_ahead(f"it failed last time ({error.reason})", paid=stage.node.kind == "agent")

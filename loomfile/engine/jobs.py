@@ -16,6 +16,7 @@ from loomfile.cache.keys import differences
 from loomfile.engine.backends import Backend, Backends
 from loomfile.engine.follow import Follower
 from loomfile.engine.limits import JobLimiter
+from loomfile.engine.watchdog import Watchdog
 from loomfile.executors.base import CaptureGlobs, Executor
 from loomfile.executors.machine import Machine
 from loomfile.model.errors import StageError
@@ -24,6 +25,7 @@ from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Reason
 from loomfile.process.jobs import LOST, End
 from loomfile.process.runner import Keeper
+from loomfile.spec.settings import Limits
 from loomfile.state.events import (
     JobEnded,
     JobStarted,
@@ -42,13 +44,14 @@ class Adopted(NamedTuple):
 
 class JobRunner:
     def __init__(
-        self, project: Project, journal: Journal, cache: JobCache, keeper: Keeper, limiter: JobLimiter
+        self, project: Project, journal: Journal, cache: JobCache, keeper: Keeper, limiter: JobLimiter, limits: Limits
     ) -> None:
         self.project = project
         self.journal = journal
         self.cache = cache
         self.workspace = cache.rules.workspace
         self.limiter = limiter
+        self.watchdog = Watchdog(journal.state, limits)
         machine = Machine(project, self.workspace, keeper, journal.notice, lambda _: project.job(self.new_id()))
         self.backends = Backends(machine, journal.notice_once)
         self.adopted: dict[str, Adopted] = {}  # by instance id, while they are being followed
@@ -104,8 +107,7 @@ class JobRunner:
                 await self._done(recorded, executor)
             elif (await self._conclude(intent, executor)).outcome.reason is Reason.LOST:
                 whose = f"its process on {executor.host}" if executor.host else "its process"
-                again = "" if intent.kind == "shell" or giving_up else ", so it has to run again"
-                self.journal.notice(f"{whose} was lost{again}", intent.stage)
+                self.journal.notice(f"{whose} was lost", intent.stage)
         self.adopted.pop(intent.instance_id).recorded.set()
 
     async def wait_for_adopted(self, instance_id: str, *, stop: bool) -> None:
@@ -136,20 +138,50 @@ class JobRunner:
     async def _follow(self, intent: JobRecord, executor: Executor) -> JobRecord:
         follower = Follower(intent, self.project, self.journal.tell)
         try:
-            end = await _wait(intent.id, executor, follower)
+            end, why_stopped = await self._wait(intent, executor, follower)
         except BaseException as error:
             if not self.has_crashed and _is_cancellation(error):
                 # It may have finished just now, and then it is kept like any other.
                 with trio.CancelScope(shield=True):
                     await self._record(intent, follower, await executor.stop(intent.id), executor)
             raise
-        return await self._record(intent, follower, end, executor)
+        return await self._record(intent, follower, end, executor, why_stopped)
 
-    async def _record(self, intent: JobRecord, follower: Follower, end: End, executor: Executor) -> JobRecord:
+    async def _wait(self, intent: JobRecord, executor: Executor, follower: Follower) -> tuple[End, StageError | None]:
+        """Returns how the job's process ended, and why the watchdog stopped it. Its output is shown meanwhile."""
+        if executor.short_job_seconds:  # a short script costs less than a task to watch it
+            with trio.move_on_after(executor.short_job_seconds):
+                return await executor.wait(intent.id), None
+        why_stopped = None
+
+        async def follow() -> None:
+            await follower.until_nothing_is_to_come()
+            await executor.stop(intent.id)
+
+        async def watch() -> None:
+            nonlocal why_stopped
+            why_stopped = await self.watchdog.watch(intent, self.project.job(intent.id), lambda: follower.usage)
+            await executor.stop(intent.id)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(follow)
+            if intent.kind == "agent":
+                nursery.start_soon(watch)
+            end = await executor.wait(intent.id)
+            nursery.cancel_scope.cancel()
+        return end, why_stopped
+
+    async def _record(
+        self, intent: JobRecord, follower: Follower, end: End, executor: Executor, why_stopped: StageError | None = None
+    ) -> JobRecord:
         if is_gone := end.cause != "unstarted" and not await executor.holds_files_of(intent.id):
             self.journal.notice("its worktree was removed, and its changes with it", intent.stage)
             end = LOST
         job = follower.finish(end)
+        if is_gone:
+            job = job.with_outcome(conversation=None)  # it would speak of files that are not there
+        elif why_stopped and job.outcome.reason is Reason.CANCELLED:
+            job = job.with_outcome(reason=why_stopped.reason, error=why_stopped.message, hint=why_stopped.hint)
         for call in follower.denied:
             self.journal.notice(f"{job.call.cli} was denied: {call}", job.stage)
         with trio.CancelScope(shield=True):
@@ -203,23 +235,6 @@ class JobRunner:
     async def _done(self, job: JobRecord, executor: Executor) -> None:
         self.journal.record(JobEnded(job.id, job.stage, job.kind, job.outcome.seconds, job.outcome.usage))
         await executor.done(job.id)
-
-
-async def _wait(job_id: str, executor: Executor, follower: Follower) -> End:
-    """Returns how the job's process ended, showing its output meanwhile."""
-    if executor.short_job_seconds:  # a short script costs less than a task to watch it
-        with trio.move_on_after(executor.short_job_seconds):
-            return await executor.wait(job_id)
-
-    async def watch() -> None:
-        await follower.until_nothing_is_to_come()
-        await executor.stop(job_id)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch)
-        end = await executor.wait(job_id)
-        nursery.cancel_scope.cancel()
-    return end
 
 
 def _is_cancellation(error: BaseException) -> bool:

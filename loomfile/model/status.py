@@ -28,6 +28,7 @@ class Mode(Enum):
 class Reason(StrEnum):
     EXIT = "exit"
     TIMEOUT = "timeout"
+    IDLE = "idle"
     VERIFY = "verify"
     OUTPUTS = "outputs"
     WRITES = "writes"

@@ -46,6 +46,7 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
     from loomfile.engine.jobs import JobRunner
     from loomfile.engine.limits import JobLimiter
     from loomfile.process.runner import Keeper
+    from loomfile.spec.settings import Limits
     from loomfile.state.store import JobStore
     from loomfile.workspace.in_place import InPlace
     from loomfile.workspace.repo import Repo
@@ -62,7 +63,7 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
         with closing(JobStore(project.results, writable=True)) as store:
             environment = Environment(project.environments, {}, (), record=False)  # no key is made
             cache = JobCache(rules(store, workspace), environment, Policy(state.id))
-            trio.run(stop_open_jobs, JobRunner(project, journal, cache, Keeper(os.environ), JobLimiter(1)))
+            trio.run(stop_open_jobs, JobRunner(project, journal, cache, Keeper(os.environ), JobLimiter(1), Limits({})))
         workspace.release_claims()
         # In place, the next `loom up` tells the user's edits from the stages' by comparing with this.
         if end.result is None and (left := workspace.final(None)):

@@ -80,7 +80,9 @@ def make_invocation(
 ) -> Invocation:
     config, workspace, start = prepared.config, prepared.workspace, prepared.decision.start
     cache = _cache(prepared, journal.state, store)
-    runner = JobRunner(config.project, journal, cache, prepared.keeper, JobLimiter(prepared.options.jobs))
+    runner = JobRunner(
+        config.project, journal, cache, prepared.keeper, JobLimiter(prepared.options.jobs), config.limits
+    )
     invocation = Invocation(
         config, runner, Approvals(runner, askers), strategy, Walk(config, start.base, start.expected)
     )

@@ -1,10 +1,11 @@
 """A run's file changes and artifacts, for `loom diff`, `loom show` and the page."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.snapshot import Change
+from loomfile.model.snapshot import Change, some_of
 from loomfile.model.status import Status
 from loomfile.ops.apply import preview, result_of
 from loomfile.ops.inspect import find_stage
@@ -32,6 +33,14 @@ def _last_change(project: Project, state: RunState, name: str) -> Change:
     return next((job.change for job in reversed(made) if job.kind != "verify"), Change.none(state.base))
 
 
+def _unfinished_with_changes(project: Project, state: RunState) -> list[str]:
+    if state.invocation.in_place:
+        return []
+    jobs = JobStore(project.results).jobs
+    wrote = {intent.stage for job_id, intent in state.jobs.items() if job_id in jobs and jobs[job_id].change.paths}
+    return [name for name in state.names() if name in wrote and state.stages[name].status is not Status.SUCCEEDED]
+
+
 def fetch_artifacts(project: Project, state: RunState, stage: str, folder: Path) -> list[str]:
     change = state.stages[find_stage(state, stage)].result.change
     made = {path: entry for path, entry in change.after.artifacts.items() if path in change.artifacts}
@@ -57,6 +66,9 @@ def diff(project: Project, state: RunState, stage: str | None, *, from_base: boo
         return Diff(repo, trees, notes)
     if state.status is not Status.SUCCEEDED:
         notes.append(f"the run has not succeeded ({state.status}); these are its changes so far")
+        if left_out := _unfinished_with_changes(project, state):
+            shown = project.command(f"diff {shlex.quote(left_out[0])}")
+            notes.append(f"the unfinished changes of {some_of(left_out)} are kept apart; see `{shown}`")
     if from_base or state.invocation.in_place:
         return Diff(repo, trees, notes)
     old, new, refusal, _ = preview(project, state, repo)

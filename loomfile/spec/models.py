@@ -15,6 +15,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from loomfile.documents.locations import SpecError
 from loomfile.spec import fields as f
 from loomfile.spec.runs_on import RUNS_ON
 from loomfile.templates.syntax import parse
@@ -70,8 +71,15 @@ class Retry(Model):
     """How often to try again after a failure."""
 
     shorthand = "times"
-    times: f.Count = key("How many more tries a failed stage gets.", ...)
+    times: f.Count = key("How many more tries a failed stage gets.")
     delay: f.Delay = key("How long to wait before each, such as 30s.")
+    wait: f.Delay = key("The longest that an agent waits for a usage limit to reset. Default: 6h, and 0 in CI.")
+
+    @model_validator(mode="after")
+    def _says_how_often(self) -> "Retry":
+        if self.times is None and self.wait is None:
+            raise SpecError("`retry` needs `times` or `wait`")
+        return self
 
 
 class Service(Model):
@@ -131,7 +139,7 @@ class Process(ExecutableStage):
     reads: Derived[f.Globs] = key("Globs of the files that its result depends on. Default: all.")
     services: InEveryKey[dict[str, Service | None]] = key("Processes to run beside the stage, by name.", {})
     artifacts: InEveryKey[f.Globs] = key("Globs of files that reach later stages but never the final diff.", ())
-    retry: NotInKey[Retry] = key("Tries after a failure: a number, or {times, delay}.")
+    retry: NotInKey[Retry] = key("Tries after a failure: a number, or {times, delay, wait}.")
     sandbox: NotInKey[f.MaybeBoolean] = key(
         "Whether your checkout is read-only to it. Default: true for an agent, false for a shell stage."
     )
@@ -154,6 +162,9 @@ class AgentStage(Process):
     verify: Derived[f.Scripts] = key("A shell command, or a list, that must pass after each reply.", ())
     fallback: NotInKey[Annotated[tuple[Fallback, ...], BeforeValidator(_one_or_more, Fallback | list[Fallback])]] = key(
         "What to try, in order, when the CLI is missing, logged out or out of quota: {cli, model}.", ()
+    )
+    idle_timeout: NotInKey[f.Delay] = key(
+        "How long a call may be silent before it is stopped and resumed; 0 for ever. Default: 20m for a built-in CLI."
     )
     recheck: NotInKey[f.Boolean] = key("Set to false to keep `verify` from running again on merged files.", True)
     rounds: NotInKey[f.Positive] = key("The most replies that the agent gets to pass its checks.", 3)

@@ -24,12 +24,14 @@ from loomfile.templates.syntax import is_template, parse
 M = TypeVar("M", bound=models.Model)
 
 AGENT_TIMEOUT = 3600.0
+AGENT_RETRIES = 2
 
 
 class Retry(NamedTuple):
     times: int
     delay: float | None
-    any_failure: bool  # else only rate limits and server errors
+    any_failure: bool  # else only rate limits, server errors and silence
+    wait: float | None = None  # for a usage limit to reset
 
 
 class Flow(NamedTuple):
@@ -86,6 +88,7 @@ class Settings:
     permissions: Permissions = "edit"
     allow: tuple[str, ...] = ()
     verify: tuple[Script, ...] = ()
+    idle_timeout: float | None = None
     recheck: bool = True
     rounds: int = 3
     question: str = ""
@@ -155,7 +158,9 @@ def settings(node: Node, context: Context) -> Settings:
     stage: Any = rendered(type(node.stage), node.written, keys, node.source.templates, context)
     given = {_RENAMED.get(name, name): getattr(stage, name) for name in stage.model_fields_set}
     if "retry" in given:
-        given["retry"] = Retry(stage.retry.times, stage.retry.delay, True)
+        times, delay, wait = stage.retry.times, stage.retry.delay, stage.retry.wait
+        usual = AGENT_RETRIES if node.kind == "agent" else 0
+        given["retry"] = Retry(usual if times is None else times, delay, times is not None, wait)
     if "services" in given:
         services = stage.services.items()
         given["services"] = {name: Service(each.run, each.ready) for name, each in services if each}
@@ -191,7 +196,7 @@ def agent_settings(**given: Any) -> Settings:
     permissions = "read-only" if given.get("writes") == () else "edit"
     defaults: dict[str, Any] = {
         "timeout": AGENT_TIMEOUT,
-        "retry": Retry(2, None, False),
+        "retry": Retry(AGENT_RETRIES, None, False),
         "permissions": permissions,
     }
     return Settings(**(defaults | given))

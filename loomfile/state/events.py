@@ -90,6 +90,7 @@ class StageChanged(NamedTuple):
     round: int | None = None
     item_count: int | None = None
     job_ids: Sequence[str] = ()
+    waits_until: float | None = None  # for a usage limit to reset
     time: float = 0.0
 
 
@@ -392,6 +393,7 @@ _FORMATS: dict[type[Event], _Format] = {
         round=_Field("round"),
         item_count=_Field("items"),
         job_ids=_unless_empty("works"),
+        waits_until=_Field("until"),
     ),
     JobStarted: _Format("job", job=_Field("work", JobRecord.from_json, JobRecord.to_json)),
     JobEnded: _Format(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.digest import digest
-from loomfile.process.locks import lock
+from loomfile.process.locks import lock, try_lock
 from loomfile.state.answers import Answer
 from loomfile.state.log import write_whole
 
@@ -62,6 +62,12 @@ class Mailbox:
             return Answer(**json.loads((self.folder / f"{question.id}.answer").read_bytes()))
         except FileNotFoundError:
             return None
+
+    def is_waiting(self) -> bool:
+        """Whether the job is waiting for a person."""
+        with suppress(FileNotFoundError), self.pause_file.open("rb") as file:
+            return not try_lock(file)
+        return False
 
     @contextmanager
     def timeout_paused(self) -> Iterator[None]:

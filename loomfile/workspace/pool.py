@@ -6,6 +6,7 @@ processes running there. Its claim outlasts both: it guards finished work that n
 
 import os
 import threading
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
@@ -18,10 +19,12 @@ from loomfile.process import locks
 from loomfile.state.registry import user_folder
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git_template import GitTemplate
-from loomfile.workspace.pool_entry import claim_owner, read_state
+from loomfile.workspace.pool_entry import PoolEntry, claim_owner, read_state
 from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.worktree import Worktree
+
+ABANDONED_CLAIM_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path:
@@ -70,7 +73,7 @@ class Pool:
         if folder not in self._locked:
             if claim_owner(folder) or (lock := _try_lock(folder)) is None:
                 return None
-            self._locked[folder] = Worktree(self.repo, folder, lock, self.template)
+            self._locked[folder] = Worktree(PoolEntry(self.repo, folder, (lock,)), self.template)
         return None if self._locked[folder].busy or claim_owner(folder) else self._locked[folder]
 
     def resume(self, root: str) -> Worktree:
@@ -78,7 +81,7 @@ class Pool:
 
         Its claim keeps others out; its lock may be another keeper's for a while yet.
         """
-        return Worktree(self.repo, Path(root).parent, None, self.template)
+        return Worktree(PoolEntry(self.repo, Path(root).parent, (), Path(root)), self.template)
 
     def kept(self) -> list[str]:
         """Returns the paths that `copy` and `setup` made in the worktrees that this process has locked."""
@@ -134,10 +137,12 @@ def remove_version_1_worktrees(repo: Repo) -> None:
 
 
 def remove_abandoned_pools() -> None:
-    """Removes the pools whose repository was moved or deleted."""
+    """Removes the pools whose repository was moved or deleted, unless one may hold a job's uncollected work."""
     for record in [pool / "repository" for pool in cache_folder().glob("*/")]:  # a glob passes over a dead link
         with suppress(OSError):
-            if not Path(os.readlink(record)).exists():
+            claims = [folder / "claim" for folder in record.parent.glob("[0-9]*") if (folder / "claim").is_symlink()]
+            is_claimed = any(time.time() - claim.lstat().st_mtime < ABANDONED_CLAIM_SECONDS for claim in claims)
+            if not (is_claimed or Path(os.readlink(record)).exists()):
                 held = [_try_lock(folder) for folder in record.parent.glob("[0-9]*")]
                 if None not in held:
                     remove(record.parent)

@@ -13,11 +13,13 @@ _OWN_NAMES = frozenset({"index", "claim", "lock", "state.json", "loom.git", "loo
 
 
 class PoolEntry:
-    def __init__(self, repo: Repo, folder: Path, hold: tuple[int, ...]) -> None:
+    def __init__(self, repo: Repo, folder: Path, hold: tuple[int, ...], root: Path | None = None) -> None:
+        """`root` is given for a worktree that was made when the repository had another name."""
         self.repo = repo
         self.folder = folder
+        self.hold = hold
         name = repo.root.name  # some tools name a project after its folder
-        self.root = folder / (f"{name}-worktree" if name in _OWN_NAMES else name)
+        self.root = root or folder / (f"{name}-worktree" if name in _OWN_NAMES else name)
         self.git_dir = folder / "loom.git"
         self.setup_hooks = folder / "loom.hooks"  # those that `workspace.setup` installed
         self.build_folder = folder / "loom.build"
@@ -59,6 +61,13 @@ class PoolEntry:
         (self.folder / "claim").unlink(missing_ok=True)
         if owner:
             (self.folder / "claim").symlink_to(owner)
+
+    def is_claimed_by(self, owner: Path) -> bool:
+        """Whether the job with that folder has the claim, which it may have made before the repository moved."""
+        if claimant := claim_owner(self.folder):
+            return claimant == owner.resolve()
+        claim = self.folder / "claim"
+        return claim.is_symlink() and claim.readlink().parts[-4:] == owner.parts[-4:]
 
 
 def read_state(folder: Path) -> dict[str, Any]:

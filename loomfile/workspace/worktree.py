@@ -20,7 +20,6 @@ from loomfile.workspace.git_template import GitTemplate
 from loomfile.workspace.globs import Globs
 from loomfile.workspace.pool_entry import PoolEntry, claim_owner
 from loomfile.workspace.provisions import Provided, Provisions
-from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import (
     empty_folders,
     files_within,
@@ -47,11 +46,9 @@ class Leftovers(NamedTuple):
 class Worktree:
     """Implements `WorkDir` with an entry of the pool."""
 
-    def __init__(self, repo: Repo, folder: Path, lock: int | None, template: Callable[[], GitTemplate]) -> None:
-        self.repo = repo
-        self.hold: tuple[int, ...] = () if lock is None else (lock,)
-        self.entry = PoolEntry(repo, folder, self.hold)
-        self.root = self.entry.root
+    def __init__(self, entry: PoolEntry, template: Callable[[], GitTemplate]) -> None:
+        self.entry = entry
+        self.repo, self.root, self.hold = entry.repo, entry.root, entry.hold
         self.own_folders: OwnFolders | None = OwnFolders(self.entry.git_dir, self.entry.build_folder)
         self.busy = False
         self.provisions = Provisions()
@@ -205,7 +202,7 @@ class Worktree:
         self.entry.claim(owner)
 
     def is_claimed_by(self, owner: Path) -> bool:
-        return claim_owner(self.entry.folder) == owner.resolve()
+        return self.entry.is_claimed_by(owner)
 
     def exclude(self, patterns: Sequence[str]) -> None:
         self._git_directory.exclude(patterns)

@@ -1,4 +1,4 @@
-"""SIGKILL the engine at seeded random moments, again and again, until the pipeline is through."""
+"""SIGKILL the engine, keepers and agents at seeded random moments, again and again, until the pipeline is through."""
 
 import os
 import random
@@ -93,11 +93,11 @@ def see_through(project, chance=None, kills=0):
 
 
 def processes_of(project):
-    found = []
+    found = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.environ().get("HOME") == str(project.home):
-                found.append(process.cmdline())
+                found[process] = " ".join(process.cmdline())
     return found
 
 
@@ -139,6 +139,56 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(chunk, 
             until(lambda project=project: not processes_of(project), "every process to end")
         finally:
             project.close()
+
+
+# A step is logged only once its file is there, so one that is logged twice was lost and paid for again.
+STEPS = 'for n in 1 2 3 4; do f="$LOOM_STAGE-$n"; [ -e "$f" ] || { sleep 0.1; touch "$f"; echo "$f" >> $OUT/steps; }; done'
+IN_STEPS = """
+    defaults: {cli: fake}
+    stages:
+      plan: {prompt: "[[sh:bash steps.sh]]"}
+      each: {needs: plan, for_each: [a, b], prompt: "[[sh:bash steps.sh]]", verify: ls plan-4}
+      last: {needs: each, prompt: "[[sh:bash steps.sh]]"}
+"""
+VICTIMS = {"an agent": "fake_agent.py", "the keeper": "process.keeper", "all, as in a power cut": ""}
+
+
+@pytest.mark.parametrize("chunk", range(CHUNKS))
+def test_no_step_of_an_agent_is_done_twice_when_keepers_and_agents_are_killed(chunk, tmp_path, tools):
+    chance, left, number = random.Random(f"{SEED} {chunk}"), -(-KILLS // CHUNKS), 0
+    while left > 0:
+        number += 1
+        project = Project(tmp_path.resolve() / str(number), tools, git=MODES[chunk % 2] == "worktree")
+        project.write("steps.sh", STEPS)
+        project.pipeline(IN_STEPS)
+        steps = project.outside / "steps"
+        steps.touch()
+        try:
+            while True:
+                engine, was_killed = project.start("up"), left > 0
+                if was_killed:
+                    left -= kill_one_of(project, engine, chance, steps)
+                if not engine.wait(120):
+                    break
+                assert was_killed, engine.log.read_text()
+            assert max(Counter(steps.read_text().split()).values()) == 1
+            assert len(project.json("diff")["files"]) == 16
+            until(lambda project=project: not processes_of(project), "every process to end")
+        finally:
+            project.close()
+
+
+def kill_one_of(project, engine, chance, steps):
+    """Returns how many kills that was."""
+    goal = len(steps.read_text().split()) + chance.randint(0, 3)
+    until(lambda: engine.poll() is not None or len(steps.read_text().split()) > goal)
+    time.sleep(0.15 * chance.random())
+    named = VICTIMS[chance.choice(list(VICTIMS))]
+    victims = [process for process, command in processes_of(project).items() if named in command]
+    for process in victims:
+        with suppress(psutil.Error):
+            process.kill()
+    return int(bool(victims))
 
 
 def test_the_logs_cut_at_every_byte_still_load(tmp_path, undisturbed):

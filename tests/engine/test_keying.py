@@ -27,6 +27,7 @@ OTHER_VALUES = {
     "artifacts": ["dist"],
     "services": {"web": "sleep 9"},
     "retry": 1,
+    "idle_timeout": "1m",
     "sandbox": False,
     "allow": ["pnpm *"],
     "prompt": "Stop.",

@@ -11,8 +11,8 @@ from loomfile.cache.states import Move
 from loomfile.engine.context import StageRun
 from loomfile.engine.execution import error_of, find_job, retry
 from loomfile.engine.keying import declared_parts, job_spec, make_key
-from loomfile.engine.stages import checks, dependencies, prompts
-from loomfile.engine.stages.calls import Caller, Request
+from loomfile.engine.stages import checks, dependencies, interruptions, prompts
+from loomfile.engine.stages.calls import REASONS_TO_FALL_BACK, Caller, Request
 from loomfile.engine.stages.checks import CheckFailure
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
@@ -64,6 +64,13 @@ class Conversation:
             self.caller.stay_with(reply)
             if reply.call.fallback:
                 stage.say_once(f"its recorded reply is from the fallback, {reply.call.fallback}")
+        elif interrupted := interruptions.last_interrupted(stage, self.spec, None):
+            if interrupted[0].outcome.reason not in REASONS_TO_FALL_BACK:
+                self.caller.stay_with(interrupted[0])
+            try:
+                reply = await self._first_reply()
+            except StageError as error:
+                return self._failure(error, interrupted[0])
         else:
             await dependencies.require(stage, self.why)
             reply = await self._first_reply()
@@ -78,13 +85,17 @@ class Conversation:
             try:
                 following = await self._next_reply(reply, failure)
             except StageError as error:  # no further call could start; its work so far stays in view
-                return stage.failure(error, reply)
+                return self._failure(error, reply)
             if following is None:
                 stage.cache.move(reply, Move.FAIL, self.checks_key)
                 if isinstance(failure, CheckFailure) and stage.settings.rounds > 1:
                     failure.message = f"after {stage.settings.rounds} replies, {failure.message}"
-                return stage.failure(failure, reply)
+                return self._failure(failure, reply)
             reply = following
+
+    def _failure(self, error: StageError, reply: JobRecord) -> StageResult:
+        error.hint = f"{error.hint} {interruptions.what_is_kept(self.stage, reply)}".strip()
+        return self.stage.failure(error, reply)
 
     async def _stale(self, reply: JobRecord) -> StageResult:
         """Checks a reply to other inputs, taken by `loom run --stage`. A failure cannot go back to that agent."""
@@ -132,7 +143,7 @@ class Conversation:
             return await self._ask(reply, error.evidence)
         if not reply.outcome.reason and not isinstance(error, CheckFailure):
             return None  # the check is at fault, not the reply
-        if reply.outcome.in_doubt or not self.caller.fall_back(error):
+        if reply.outcome.in_doubt or not await self.caller.get_around(error):
             if not await retry(stage, error, self.attempt):
                 return None
             self.attempt += 1
@@ -141,7 +152,8 @@ class Conversation:
     def _reply_before(self, failed: JobRecord) -> JobRecord | None:
         """Returns the reply that a broken-off call followed, so that it is tried again from there."""
         stage = self.stage
-        earlier = stage.cache.store.jobs.get(failed.call.parent or "") if failed.outcome.reason else None
+        replies = (job for job in reversed(stage.cache.store.conversation(failed)) if not job.outcome.reason)
+        earlier = next(replies, None) if failed.outcome.reason else None
         if earlier is None or earlier.instance_id != failed.instance_id:
             return None
         self.round = failed.call.round - 1
@@ -158,5 +170,13 @@ class Conversation:
         return await self._ask(earlier, prompts.sent_back(message))
 
     async def _ask(self, earlier: JobRecord | None, words: str) -> JobRecord:
+        stage, why = self.stage, self.why
         self.round += 1
-        return await self.caller.ask(self.spec, Request(self.why, earlier, words, self.round, self.attempt))
+        if interrupted := interruptions.last_interrupted(stage, self.spec, earlier):
+            earlier = interruptions.to_resume(interrupted, self.caller.cli.name)
+            why = f"going on from its interrupted call ({interrupted[0].outcome.reason})"
+            if stage.progress.will_run:  # or else its start says so
+                stage.say(why)
+            for job in stage.cache.store.conversation(earlier):
+                stage.use(job)
+        return await self.caller.ask(self.spec, Request(why, earlier, words, self.round, self.attempt))

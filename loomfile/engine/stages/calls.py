@@ -17,6 +17,8 @@ from loomfile.engine.context import JobPaths, Launch, StageRun
 from loomfile.engine.disks import LocalDisk, NodeDisk
 from loomfile.engine.execution import run_job
 from loomfile.engine.stages import prompts
+from loomfile.engine.usage_limits import UsageLimits
+from loomfile.engine.watchdog import TO_GO_ON, overspent
 from loomfile.executors.base import Command, Executor
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError, TemplateError
@@ -27,12 +29,13 @@ from loomfile.spec.settings import Choice
 from loomfile.state.mailbox import Mailbox
 
 FALSE_STARTS = 4  # that are made good at once, whatever `retry` says
+IDLE_TIMEOUT = 20 * 60.0
 REASONS_TO_FALL_BACK = (Reason.MISSING, Reason.AUTH, Reason.QUOTA)
 
 
 class Request(NamedTuple):
     why: str
-    earlier: JobRecord | None = None  # the reply that it follows
+    earlier: JobRecord | None = None  # the reply that it follows, or the interrupted call that it goes on from
     words: str = ""  # what there is to say about that one
     round: int = 1
     attempt: int = 0
@@ -46,6 +49,7 @@ class Caller:
         self.choices = stage.settings.choices_of_cli
         self._clis = [Cli(stage.config.pipeline, stage.node.source, one.cli, stage.context) for one in self.choices]
         self._index = 0
+        self._limits = UsageLimits(stage, self.choices)
         self._disk = Disk()  # of the machine that takes the call
         self._is_sandboxed = False
         self._is_real = not stage.invocation.strategy.scripted(stage.name)
@@ -62,12 +66,18 @@ class Caller:
         names = [str(choice) for choice in self.choices]
         self._index = names.index(reply.call.fallback, 1) if reply.call.fallback in names[1:] else 0
 
-    def fall_back(self, error: StageError) -> bool:
-        """Moves on to the next fallback, if the error calls for one and there is one."""
-        if error.reason not in REASONS_TO_FALL_BACK or not self._is_real or self._index + 1 == len(self.choices):
+    async def get_around(self, error: StageError) -> bool:
+        """Moves on to the next fallback, or else waits for a usage limit to reset. Returns whether it did either."""
+        if error.reason not in REASONS_TO_FALL_BACK or not self._is_real:
             return False
-        self._index += 1
-        self.stage.say(f"{error.headline} ({error.reason}); falling back to {self.choices[self._index]}")
+        if self._index + 1 < len(self.choices):
+            self._index += 1
+            self.stage.say(f"{error.headline} ({error.reason}); falling back to {self.choices[self._index]}")
+            return True
+        if (soonest := self._limits.first_to_reset()) is None:
+            return False
+        await self._limits.wait(soonest, error)
+        self._index = soonest
         return True
 
     async def ask(self, spec: JobSpec, request: Request) -> JobRecord:
@@ -95,6 +105,7 @@ class Caller:
         reply = await run_job(self.stage, spec, launch)
         if self._is_real:
             self._note_blind_budget(reply)
+            self._limits.note(self._index, reply)
         return reply
 
     def _asked_of(self, choice: Choice) -> dict[str, Any]:
@@ -104,18 +115,21 @@ class Caller:
         return {name: value for name, value in {**asked, **asked_too}.items() if value}
 
     async def _executor_with_cli(self, earlier: JobRecord | None) -> Executor:
-        """Returns an executor that can run the CLI, falling back while one is missing or its sandbox cannot start."""
+        """Returns an executor that can run the CLI, getting around one that is missing or at its limit."""
         stage = self.stage
         while True:
-            error: StageError | None = self.cli.missing()
-            if stage.backend.may_have(self.cli, stage.env):
+            error = (
+                self._limits.error(self._index) if stage.backend.may_have(self.cli, stage.env) else self.cli.missing()
+            )
+            if error is None:
                 self._check_budget()
                 executor = await stage.executor(earlier, self.cli.name)
                 is_there = await stage.backend.has(executor, self.cli, stage.env)
                 error = await self._examine(executor) if is_there else self.cli.missing(executor.host)
+                error = error or self._limits.error(self._index)  # another stage may have met it while this one queued
             if error is None:
                 return executor
-            if not self.fall_back(error):
+            if not await self.get_around(error):
                 raise error
 
     async def _examine(self, executor: Executor) -> StageError | None:
@@ -160,7 +174,9 @@ class Caller:
     def _can_resume(self, earlier: JobRecord | None, executor: Executor) -> bool:
         if not (earlier and earlier.outcome.conversation and earlier.call.cli == self.cli.name):
             return False
-        if not executor.ran(earlier):  # some CLIs would go on working in the folder where the conversation began
+        # Some CLIs would go on working in the folder where the conversation began.
+        is_same_machine = not (executor.location or earlier.placement.remote)
+        if not (executor.ran(earlier) or (is_same_machine and self.cli.adapter.resumes_elsewhere)):
             self.stage.say(
                 "its worktree is in use or out of reach, so a new conversation takes over from its last reply"
             )
@@ -184,11 +200,14 @@ class Caller:
             totals=earlier.call.totals if earlier and resume else Usage(),
             session=earlier.outcome.conversation if earlier and resume else None,
             sandboxed=self._is_sandboxed,
+            capped=stage.config.limits.usd is not None,
+            idle_timeout=self._idle_timeout(),
         )
         prompt = partial(self._prompt, request, resume)
 
         def command(paths: JobPaths) -> Command:
-            return self._command(paths, prompt(), call, repeated=bool(repeated))
+            moved = earlier and resume and prompts.moved(earlier.placement.workdir, str(paths.executor.root))
+            return self._command(paths, f"{moved or ''}{prompt()}", call, repeated=bool(repeated))
 
         return Launch(request.why, command, request.attempt, earlier.change if earlier else None, call, prompt)
 
@@ -209,7 +228,7 @@ class Caller:
             session=facts.session,
             commands=(*(script.shown.strip() for script in settings.verify), *["loom ask"] * bool(mailbox)),
             mailbox=mailbox,
-            readable=tuple(dict.fromkeys([stage.blobs.shown_folder, stage.blobs.folder, inputs.parent])),
+            readable=tuple(dict.fromkeys([stage.blobs.folder, stage.blobs.shown_folder, inputs.parent])),
             checkout=paths.site.checkout,
             git_dir=paths.site.git_dir,
             writable=paths.site.writable,
@@ -243,26 +262,25 @@ class Caller:
         stage = self.stage
         if request.earlier is None:
             return prompts.first(stage)
+        if request.earlier.outcome.reason:
+            return prompts.after_interruption(stage, request.earlier, request.words, remembers=resume)
         if resume:
             return prompts.follow_up(stage, request.words)
-        last_reply = stage.blobs.cut(request.earlier.outcome.text, handoffs.AUTOMATIC_LIMIT)
-        return prompts.follow_up_anew(stage, request.words, last_reply, [one.message for one in stage.revisions])
+        return prompts.follow_up_anew(stage, request.words, request.earlier)
+
+    def _idle_timeout(self) -> float | None:
+        """Returns how long the call may be silent. A command of the user's own may print nothing until it ends."""
+        given = self.stage.settings.idle_timeout
+        return IDLE_TIMEOUT if given is None and self.cli.reads_like else given
 
     def _usd_left(self) -> float | None:
-        limit, spent = self.stage.config.limits.usd, self.stage.invocation.journal.state.usage.usd
+        limit, spent = self.stage.config.limits.usd, self.stage.invocation.runner.watchdog.spent.usd
         return None if limit is None else limit - (spent or 0)
 
     def _check_budget(self) -> None:
         """Raises if the run has spent its `budget`."""
-        spent, (_, usd, tokens) = self.stage.invocation.journal.state.usage, self.stage.config.limits
-        if usd is not None and (spent.usd or 0) >= usd:
-            said = f"${spent.usd or 0:g} of ${usd:g}"
-        elif tokens is not None and spent.tokens >= tokens:
-            said = f"{spent.tokens:,} of {tokens:,} tokens"
-        else:
-            return
-        hint = "Raise `budget` and continue the run; finished work is kept."
-        raise StageError(Reason.BUDGET, f"the run has spent its budget ({said}), so no further agent call starts", hint)
+        if said := overspent(self.stage.config.limits, self.stage.invocation.runner.watchdog.spent):
+            raise StageError(Reason.BUDGET, f"{said}, so no further agent call starts", TO_GO_ON)
 
     def _note_blind_budget(self, reply: JobRecord) -> None:
         """Says so if the CLI does not report what `budget` counts."""

@@ -7,9 +7,13 @@ from textwrap import indent
 from loomfile.engine import handoffs
 from loomfile.engine.context import StageRun
 from loomfile.engine.stages import checks
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
+from loomfile.model.snapshot import some_of
 
 LONGEST_CHECK = 2000
+LONGEST_REASON = 200
+NAMED_FILES = 50
 WHOLE_ANSWER = "Then give your whole final answer again: only your last reply is handed on."
 
 
@@ -50,11 +54,43 @@ def follow_up(stage: StageRun, request: str) -> str:
     return _ending(stage, [request, f"Deal with that. {WHOLE_ANSWER}"])
 
 
-def follow_up_anew(stage: StageRun, request: str, last_reply: str, feedback: Sequence[str]) -> str:
+def follow_up_anew(stage: StageRun, request: str, earlier: JobRecord) -> str:
     """Returns the prompt of a later round for a CLI that remembers nothing."""
-    recap = f"You have worked on this already, and your changes are in place. Your last reply was:\n\n{last_reply}"
-    earlier = [sent_back(message) for message in feedback if sent_back(message) != request]
-    return _ending(stage, [*opening(stage), *earlier, recap, request, f"Deal with that. {WHOLE_ANSWER}"])
+    recap = "You have worked on this already, and your changes are in place. Your last reply was:"
+    sections = [*_whole_task(stage, request), recap, _words_of(stage, earlier), request]
+    return _ending(stage, [*sections, f"Deal with that. {WHOLE_ANSWER}"])
+
+
+def after_interruption(stage: StageRun, call: JobRecord, request: str, *, remembers: bool) -> str:
+    """Returns the prompt that has an agent go on from a call that failed. `request` is what that call was told."""
+    why = MASK(call.outcome.error).strip().partition("\n")[0][:LONGEST_REASON]
+    changed = some_of([stage.workspace.from_folder(path) for path in call.change.paths], NAMED_FILES)
+    in_place = f"These files have been changed so far, and the changes are in place: {changed}" if changed else ""
+    if remembers:
+        sections = [f"Your last turn was cut off ({call.outcome.reason}: {why}).", in_place]
+    else:
+        words = _words_of(stage, call)
+        sections = [*_whole_task(stage, request), f"An attempt at this was cut off ({call.outcome.reason}: {why})."]
+        sections += [in_place, words and f"Its last words were:\n\n{words}"]
+    sections.append(request and f"This was still being dealt with:\n\n{request}")
+    sections.append(
+        f"Go on from there, and do not redo what is done. A command that was running has ended. {WHOLE_ANSWER}"
+    )
+    return _ending(stage, list(filter(None, sections)))
+
+
+def moved(then: str, now: str) -> str:
+    """Returns the words that lead a prompt if the conversation goes on in another worktree."""
+    return "" if then == now else f"Your files have moved from {then} to {now}. Work only there.\n\n"
+
+
+def _whole_task(stage: StageRun, request: str) -> list[str]:
+    feedback = (sent_back(one.message) for one in stage.revisions)
+    return [*opening(stage), *(section for section in feedback if section != request)]
+
+
+def _words_of(stage: StageRun, job: JobRecord) -> str:
+    return stage.blobs.cut(job.outcome.text, handoffs.AUTOMATIC_LIMIT)
 
 
 def _ending(stage: StageRun, sections: list[str]) -> str:

@@ -20,7 +20,7 @@ from loomfile.model.status import Status
 from loomfile.spec.models import ChannelDef
 from loomfile.spec.notify import CREDENTIALS, channel_settings
 from loomfile.spec.pipeline import Pipeline
-from loomfile.state.events import Answered, Asked, CardChanged, Event, RunEnded, StageEnded
+from loomfile.state.events import Answered, Asked, CardChanged, Event, RunEnded, StageChanged, StageEnded
 from loomfile.state.journal import Journal, RunState, read_run
 from loomfile.state.project import Project
 
@@ -34,6 +34,7 @@ _HOOKS: dict[str, Callable[[ChannelDef, Transport], Outlet]] = {
     "webhook": Webhook,
 }
 _APPS: dict[str, Callable[[ChannelDef, Transport], Chat]] = {"lark": LarkApp, "feishu": LarkApp, "slack": SlackApp}
+_Heard = Asked | Answered | StageChanged | StageEnded
 _UNDER_WAY = (Status.PENDING, Status.RUNNING, Status.WAITING)
 
 
@@ -54,7 +55,8 @@ class Notifier:
         self._mask = mask
         self._busy = busy
         self._carried = {ask.id for ask in journal.state.open_asks.values()}
-        self._inbox, self._events = trio.open_memory_channel[Asked | Answered | StageEnded | RunEnded](math.inf)
+        self._inbox, self._events = trio.open_memory_channel[_Heard | RunEnded](math.inf)
+        self._limits_told: set[str | None] = set()
         self._transport = Transport()
         self._credentials: list[str] = []
         self._channels: dict[str, Channel] = {}
@@ -64,6 +66,9 @@ class Notifier:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Asked | Answered | StageEnded | RunEnded):
+            self._inbox.send_nowait(event)
+        elif isinstance(event, StageChanged) and event.waits_until and event.why not in self._limits_told:
+            self._limits_told.add(event.why)  # once, however many stages wait for it
             self._inbox.send_nowait(event)
 
     async def serve(self) -> None:
@@ -141,7 +146,7 @@ class Notifier:
         cards[name].ask = ask
         return cards[name]
 
-    def _hear(self, event: Asked | Answered | StageEnded, context: ChannelContext) -> None:
+    def _hear(self, event: _Heard, context: ChannelContext) -> None:
         current = self._asks.get(event.stage)
         if isinstance(event, Asked):
             if current and current.id != event.id:
@@ -149,6 +154,10 @@ class Notifier:
             self._asks[event.stage] = event
             if not event.answered:
                 self._ask(event, context)
+        elif isinstance(event, StageChanged):
+            for channel in self._channels.values():
+                if Status.WAITING in channel.settings.events:
+                    context.nursery.start_soon(channel.notify, context.wording.limited(event))
         elif isinstance(event, Answered):
             self._close(event.stage, event.ask_id, "it was answered")
         elif current and event.status not in _UNDER_WAY:

@@ -11,7 +11,7 @@ from loomfile.model.digest import decode
 from loomfile.model.errors import LoomError
 from loomfile.model.status import Status
 from loomfile.state.answers import Answer
-from loomfile.state.events import Asked, Handoff, RunEnded
+from loomfile.state.events import Asked, Handoff, RunEnded, StageChanged
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.views.text import committed_warning
@@ -52,6 +52,9 @@ class Wording:
         title = f"{len(asks)} stages are waiting" if asks[1:] else f"{asks[0].stage} is waiting"
         parts = _some([f"{_question(ask)}\n{self._commands(ask)}" for ask in asks], "stages")
         return self._notice(title, Status.WAITING, parts, [ask.stage for ask in asks])
+
+    def limited(self, event: StageChanged) -> Message:
+        return self._notice(f"{event.stage} is {event.why}", Status.WAITING, ["It goes on by itself."], [event.stage])
 
     def ending(self, end: RunEnded) -> Message:
         stages, status = self._state.stages, end.status
