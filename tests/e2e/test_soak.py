@@ -142,7 +142,9 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(chunk, 
 
 
 # A step is logged only once its file is there, so one that is logged twice was lost and paid for again.
-STEPS = 'for n in 1 2 3 4; do f="$LOOM_STAGE-$n"; [ -e "$f" ] || { sleep 0.1; touch "$f"; echo "$f" >> $OUT/steps; }; done'
+STEPS = (
+    'for n in 1 2 3 4; do f="$LOOM_STAGE-$n"; [ -e "$f" ] || { sleep 0.1; touch "$f"; echo "$f" >> $OUT/steps; }; done'
+)
 IN_STEPS = """
     defaults: {cli: fake}
     stages:

@@ -54,7 +54,7 @@ class Wording:
         return self._notice(title, Status.WAITING, parts, [ask.stage for ask in asks])
 
     def limited(self, event: StageChanged) -> Message:
-        return self._notice(f"{event.stage} is {event.why}", Status.WAITING, ["It goes on by itself."], [event.stage])
+        return self._notice(f"{event.stage} is {event.why}", Status.WAITING, ["It goes on by itself."], [event.stage], until=event.waits_until)
 
     def ending(self, end: RunEnded) -> Message:
         stages, status = self._state.stages, end.status
@@ -66,9 +66,9 @@ class Wording:
         parts = [end.error or "", *_some(problems, "stages"), partly, tally and f"Stages: {tally}"]
         return self._notice(f"the run {'was ' * (status is Status.CANCELLED)}{status}", status, parts, wrong)
 
-    def _notice(self, title: str, status: str, parts: Sequence[str], stages: Sequence[str]) -> Message:
+    def _notice(self, title: str, status: str, parts: Sequence[str], stages: Sequence[str], **more: Any) -> Message:
         facts = {"run": self._state.id, "pipeline": self.safe(self._name), "stages": [*map(self.safe, stages)]}
-        return self._message(title, status, [*parts, self._where()], **facts)
+        return self._message(title, status, [*parts, self._where()], **facts, **more)
 
     def _message(self, title: str, status: str, parts: Iterable[str], **facts: Any) -> Message:
         return Message(self.safe(f"{self._name}: {title}"), status, tuple(map(self.safe, filter(None, parts))), facts)

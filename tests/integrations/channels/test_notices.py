@@ -1,6 +1,8 @@
 import hmac
+import time
 
 from loomfile.integrations.channels.lark import sign
+from tests.e2e.test_interruptions import claude
 
 
 def test_each_kind_of_webhook_hears_once_of_the_wait_and_then_of_the_end(folder, lark, slack):
@@ -34,6 +36,19 @@ def test_each_kind_of_webhook_hears_once_of_the_wait_and_then_of_the_end(folder,
     assert [(hook.body["event"], hook.body["stages"]) for hook in own] == [("waiting", ["gate"]), ("failed", ["ship"])]
     signed = f"{own[1].headers['X-Loom-Timestamp']}.".encode() + own[1].raw
     assert own[1].headers["X-Loom-Signature"] == "sha256=" + hmac.digest(b"own-signing", signed, "sha256").hex()
+
+
+def test_a_usage_limit_is_told_once_with_its_time(folder, slack):
+    claude(folder, "[ -e $OUT/met ] || { touch $OUT/met; limit 2; }")
+    folder.env["MINE"] = f"{slack.url}/hook/own"
+    folder.pipeline("""
+        notify: {own: {type: webhook, url: "{{ env.MINE }}", events: waiting}}
+        stages: {work: {cli: claude, prompt: Go., sandbox: false, for_each: [a, b]}}
+    """)
+    began = time.time()
+    folder.loom("up")
+    [told] = (hook.body for hook in slack.hooks)
+    assert "is waiting for claude's usage limit to reset, until" in str(told) and began < told["until"] < time.time()
 
 
 def test_the_lark_signature_matches_a_worked_example():
