@@ -89,6 +89,7 @@ def _stage_status(stage: StageState, name: str, spending: Spending) -> dict[str,
     entry |= _without_none(
         error=result.error or None,
         why=stage.why,
+        waits_until=stage.waits_until,
         round=stage.round,
         cli=result.cli,
         model=result.model,

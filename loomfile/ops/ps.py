@@ -54,5 +54,6 @@ def _describe(project: Project, run: str) -> dict[str, Any] | None:
         "project": None if project.dispatched else project.name,
         "name": state.invocation.name,
         "running": [name for name, stage in leaves.items() if stage.status is Status.RUNNING],
+        "waits_until": state.waiting_for_limits(),
         "waiting": [name for name, stage in leaves.items() if stage.status is Status.WAITING],
     }

@@ -49,6 +49,7 @@ class StageState(NamedTuple):
     why: str | None = None  # it runs, or asks
     round: int | None = None
     job_ids: Sequence[str] = ()
+    waits_until: float | None = None  # for a usage limit to reset
     ask: Asked | None = None
     result: StageEnded = _NO_RESULT  # empty unless `has_result`
 
@@ -69,7 +70,8 @@ class StageState(NamedTuple):
 
     def cancelled(self) -> "StageState":
         result = self.result._replace(status=Status.CANCELLED) if self.has_result else self.result
-        return self._replace(status=Status.CANCELLED, result=result)
+        why = None if self.waits_until else self.why
+        return self._replace(status=Status.CANCELLED, why=why, waits_until=None, result=result)
 
 
 class StageJob(NamedTuple):
@@ -155,6 +157,10 @@ class RunState:
         """The words after `loom` that go on from here."""
         return self.end.command or self.invocation.command
 
+    def waiting_for_limits(self) -> dict[str, float]:
+        """Returns the stages that wait for a usage limit to reset, each with the time."""
+        return {name: stage.waits_until for name, stage in self.stages.items() if stage.waits_until}
+
     def names(self, parent: str = "") -> list[str]:
         """Returns every instance, each followed by those inside it."""
         return [name for child in self._children.get(parent, ()) for name in (child, *self.names(child))]
@@ -185,7 +191,8 @@ class RunState:
         self.updated = event.time
         match event:
             case StageChanged():
-                self._set(event.stage, StageState(event.status, event.time, event.why, event.round, event.job_ids))
+                stage = StageState(event.status, event.time, event.why, event.round, event.job_ids, event.waits_until)
+                self._set(event.stage, stage)
             case JobStarted(job=job):
                 self.jobs[job.id] = job
                 self.open_jobs.add(job.id)

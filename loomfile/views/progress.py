@@ -58,6 +58,8 @@ class Progress:
             case StagesDeclared():
                 self._groups.add(event.parent)
                 self._width = min(28, max([self._width, *map(len, event.names)]))
+            case StageChanged() if event.waits_until:
+                self._line(event, event.why or "", "yellow")
             case StageChanged() if event.why is not None:
                 self._line(event, f"running: {event.why}", "cyan")
             case StageChanged() if event.round is not None:

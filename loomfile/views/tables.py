@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from loomfile.model.durations import clock_time
 from loomfile.state.project import Project
 from loomfile.views.text import cost, duration, first_line, table
 
@@ -42,6 +43,8 @@ def _detail(stage: Mapping[str, Any]) -> str:
     if answer := stage.get("answer"):
         verdict = "timed out" if answer["timed_out"] else "approved" if answer["approved"] else "rejected"
         return f"{verdict}; the next `loom up` acts on it"
+    if "waits_until" in stage:
+        return str(stage["why"])
     if stage.get("process") == "ended":
         return "its process has ended"
     if "silent_seconds" in stage:
@@ -57,7 +60,10 @@ def runs_text(runs: Sequence[Mapping[str, Any]]) -> str:
     def row(run: Mapping[str, Any]) -> tuple[str, ...]:
         project = [f"-p {run['project']}"] if run["project"] else []
         what = " ".join([run["pipeline"] or f'"{run["name"]}"', *project, *["(rehearsal)"] * run["rehearsal"]])
-        now = [f"{name} asks" for name in run["waiting"]] + run["running"]
+        now = [f"{name} asks" for name in run["waiting"]]
+        for name in run["running"]:
+            until = run["waits_until"].get(name)
+            now.append(f"{name} waits until {clock_time(until)}" if until else name)
         at = ", ".join(now[:3]) + (f" and {len(now) - 3} more" if now[3:] else "")
         folder = run["folder"].replace(os.path.expanduser("~/"), "~/", 1)
         state = "interrupted" if run["engine"] == "dead" else "queued" if run["engine"] and not now else run["status"]

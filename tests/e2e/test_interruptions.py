@@ -200,6 +200,8 @@ def test_a_limit_is_waited_out_with_no_slot_and_no_clock_and_by_every_stage_on_t
     assert len(project.calls()) == 1
     assert "waiting for claude's usage limit to reset, until" in project.loom("status").stdout
     assert "waits until" in project.loom("ps").stdout
+    project.loom("report", "--html", project.outside / "page.html")
+    assert "usage limit to reset, until" in (project.outside / "page.html").read_text()
     assert engine.wait() == 0
     assert sorted(sessions(project)) == ["new", "new", "new", "session-1"]
     assert "half" in project.json("diff")["files"]

@@ -54,7 +54,13 @@ class Wording:
         return self._notice(title, Status.WAITING, parts, [ask.stage for ask in asks])
 
     def limited(self, event: StageChanged) -> Message:
-        return self._notice(f"{event.stage} is {event.why}", Status.WAITING, ["It goes on by itself."], [event.stage], until=event.waits_until)
+        return self._notice(
+            f"{event.stage} is {event.why}",
+            Status.WAITING,
+            ["It goes on by itself."],
+            [event.stage],
+            until=event.waits_until,
+        )
 
     def ending(self, end: RunEnded) -> Message:
         stages, status = self._state.stages, end.status

@@ -86,6 +86,8 @@ def _warnings(project: Project, state: RunState, *, answered: bool) -> list[str]
         and last
         and not engine,
     }
+    for name in state.waiting_for_limits() if engine == "live" else ():
+        warnings[f"Stages are {state.stages[name].why}. They go on by themselves."] = True
     return [safe(text) for text, holds in warnings.items() if holds]
 
 
