@@ -111,7 +111,7 @@ def _results(project: Project, state: RunState, events: list[Event], repo: Repo)
                 yield record
             elif sides[0]["head"] == sides[-1].get("head"):
                 for side in sides:
-                    side["head"] = head
+                    side["head"] = state.base.head
                 yield record
 
 
