@@ -1,9 +1,11 @@
 """A run as it happens: one prefixed line for each event, and an account at the end."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from loomfile.model.names import containers_of
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage, unpriced
@@ -33,6 +35,7 @@ class Progress:
         self.began = 0.0
         self.spent = Usage()
         self._jobs: list[str] = []  # those that have ended in this invocation
+        self._calls_inside: dict[str, set[tuple[str, Usage]]] = defaultdict(set)  # of each group and fan-out
         self._ran: set[str] = set()
         self._reused: dict[str, StageEnded] = {}
         self._groups: set[str] = set()
@@ -79,7 +82,11 @@ class Progress:
             case StageEnded() if event.status is not Status.PENDING or event.by:
                 if event.reused and event.stage not in self._groups and not event.by:
                     self._reused[f"{event.stage} {list(event.job_ids)}"] = event
-                self._line(event, _result_line(event), COLORS.get(event.status))
+                if event.cli:
+                    for container in containers_of(event.stage):
+                        self._calls_inside[container].add((event.cli, event.usage))
+                left_out = unpriced(self._calls_inside.get(event.stage, ()))
+                self._line(event, _result_line(event, left_out), COLORS.get(event.status))
 
     def _line(self, event: Event, text: str, color: str | None = None, *, bar: str = " ", bold: bool = False) -> None:
         stage = stage_of(event) or "loom"
@@ -130,7 +137,7 @@ def _bracketed(words: list[str]) -> str:
     return f" ({', '.join(words)})" if words else ""
 
 
-def _result_line(result: StageEnded) -> str:
+def _result_line(result: StageEnded, left_out: list[str]) -> str:
     if result.status is not Status.SUCCEEDED:
         details = [word for word in (result.reason, result.reused and "reused") if word]
         is_allowed = result.status is Status.FAILED and not result.blocks
@@ -142,7 +149,7 @@ def _result_line(result: StageEnded) -> str:
     details = [f"{count(len(files), 'file')} changed"] if files else []
     if result.reused:
         return "reused" + _bracketed(details)
-    return f"succeeded in {duration(result.seconds)}" + _bracketed(details + cost(result.usage))
+    return f"succeeded in {duration(result.seconds)}" + _bracketed(details + cost(result.usage, left_out))
 
 
 def _failures(project: Project, state: RunState) -> None:

@@ -65,3 +65,10 @@ def test_every_total_is_the_same_and_names_the_cli_that_it_leaves_out(priced):
     priced.loom("up")
     status = priced.json("status")
     assert (status["cost_leaves_out"], "usage" in status["stages"]["loop.paid"]) == ([], False)
+
+
+def test_a_groups_total_names_the_cli_that_it_leaves_out(priced):
+    priced.pipeline("stages: {both: {stages: {paid: {cli: claude, prompt: hi}, silent: {cli: fake, prompt: hi}}}}\n")
+    ended = next(line for line in priced.loom("up").stderr.splitlines() if line.split()[:2] == ["both", "succeeded"])
+    assert "$0.25, not counting calls of fake" in ended
+    assert priced.json("status")["stages"]["both"]["cost_leaves_out"] == ["fake"]
