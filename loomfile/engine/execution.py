@@ -240,6 +240,8 @@ async def _execute(stage: StageRun, intent: JobRecord, command: Command, executo
             if not invocation.runner.has_crashed:
                 await executor.abandon()
             raise
+    for budget in budgets:
+        budget.limit += job.outcome.lingered  # or its checks would have no time left
     if Mailbox.of(folder).pause_file.exists():
         for budget in budgets:
             budget.limit += trio.current_time() - began - job.outcome.seconds  # the time spent waiting for a person

@@ -160,7 +160,7 @@ class JobRunner:
 
         async def watch() -> None:
             nonlocal why_stopped
-            why_stopped = await self.watchdog.watch(intent, self.project.job(intent.id), lambda: follower.usage)
+            why_stopped = await self.watchdog.watch(intent, self.project.job(intent.id), follower)
             await executor.stop(intent.id)
 
         async with trio.open_nursery() as nursery:

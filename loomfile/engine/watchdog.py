@@ -1,12 +1,10 @@
 """Finds the agent calls that have to be stopped: those that have gone silent, and all once the budget is spent."""
 
-import os
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import trio
 
+from loomfile.engine.follow import Follower
 from loomfile.model.durations import in_words
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
@@ -40,28 +38,20 @@ class Watchdog:
         self._running = {job: usage for job, usage in self._running.items() if job in self._state.open_jobs}
         return Usage.total([self._state.usage, *self._running.values()])
 
-    async def watch(self, intent: JobRecord, folder: Path, usage: Callable[[], Usage]) -> StageError:
+    async def watch(self, intent: JobRecord, folder: Path, follower: Follower) -> StageError:
         """Returns why the call has to be stopped, once it has."""
-        idle, size, heard = intent.call.idle_timeout, 0, trio.current_time()
+        idle, last_output, heard = intent.call.idle_timeout, 0.0, trio.current_time()
         while True:
             await trio.sleep(LOOK_SECONDS)
             # Only just after it has used more: a call whose CLI gives usage at its end is left to get there.
-            if (used := usage()) != self._running.get(intent.id, Usage()):
+            if (used := follower.usage) != self._running.get(intent.id, Usage()):
                 self._running[intent.id] = used
                 if said := overspent(self._limits, self.spent):
                     return StageError(Reason.BUDGET, f"{said}, so the call was stopped", TO_GO_ON)
             if not idle:
                 continue
-            if (now := _output_size(folder)) != size or Mailbox.of(folder).is_waiting():
-                size, heard = now, trio.current_time()
+            if (written := follower.last_output()) != last_output or Mailbox.of(folder).is_waiting():
+                last_output, heard = written, trio.current_time()  # a timer, which stops while a laptop sleeps
             elif trio.current_time() - heard >= idle:
                 hint = "If it runs commands that take so long, give it a longer `idle_timeout`."
                 return StageError(Reason.IDLE, f"it was silent for {in_words(idle)}", hint)
-
-
-def _output_size(folder: Path) -> int:
-    size = 0
-    for name in ("stdout", "stderr"):
-        with suppress(FileNotFoundError):
-            size += os.stat(folder / name).st_size
-    return size
