@@ -347,3 +347,15 @@ def test_editors_files_and_other_worktrees_are_no_changes(project):
     project.git("worktree", "add", "-q", "trees/other")
     assert set(project.actions().values()) == {"reuse"}
     assert project.loom("up", "--force").stdout == listed
+
+
+def test_an_interrupted_call_goes_on_with_its_files_on_the_changed_checkout(project):
+    project.pipeline("""
+        stages:
+          work: {cli: fake, prompt: "[[1:sh:echo half > app; exit 1]] [[2:sh:cat app READ* > seen]]"}
+          show: {needs: work, run: cat seen}
+    """)
+    project.loom("up", code=1)
+    project.write("README.md", "edited\n")
+    assert project.json("plan")["stages"]["work"]["calls_agent"] is True
+    assert project.loom("up").stdout == "half\nedited\n"
