@@ -124,6 +124,17 @@ async def materialize(stage: StageRun, executor: Executor, snapshot: Snapshot) -
     return await executor.materialize(snapshot, branch, executor.relocate(setup))
 
 
+async def _materialize_own_work(stage: StageRun, executor: Executor, so_far: Change) -> Snapshot:
+    """Puts an agent's files so far in the folder. They may be half done, and it can mend them only if it is called."""
+    try:
+        return await materialize(stage, executor, so_far.after)
+    except StageError as error:
+        if error.reason is not Reason.SETUP or not so_far.paths:
+            raise
+        stage.say("workspace.setup fails on its changes so far, so it goes on without the rest of that")
+        return await executor.materialize(so_far.after, private_branch(stage), None)
+
+
 def private_branch(stage: StageRun) -> str:
     """Returns the branch that HEAD is on in its worktree.
 
@@ -177,7 +188,10 @@ class Live(Strategy):
             stage.config.project.show()
         stage.start(f"{launch.why}; on {executor.host}" if executor.host else launch.why)
         with _hinting(stage, Reason.SETUP):
-            before = await materialize(stage, executor, launch.so_far.after if launch.so_far else spec.files.snapshot)
+            if launch.so_far:
+                before = await _materialize_own_work(stage, executor, launch.so_far)
+            else:
+                before = await materialize(stage, executor, spec.files.snapshot)
         with _hinting(stage, Reason.WORKSPACE):
             cwd = await executor.working_folder(stage.cwd)
         if spec.files.reads and stage.workspace.reads_nothing(before, spec.files.reads):

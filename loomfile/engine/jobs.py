@@ -90,7 +90,10 @@ class JobRunner:
 
     def adopt_open_jobs(self, nursery: trio.Nursery, *, giving_up: bool) -> None:
         """Follows the processes that an earlier invocation left. `giving_up` counts those out of reach as lost."""
-        state = self.journal.state
+        state, store = self.journal.state, self.cache.store
+        for intent in state.jobs.values():
+            if intent.kind == "agent" and (last := store.latest(intent.instance_id)):
+                self._spare_worktree(last)
         for intent in [state.jobs[job_id] for job_id in sorted(state.open_jobs)]:
             held = ExitStack()
             executor = self.backends.reattach(intent, held, giving_up=giving_up)
@@ -195,8 +198,13 @@ class JobRunner:
         if end.cause != "unstarted":
             self.workspace.pins.add([job.change.after])
             self.cache.record(job)
+            self._spare_worktree(job)
         await self._done(job, executor)
         return job
+
+    def _spare_worktree(self, job: JobRecord) -> None:
+        if job.outcome.reason and job.outcome.conversation:
+            self.workspace.spare(job.placement.workdir)
 
     async def _capture(self, job: JobRecord, executor: Executor) -> JobRecord:
         """Returns the job with its file changes, added to those of the replies before it."""

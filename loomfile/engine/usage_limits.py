@@ -13,7 +13,7 @@ from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Reason, Status
 from loomfile.spec.settings import Choice
 from loomfile.state.events import StageChanged
-from loomfile.workspace.variables import HOMES
+from loomfile.workspace.variables import HOMES, is_ci
 
 LONGEST_WAIT = 6 * 3600.0
 MARGIN_SECONDS = 1.0  # the time is given in whole seconds
@@ -85,5 +85,4 @@ class UsageLimits:
     def _longest_wait(self) -> float:
         if (wait := self._stage.settings.retry.wait) is not None:
             return wait
-        is_ci = self._stage.config.env.get("CI", "").lower() not in ("", "0", "false")
-        return 0.0 if is_ci else LONGEST_WAIT
+        return 0.0 if is_ci(self._stage.config.env) else LONGEST_WAIT

@@ -57,7 +57,7 @@ async def why_unavailable(env: Mapping[str, str]) -> str:
 
 def folders_for(read_only: Iterable[Path], writable: Iterable[Path], env: Mapping[str, str]) -> dict[Path, bool]:
     """Returns the folders for `prefix`, with the active virtualenv, and the homes and caches that `env` names."""
-    guarded = {folder.resolve() for folder in (*read_only, *_virtualenvs(env))}
+    guarded = {folder.resolve() for folder in (*read_only, *virtualenvs(env))}
     guarded.discard(Path(env.get("HOME", "/")).resolve())  # a checkout of dotfiles; no CLI works without its home
     named = (value for name, value in env.items() if HOMES.fullmatch(name) or "CACHE" in name.upper())
     homes = {Path(value).resolve() for value in named if os.path.isabs(value)} - guarded
@@ -67,7 +67,7 @@ def folders_for(read_only: Iterable[Path], writable: Iterable[Path], env: Mappin
     return dict.fromkeys(outside_own, False) | dict.fromkeys(inside | own, True)
 
 
-def _virtualenvs(env: Mapping[str, str]) -> Sequence[Path]:
+def virtualenvs(env: Mapping[str, str]) -> Sequence[Path]:
     named = [env.get(name, "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
     on_path = (os.path.dirname(folder) for folder in env.get("PATH", "").split(os.pathsep))
     found = [*named, *(folder for folder in on_path if os.path.exists(f"{folder}/pyvenv.cfg"))]

@@ -19,6 +19,8 @@ from loomfile.state.mailbox import VARIABLE as MAILBOX
 from loomfile.state.mailbox import Mailbox
 from loomfile.templates.shell import Script
 from loomfile.workspace.base import Say, SetupInputs, WorkDir
+from loomfile.workspace.installers import installs_python_packages
+from loomfile.workspace.variables import is_ci
 
 if TYPE_CHECKING:
     from loomfile.executors.services import Services
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 SETUP_SECONDS = 3600
+OWN_VIRTUALENV = (
+    "Your own virtualenv is read-only to it. Make one in each worktree: "
+    "`python3 -m venv .venv && .venv/bin/pip install …`."
+)
 
 
 class LocalExecutor:
@@ -81,6 +87,8 @@ class LocalExecutor:
             if first == len(setup.commands):
                 return seen
             try:
+                workdir.mark_dirty()  # a folder that was removed may have held files of the stage's
+                await machine.offload(partial(workdir.enter, snapshot, branch))
                 for count, command in enumerate(setup.commands[first:], first + 1):
                     await self._set_up(command.run, setup)
                     await self._offload_saying(partial(workdir.setup_done, inputs()[:count]))
@@ -102,8 +110,15 @@ class LocalExecutor:
         process = ProcessSpec(
             Path(), (), cwd, env, timeout=SETUP_SECONDS, hold=self.workdir.hold, withheld=setup.withheld
         )
+        # An install there would leave the user's own Python importing this worktree.
+        whole = {**machine.keeper.env, **env}
+        is_users = self.workdir.own_folders and installs_python_packages(script.code) and not is_ci(whole)
+        if is_users and guard.virtualenvs(whole) and not await self._why_unguarded():
+            process = process._replace(prefix=guard.prefix(guard.folders_for((), [self.root], whole), whole))
         if code := await machine.run_to_end(script_process(process, script, folder)):
-            raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{machine.output_tail(folder)}")
+            said = machine.output_tail(folder)
+            hint = OWN_VIRTUALENV if process.prefix and "Read-only file system" in said else ""
+            raise StageError(Reason.SETUP, f"workspace.setup exited with code {code}{said}", hint)
 
     def _environment(self, own: Mapping[str, str], withheld: frozenset[str]) -> dict[str, str]:
         inherited = self.machine.keeper.env
@@ -119,15 +134,20 @@ class LocalExecutor:
         env = {**machine.keeper.env, **env}
         if not locate(request.command.argv[0], request.cwd, env) and not request.command.is_cli:
             return ()  # nothing will run, and the keeper gives the exit code that says so
+        if await self._why_unguarded():
+            return ()
+        read_only = [machine.checkout, *machine.workspace.guarded_folders(), registry.folder()]
+        return guard.prefix(guard.folders_for(read_only, [self.root, *own, job_folder], env), machine.keeper.env)
+
+    async def _why_unguarded(self) -> str:
+        """Returns why the guard cannot start, which is tried and said once."""
+        machine = self.machine
         async with machine.guard_lock:
             if machine.why_unguarded is None:
                 machine.why_unguarded = await guard.why_unavailable(machine.keeper.env)
                 if machine.why_unguarded:
                     machine.say(f"stages can write to your checkout, since {machine.why_unguarded}", None)
-        if machine.why_unguarded:
-            return ()
-        read_only = [machine.checkout, *machine.workspace.guarded_folders(), registry.folder()]
-        return guard.prefix(guard.folders_for(read_only, [self.root, *own, job_folder], env), machine.keeper.env)
+        return machine.why_unguarded
 
     async def working_folder(self, cwd: str | None) -> Path:
         workspace, top = self.machine.workspace, self.root

@@ -15,7 +15,7 @@ from loomfile.model.usage import Usage
 from loomfile.process.jobs import probe
 from loomfile.state.answers import read_answer
 from loomfile.state.events import Asked, Event, InvocationStarted, StageEnded, usage_json
-from loomfile.state.journal import RunState, StageJob, StageState, read_events
+from loomfile.state.journal import RunState, StageJob, StageState, read_events, read_run
 from loomfile.state.log import read_log
 from loomfile.state.project import Project
 from loomfile.views.outline import Spending
@@ -48,6 +48,8 @@ def engine_of(project: Project, state: RunState) -> str | None:
 
 
 def status(project: Project, state: RunState) -> dict[str, Any]:
+    if engine_of(project, state) == "dead":  # or it has ended since the state was read
+        state = read_run(project, state.id)
     engine, now = engine_of(project, state), time.time()
     spending = Spending(state)
     stages = {name: _stage_status(state.stages[name], name, spending) for name in state.names()}

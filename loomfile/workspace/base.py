@@ -15,7 +15,7 @@ from loomfile.model.digest import digest, digest_bytes, encode
 from loomfile.model.snapshot import Change, Snapshot, from_folder
 from loomfile.workspace.clutter import without_clutter
 from loomfile.workspace.globs import Globs, ReadSet, globs
-from loomfile.workspace.installers import is_manifest, only_installs
+from loomfile.workspace.installers import builds_own_code, is_manifest, only_installs, tells_of_own_code
 from loomfile.workspace.pins import Pins
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.scan import is_looms_own
@@ -198,6 +198,9 @@ class Workspace(ABC):
         """Returns the ignored folders of the checkout that stages do not get."""
         return []
 
+    def spare(self, root: str) -> None:  # noqa: B027
+        """Gives this worktree only to a stage that prefers it, since some CLIs can resume only where they began."""
+
     def guarded_folders(self) -> list[Path]:
         """Returns the folders that the guard makes read-only."""
         return []
@@ -279,11 +282,17 @@ class Workspace(ABC):
         if (tree, command) not in self._setup_inputs:
             listing = self.repo.listing(tree)
             manifests = digest(command, _digest_entries(listing, filter(is_manifest, listing), set()))
-            named = [listing.get(posixpath.normpath(self.repo.prefix + word)) for word in re.split(r"[\s='\"]", code)]
-            is_installer = reads is None and only_installs(code)
+            words = {posixpath.normpath(self.repo.prefix + word) for word in re.split(r"[\s='\"]", code)}
+            named = {path: listing[path] for path in sorted(words & listing.keys())}
+            is_installer = reads is None and only_installs(code) and not self._builds_own_code(code, named, listing)
             files = digest(named, "" if is_installer else self.content_digest(tree, reads))
             self._setup_inputs[tree, command] = SetupInputs(manifests if reads is None else command, files)
         return self._setup_inputs[tree, command]
+
+    def _builds_own_code(self, code: str, named: Iterable[str], listing: Mapping[str, str]) -> bool:
+        manifests = [path for path in {*named, *filter(is_manifest, listing)} if tells_of_own_code(path)]
+        blobs = {path: listing[path].split()[2] for path in manifests if " blob " in listing[path]}
+        return builds_own_code(code, dict(zip(blobs, self.repo.contents(blobs.values()), strict=True)))
 
 
 def _within(root: Path, paths: Iterable[Path]) -> set[str]:

@@ -48,7 +48,9 @@ def read_by_tools(root: Path, ignored: Sequence[str], hooks_folder: str) -> list
     """Returns the instructions and settings of agents, and the hooks of git, among these ignored files and folders."""
     hooks = f"{hooks_folder}/" if hooks_folder not in ("", ".") else None
     paths = [path for path in ignored if not path.endswith("/")]
-    for folder in (path for path in ignored if path.endswith("/")):
+    linked = [f"{path}/" for path in paths if _AGENTS_FOLDER.search(f"{path}/") and (root / path).is_dir()]
+    paths = [path for path in paths if f"{path}/" not in linked]
+    for folder in (*linked, *(path for path in ignored if path.endswith("/"))):
         if hooks and (hooks.startswith(folder) or folder.startswith(hooks)):
             paths += _files_below(root, max(hooks, folder, key=len))
         elif _AGENTS_FOLDER.search(folder):
@@ -78,10 +80,27 @@ def freeze(checkout: Path, paths: Sequence[str], folder: Path, keep: Sequence[st
                 old.unlink()
     for path in paths:
         with suppress(FileNotFoundError):  # the user has just deleted it
-            if not _is_copy(folder / path, checkout / path):
+            original = _original(checkout, path)
+            if not _is_copy(folder / path, original):
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).unlink(missing_ok=True)
-                shutil.copy2(checkout / path, folder / path, follow_symlinks=False)
+                if original.is_symlink() and not _stays_inside(checkout, path):
+                    (folder / path).symlink_to(original.resolve())  # a relative one would lead nowhere
+                else:
+                    shutil.copy2(original, folder / path, follow_symlinks=False)
+
+
+def _original(checkout: Path, path: str) -> Path:
+    """Returns the file to copy. For a link to a small file elsewhere it is that one, or a stage would write to it."""
+    file = checkout / path
+    if not file.is_symlink() or _stays_inside(checkout, path) or is_cache_or_dependency(path):
+        return file
+    return file.resolve() if file.is_file() and file.stat().st_size <= LARGEST_SETTINGS_FILE else file
+
+
+def _stays_inside(checkout: Path, link: str) -> bool:
+    target = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(checkout / link)))
+    return not target.startswith(("/", "../"))
 
 
 def _is_copy(copy: Path, original: Path) -> bool:

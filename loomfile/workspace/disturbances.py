@@ -50,6 +50,6 @@ class Watch:
 
 def _stamp(file: Path) -> object:
     with suppress(OSError):
-        stat = file.lstat()
+        stat = file.stat()
         return stat.st_size, stat.st_mtime_ns
     return None

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from loomfile.model.snapshot import STASH, Snapshot
+from loomfile.workspace import large_files
 from loomfile.workspace.base import Say
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import Git, GitError
@@ -19,7 +20,7 @@ from loomfile.workspace.git_template import (
     settings_in,
     write_ref,
 )
-from loomfile.workspace.objects import format_settings, make_folders, share_files
+from loomfile.workspace.objects import format_settings, make_folders
 from loomfile.workspace.pool_entry import PoolEntry
 
 HEADS = "refs/heads/"
@@ -32,6 +33,7 @@ class GitDirectory:
         self._entry, self._template = entry, template
         self._path, self._store = entry.git_dir, entry.repo.store
         self._given = entry.folder / "loom.refs"  # to compare with, for another engine too
+        self._large_files = self._path / "lfs" / "objects"
         self._stamps: dict[str, object] = {}  # of its files as loom left them
         self._held: object = None
         self._head: tuple[str, str | None] = ("", None)
@@ -49,6 +51,7 @@ class GitDirectory:
         write_ref(self._path, "HEAD", f"ref: {HEADS}{head[0]}")
         if snapshot.head:
             write_ref(self._path, HEADS + head[0], snapshot.head)
+        self._give_unpushed_large_files(snapshot)
         self._held, self._head, self._stamps = wanted, head, dict(_stamps(self._path))
 
     def _rebuild(self, snapshot: Snapshot, boundary: list[str]) -> None:
@@ -113,16 +116,23 @@ class GitDirectory:
 
     def take_objects(self) -> None:
         """Gives the store what the stage has added to its repository."""
-        repo = self._entry.repo
         self._store.take_objects(self._path / "objects")
         with suppress(FileNotFoundError):
             self._store.update_boundary((self._path / "shallow").read_text().split())
         if self._store.shallow.exists() and not (self._path / "shallow").exists():  # it has fetched all history
             self._store.update_boundary(())
-        large = self._path / "lfs" / "objects"
-        if names := {str(file.relative_to(large)) for file in large.glob("*/*/*")}:
-            storage = repo.common_dir / (repo.git.optional("config", "--type=path", "lfs.storage") or "lfs")
-            share_files(names, large, storage / "objects")
+        if users := self._store.users_large_files:
+            large_files.share_missing(large_files.stored_in(self._large_files), self._large_files, users)
+
+    def _give_unpushed_large_files(self, snapshot: Snapshot) -> None:
+        """Gives it the LFS files that a push may send. Unlike a checkout, a push looks only in its own directory."""
+        if not (users := self._store.users_large_files):
+            return
+        pushed = [commit for name, commit in self._template().refs.items() if name.startswith("refs/remotes/")]
+        if pushed:
+            tips = filter(None, (snapshot.head, *snapshot.refs.values()))
+            names = large_files.reachable(self._store.git, [*tips, *(f"^{commit}" for commit in pushed)])
+            large_files.share_missing(names, users, self._large_files)
 
     def _trusted_git(self) -> Git:
         """Returns git for the stage's refs, once nothing that the stage wrote can configure it."""

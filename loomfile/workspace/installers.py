@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 _MANIFESTS = re.compile(
@@ -25,6 +26,19 @@ _INSTALLER = re.compile(
 _INSTALLS_A_COPY = re.compile(
     rf"{_PIP}.*(?<! -e)(?<! --editable)(?<! -r)(?<! -c)(?<! --python) ['\"]?\.|.* --no-editable"
 )
+_NODE = r"\b(npm|pnpm|yarn|bun)\b(?!.*--ignore-scripts)"
+# The installer, a manifest's name, and what shows in it.
+_OWN_CODE = (
+    (
+        _NODE,
+        r"package\.json",
+        rb'"(prepare|(pre|post)?install)"\s*:\s*"(?!(husky( install)?|patch-package|npx only-allow \w+)")',
+    ),
+    (r"\b(pnpm|yarn|bun)\b", r"package\.json", rb'"file:'),
+    (r"\bpip", r".*\.(txt|in)", rb"(?m)^\s*(\.|[\w.-]+/|file:|\S+\s*@\s*file:)"),
+    (r"\buv\b", r"uv\.lock", rb"source = \{ directory ="),
+    (r"\bpoetry\b", r"poetry\.lock", rb"(?m)^type = \"directory\""),
+)
 _BEFORE_THE_PROGRAM = re.compile(r"(\w+=\S* +)*(\S*/bin/)?")
 
 
@@ -41,3 +55,20 @@ def only_installs(script: str) -> bool:
     commands = (" ".join(part.split()) for part in re.split(r"&&|\|\|?|[;\n]", script.replace("\\\n", " ")))
     programs = (_BEFORE_THE_PROGRAM.sub("", command, count=1) for command in commands)
     return all(_INSTALLER.fullmatch(program) and not _INSTALLS_A_COPY.match(program) for program in programs)
+
+
+def builds_own_code(script: str, manifests: Mapping[str, bytes]) -> bool:
+    """Whether an installer also builds the project, or installs a copy of a folder of it, as its manifests say."""
+    for path, content in manifests.items():
+        for runs, name, mark in _OWN_CODE:
+            if re.search(runs, script) and re.fullmatch(name, posixpath.basename(path)) and re.search(mark, content):
+                return True
+    return False
+
+
+def tells_of_own_code(path: str) -> bool:
+    return any(re.fullmatch(name, posixpath.basename(path)) for _, name, _ in _OWN_CODE)
+
+
+def installs_python_packages(script: str) -> bool:
+    return bool(re.search(r"\b(pip[\d.]*|uv|poetry|pdm|pipenv|flit|maturin|setup\.py)\b", script))

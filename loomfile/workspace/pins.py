@@ -1,7 +1,7 @@
 """Refs in the snapshot store that keep a project's snapshots from being deleted."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -41,8 +41,15 @@ class Pins:
                     new[name] = self._repo.commit(tree, "kept by loom")
         if new:
             self._store.keep_borrowed()
+            self._store.keep_large_files(self._beyond_the_users(new.values()))
         self._store.update_refs([f"update {self._namespace}{name} {commit}" for name, commit in new.items()])
         self._names.update(new)
+
+    def _beyond_the_users(self, commits: Iterable[str]) -> Iterator[str]:
+        """Yields the revisions for what these commits add to the user's HEAD."""
+        yield from commits
+        if head := self._repo.head():
+            yield from (f"^{head}", f"^{head}^{{tree}}")
 
     def holds(self, snapshot: Snapshot) -> bool:
         """Whether the snapshot's objects still exist; someone may have deleted the store."""

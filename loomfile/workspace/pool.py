@@ -24,6 +24,7 @@ from loomfile.workspace.provisions import Provisions
 from loomfile.workspace.repo import Repo
 from loomfile.workspace.worktree import Worktree
 
+MOST_SPARED = 16
 ABANDONED_CLAIM_SECONDS = 30 * 24 * 3600
 
 
@@ -40,6 +41,7 @@ class Pool:
         self.folder = cache_folder() / f"{repo.root.name}-{digest(str(repo.root))[:10]}"
         self._locked: dict[Path, Worktree] = {}
         self._take_lock = threading.Lock()
+        self.spared: dict[str, None] = {}  # the roots in which interrupted conversations are to go on
         self.template = cache(lambda: GitTemplate(repo))
 
     def take(self, provisions: Provisions, snapshot: Snapshot, prefer: str = "") -> Worktree:
@@ -61,12 +63,20 @@ class Pool:
     def _free(self, provisions: Provisions, snapshot: Snapshot, prefer: str) -> Iterator[Worktree]:
         """Yields free worktrees, best first: the preferred, one with these files, one set up alike, a new one."""
         preferred = [Path(prefer).parent] if Path(prefer).parent.parent == self.folder else []
-        mine = sorted(self._locked, key=lambda folder: self._locked[folder].snapshot != snapshot)
+        self.spared.pop(prefer, None)
+        spared = {Path(root).parent for root in list(self.spared)[-MOST_SPARED:]}
+        mine = sorted(
+            self._locked.keys() - spared, key=lambda folder: (self._locked[folder].snapshot != snapshot, folder)
+        )
         for folders in (preferred, mine):
             yield from filter(None, map(self._acquire, folders))
-        others = sorted(self._entries(), key=lambda folder: read_state(folder).get("setup") != provisions.setup)
+        others = sorted(
+            (one for one in self._entries() if one not in spared),
+            key=lambda folder: read_state(folder).get("setup") != provisions.setup,
+        )
         yield from filter(None, map(self._acquire, others))
-        yield from filter(None, (self._acquire(self.folder / str(number)) for number in count(1)))
+        numbered = (self.folder / str(number) for number in count(1))
+        yield from filter(None, (self._acquire(folder) for folder in numbered if folder not in spared))
 
     def _acquire(self, folder: Path) -> Worktree | None:
         """Locks and returns the worktree in `folder`, or None if it is busy, claimed or another process's."""

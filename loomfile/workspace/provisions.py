@@ -6,16 +6,18 @@ Both are kept between stages, and are in no snapshot.
 import hashlib
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from loomfile.model.snapshot import from_folder, some_of
+from loomfile.workspace import submodules
 from loomfile.workspace.base import Say, SetupInputs
 from loomfile.workspace.folders import is_cache, is_cache_or_dependency, is_tagged_cache, remove
 from loomfile.workspace.pool_entry import PoolEntry
-from loomfile.workspace.scan import ignored_paths, is_among
+from loomfile.workspace.scan import ignored_paths, is_among, is_folder
 
 
 class Provisions(NamedTuple):
@@ -36,7 +38,8 @@ class Provided:
 
     def __init__(self, entry: PoolEntry) -> None:
         self._entry, self._root = entry, entry.root
-        self.is_checked = False  # no process has run since what `setup` made was last compared
+        self._changed: list[str] | None = None  # of the paths that `setup` made; None once another process has run
+        self._given_up: set[str] = set()  # files among them that are a stage's own
         self.load()
 
     def load(self) -> None:
@@ -51,7 +54,28 @@ class Provided:
 
     def is_kept(self, path: str) -> bool:
         """Whether `copy` or `setup` made the path, so that it stays between stages."""
-        return is_among(path, self.kept)
+        return path not in self._given_up and is_among(path, self.kept)
+
+    def note_process(self) -> None:
+        self._changed, self._given_up = None, set()
+
+    def compare(self, say: Say) -> list[str]:
+        """Returns the paths that `setup` made and that are not as it left them. The first look says which."""
+        if self._changed is None:
+            made = self._entry.state.get("contents", {}).items()
+            self._changed = [path for path, then in made if not self._is_cache(path) and self._content(path) != then]
+            if names := some_of([from_folder(path, self._entry.repo.prefix) for path in self._changed]):
+                say(f"{names} changed after workspace.setup made it, so it is made anew without that change")
+        return self._changed
+
+    def written_since(self, moment_ns: int, say: Say) -> list[str]:
+        """Returns the files written since then among those that `setup` made, less caches."""
+        files = (file for path in self.compare(say) for file in self._files(path))
+        return [file for file in files if os.lstat(f"{self._root}/{file}").st_ctime_ns >= moment_ns]
+
+    def give_up(self, files: Iterable[str]) -> None:
+        """Lets these files into the stage's result."""
+        self._given_up.update(files)
 
     def clear(self, path: str) -> None:
         """Removes a path, except for what is kept at or below it."""
@@ -104,11 +128,8 @@ class Provided:
         """
         steps = self._steps
         is_forced = bool(forced_in) and forced_in != self._entry.state.get("forced_in")
-        changed = [] if self.is_checked or is_forced else self._changed()
-        self.is_checked = True
-        if changed:
-            names = some_of([from_folder(path, self._entry.repo.prefix) for path in changed])
-            say(f"{names} changed after workspace.setup made it. No result can hold that change, so it is made anew")
+        changed = [] if is_forced else self.compare(say)
+        self._changed, self._given_up = [], set()
         current = (step["inputs"] == list(wanted) for step, wanted in zip(steps, inputs, strict=False))
         first = 0 if is_forced or changed else [*current, False].index(False)
         if first == len(inputs):
@@ -131,28 +152,38 @@ class Provided:
         """Records that the next command of `setup` has run, and keeps what it made."""
         state, stamps = self._entry.state, self._stamps(copied)
         foreign = {*copied, *artifacts}
-        made = [path for paths in ignored_paths(self._entry.git) for path in paths if path not in foreign]
+        untracked = (*chain(*ignored_paths(self._entry.git)), *submodules.untracked(self._entry.git))
+        made = [path for path in untracked if path not in foreign]
         earlier = {path for step in self._steps for path in step["made"]}
         step = {"inputs": list(inputs), "made": [path for path in made if path not in earlier]}
         edited = {*state.get("edited", ()), *(path for path in copied if stamps[path] != state["stamps"].get(path))}
         contents = {path: self._content(path) for path in made if not self._is_cache(path)}
         self._save(steps=[*self._steps, step], made=made, contents=contents, stamps=stamps, edited=sorted(edited))
 
-    def _changed(self) -> list[str]:
-        """Returns the paths that `setup` made and that are not as it left them."""
-        made = self._entry.state.get("contents", {}).items()
-        return [path for path, then in made if not self._is_cache(path) and self._content(path) != then]
-
     def _is_cache(self, path: str) -> bool:
         return is_cache(path) or is_tagged_cache(f"{self._root}/{path}")
 
     def _content(self, path: str) -> str:
-        """Returns a digest of the sizes and times of the files below a path, less caches, copies and artifacts."""
-        state, full = self._entry.state, f"{self._root}/{path}"
-        if not os.path.isdir(full) or os.path.islink(full.rstrip("/")):
-            return _stamp(full.rstrip("/"))
-        skipped = {f"{self._root}/{one}" for one in (*state.get("artifacts", ()), *state.get("copied", ()))}
-        return hashlib.sha256(os.fsencode("\0".join(sorted(_stamps_below(full, skipped))))).hexdigest()
+        """Returns a digest of the sizes and times of the files at or below a path."""
+        stamps = sorted(f"{file} {_stamp(f'{self._root}/{file}')}" for file in self._files(path))
+        return hashlib.sha256(os.fsencode("\0".join(stamps))).hexdigest()
+
+    def _files(self, path: str) -> Iterator[str]:
+        """Yields the files at or below a path, less caches, copies and artifacts."""
+        state, top = self._entry.state, path.rstrip("/")
+        skipped = {*state.get("artifacts", ()), *state.get("copied", ())}
+        if not is_folder(self._root, top):
+            yield from [top] * os.path.lexists(self._root / top)
+            return
+        folders = [top]
+        while folders:
+            folder = folders.pop()
+            with suppress(OSError), os.scandir(f"{self._root}/{folder}") as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders += [f"{folder}/{entry.name}"] * (not is_cache(f"{entry.name}/"))
+                    elif not is_cache(entry.name) and (file := f"{folder}/{entry.name}") not in skipped:
+                        yield file
 
 
 def _stamp(path: str) -> str:
@@ -162,15 +193,3 @@ def _stamp(path: str) -> str:
     except OSError:
         return ""
     return f"{stat.st_mode} {stat.st_size} {stat.st_mtime_ns}"
-
-
-def _stamps_below(folder: str, skipped: Collection[str]) -> Iterator[str]:
-    folders = [folder]
-    while folders:
-        with suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    if not is_cache(f"{entry.name}/"):
-                        folders.append(entry.path)
-                elif entry.path not in skipped and not is_cache(entry.name):
-                    yield f"{entry.path} {_stamp(entry.path)}"

@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from loomfile.process import locks
 from loomfile.state.log import write_whole
+from loomfile.workspace import large_files
 from loomfile.workspace.git import Git, line_joined
 from loomfile.workspace.objects import format_settings, make_folders, object_files, share_files
 
@@ -29,6 +30,7 @@ class SnapshotStore:
         self.folder = folder
         self.objects = folder / "objects"
         self.shallow = folder / "shallow"
+        self.users_large_files: Path | None = None
 
     @cached_property
     def git(self) -> Git:
@@ -80,6 +82,9 @@ class SnapshotStore:
     def keep_borrowed(self) -> None:
         """Makes sure that the objects which snapshots share with the user outlast their `git gc`."""
 
+    def keep_large_files(self, revisions: Iterable[str]) -> None:
+        """Makes sure that the LFS files in these revisions outlast the user's `git lfs prune`."""
+
     def holds_deleted_packs(self) -> bool:
         """Whether `compact` would free much room."""
         return False
@@ -103,6 +108,10 @@ class BorrowingStore(SnapshotStore):
             self._create(object_format)
         if (ends := _lines(common_dir / "shallow")) or self.shallow.exists():
             self.update_boundary(ends)
+        self._large_files = self.folder / "lfs" / "objects"
+        self.users_large_files = theirs = large_files.storage(users, common_dir)
+        if theirs:  # git finds them only there
+            large_files.share_missing(large_files.stored_in(self._large_files), self._large_files, theirs)
 
     def _create(self, object_format: str) -> None:
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
@@ -129,6 +138,12 @@ class BorrowingStore(SnapshotStore):
             lacking = object_files(self._users_objects) - object_files(self._borrowed)
             share_files(lacking, self._users_objects, self._borrowed)
 
+    def keep_large_files(self, revisions: Iterable[str]) -> None:
+        if self.users_large_files:
+            large_files.share_missing(
+                large_files.reachable(self.git, revisions), self.users_large_files, self._large_files
+            )
+
     def holds_deleted_packs(self) -> bool:
         return any(not (self._users_objects / "pack" / pack.name).exists() for pack in self._borrowed.glob("pack/*"))
 
@@ -152,14 +167,18 @@ class BorrowingStore(SnapshotStore):
         locks.lock(self._lock, shared=True)
 
     def _pack_needed(self) -> str:
-        """Packs what the snapshots need and the user's repository lacks. Returns the pack's name."""
+        """Packs what snapshots need and the user's repository lacks, and drops other LFS files. Returns its name."""
         pinned = self.git("for-each-ref", "--format=%(objectname)", REFS).split()
         tips = self._users("for-each-ref", "--format=%(objectname)").split()
         options = ("--objects", "--no-object-names", "--missing=allow-any", "--ignore-missing", "--stdin")
         needed = self.git("rev-list", *options, stdin=line_joined([*pinned, *(f"^{tip}" for tip in tips)])).split()
         # Through the store's config, since a partial clone would fetch each object that it lacks.
         theirs = self._present(self.git.with_env(GIT_OBJECT_DIRECTORY=str(self._users_objects)), needed)
-        if not (lacking := set(needed).difference(theirs)):
+        lacking = set(needed).difference(theirs)
+        if stored := large_files.stored_in(self._large_files):
+            for name in stored - large_files.named_by(self.git, needed):
+                (self._large_files / name).unlink()
+        if not lacking:
             return ""
         base = str(self.objects / "pack" / "pack")
         return "pack-" + self.git("-c", "pack.packSizeLimit=0", "pack-objects", "-q", base, stdin=line_joined(lacking))

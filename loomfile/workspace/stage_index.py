@@ -1,7 +1,7 @@
 """The index that a stage sees: set as the checkout would have it, and read back afterwards."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from loomfile.model.snapshot import OWN_REFS, Snapshot
@@ -55,10 +55,11 @@ class StageIndex:
         expected = self._entry.repo.edit_tree(tree, made) if made else tree
         return before.staged if staged == expected else staged
 
-    def without_excluded(self, before: Snapshot, after: Snapshot, say: Say) -> Snapshot:
+    def without_excluded(self, before: Snapshot, after: Snapshot, submodules: Collection[str], say: Say) -> Snapshot:
         """Returns `after` less the commits and staged files that no snapshot may hold.
 
         `git add -A` takes in nested repositories, and what `copy` and `setup` made if it is not ignored.
+        `submodules` are those that the stage changed.
         """
         if after == before:
             return after
@@ -72,9 +73,12 @@ class StageIndex:
 
         made = (commit for name, commit in after.refs.items() if name.startswith(OWN_REFS))
         for tip in {after.head, *made} - {None, "", before.head, *before.refs.values()}:
-            if paths := leaked(self._entry.repo.touched(before.head, str(tip))):
+            touched = self._entry.repo.touched(before.head, str(tip))
+            if paths := [*leaked(touched), *touched.intersection(submodules)]:
                 say(f"its commits hold {paths[0]}, which cannot travel, so its changes go on uncommitted")
                 return before
+        if staged.keys() & submodules and after.head == before.head:
+            return after._replace(staged=before.staged)
         if paths := leaked(staged):
             self._entry.stage_index("update-index", "-z", "--force-remove", "--stdin", stdin=nul_joined(paths))
             return after._replace(staged=self._entry.stage_index("write-tree"))

@@ -20,6 +20,10 @@ _BUILD_FOLDERS = ("CARGO_TARGET_DIR", "CARGO_BUILD_TARGET_DIR")
 _PYTHON_HOOK = str(Path(__file__).with_name("python_hook"))
 
 
+def is_ci(env: Mapping[str, str]) -> bool:
+    return env.get("CI", "").lower() not in ("", "0", "false")
+
+
 def for_worktree(
     entry: PoolEntry,
     checkout: Path,

@@ -14,7 +14,7 @@ from loomfile.model.snapshot import Change, Snapshot, from_folder, some_of
 from loomfile.workspace import submodules, variables
 from loomfile.workspace.base import OwnFolders, Say, SetupInputs
 from loomfile.workspace.folders import is_cache, is_cache_or_dependency, remove
-from loomfile.workspace.git import GitError
+from loomfile.workspace.git import Git, GitError, nul_joined
 from loomfile.workspace.git_directory import GitDirectory
 from loomfile.workspace.git_template import GitTemplate
 from loomfile.workspace.globs import Globs
@@ -96,7 +96,9 @@ class Worktree:
             left = Leftovers(snapshot.tree, self.entry.git.fields("ls-files", "-z", "--others", "--directory"))
         for path in left.untracked:
             self.provided.clear(path)
-        submodules.populate(self.repo, snapshot.tree, self.root, keep_ignored=bool(self.entry.state["steps"]))
+        submodules.populate(self.repo, snapshot.tree, self.root)
+        for path in submodules.untracked(self.entry.git):
+            self.provided.clear(path)
         self.provided.copy_in(self.provisions)
         if snapshot.artifacts:
             self.repo.write_artifacts(snapshot.artifacts, self.root)
@@ -115,15 +117,16 @@ class Worktree:
         if not self.root.is_dir():
             raise GitError("it deleted its own worktree, so its changes are gone")
         patch = (claim_owner(self.entry.folder) or self.entry.folder) / "submodules.patch"
-        edited = submodules.report_edits(self.repo, before.tree, self.root, self.entry.git, patch, say)
+        edited = submodules.report_edits(self.repo, before.tree, self.root, self._not_litter, patch, say)
         self._remove_nested(self.repo.folders(before.tree), say)
-        after = self._read_git(before, say)
+        after, own = self._read_git(before, writes, edited, say)
         changed, others = unrecorded(self.entry.git, "--directory")
         changed = [path for path in changed if path not in edited]
         others += [f"{path}/" for path in changed if is_folder(self.root, path)]  # git omits one in a file's place
         others = [path for path in others if not self.provided.is_kept(path)]
-        if entered and after == before and not (changed or others or before.artifacts or before.folders or artifacts):
-            if self.entry.is_intact() and not edited and not self.provided.stale_copies(self.provisions):
+        if entered and after == before and not any((changed, others, own, before.artifacts, before.folders, artifacts)):
+            has_submodules = (self.root / ".gitmodules").exists()  # whose ignored files nothing here has looked at
+            if self.entry.is_intact() and not has_submodules and not self.provided.stale_copies(self.provisions):
                 self.snapshot = entered
             return Change.none(before)
         after = after._replace(folders=empty_folders(self.entry.git, [path for path in others if path.endswith("/")]))
@@ -132,7 +135,7 @@ class Worktree:
             return path in before.artifacts or (artifacts is not None and path in artifacts)
 
         unignored = [path for path in not_ignored(self.entry.git, others) if not self.provided.is_kept(path)]
-        added = [*files_within(self.root, unignored), *self._index.forced(before, after)]
+        added = [*files_within(self.root, unignored), *self._index.forced(before, after), *own]
         if writes is not None:
             rest = set(others).difference(added)
             ignored = [path for path in self._ignored_files(sorted(rest)) if not is_artifact(path)]
@@ -156,13 +159,36 @@ class Worktree:
             self._note_artifacts(after.artifacts)
         return self.repo.change(before, after, label)
 
-    def _read_git(self, before: Snapshot, say: Say) -> Snapshot:
-        """Returns `before` with what the stage committed, staged, branched and tagged."""
+    def _read_git(
+        self, before: Snapshot, writes: Globs | None, edited: list[str], say: Say
+    ) -> tuple[Snapshot, list[str]]:
+        """Returns `before` with what the stage committed, staged, branched and tagged.
+
+        With it come the files that the stage wrote among those of `setup`, and that it staged or `writes` names.
+        """
         after = self._git_directory.read(before, say)
         if not self._index.is_unchanged():
             self._git_directory.take_objects()
             after = after._replace(staged=self._index.read(before))
-        return self._index.without_excluded(before, after, say)
+        own: list[str] = []
+        if written := self.provided.written_since(os.lstat(self.entry.folder / "claim").st_ctime_ns, say):
+            staged = self.repo.listing(after.staged) if after.staged and after.staged != before.staged else {}
+            own = [path for path in written if path in staged and not is_cache_or_dependency(path)]
+            own += _named_in(writes, written) if writes else []
+            inside = {f"{path}/" for path in submodules.paths_in(self.entry.git)}
+            own = [path for path in own if not is_among(path, inside)]
+            self.provided.give_up(own)
+        return self._index.without_excluded(before, after, edited, say), own
+
+    def _not_litter(self, paths: list[str]) -> list[str]:
+        """Returns those of these new files in submodules that are no cache, and that the worktree would not ignore."""
+        paths = [path for path in paths if not is_cache_or_dependency(path) and not self.provided.is_kept(path)]
+        git = Git(self.root, self.entry.git.env, options=("--no-literal-pathspecs",))  # which `check-ignore` refuses
+        found = git.attempt(
+            "check-ignore", "--no-index", "-z", "--stdin", stdin=nul_joined(f"./{path}" for path in paths)
+        )
+        ignored = set(os.fsdecode(found.stdout).split("\0"))
+        return [path for path in paths if f"./{path}" not in ignored]
 
     def _ignored_files(self, untracked: list[str]) -> list[str]:
         """Returns the ignored files among these, less caches and what loom, `copy` and `setup` made."""
@@ -198,7 +224,7 @@ class Worktree:
         self._git_directory.keep_setup(say)
 
     def claim(self, owner: Path | None) -> None:
-        self.provided.is_checked = False
+        self.provided.note_process()
         self.entry.claim(owner)
 
     def is_claimed_by(self, owner: Path) -> bool:

@@ -89,9 +89,12 @@ class Worktrees(Workspace):
     def guarded_folders(self) -> list[Path]:
         repo = self.repo
         main = [repo.common_dir.parent] if repo.common_dir.name == ".git" else []
+        is_submodule = "modules" in repo.common_dir.parts
+        outer = [folder for folder in repo.root.parents if is_submodule and (folder / ".git").exists()]
         return [
             repo.root,
             repo.common_dir,
+            *outer,
             *main,
             *linked_worktrees(repo).values(),
             self.state.parent,
@@ -168,6 +171,9 @@ class Worktrees(Workspace):
     def take(self, snapshot: Snapshot, prefer: str = "") -> Worktree:
         return self.pool.take(self.provisions, snapshot, prefer)
 
+    def spare(self, root: str) -> None:
+        self.pool.spared[root] = None
+
     def resume(self, root: str) -> Worktree:
         return self.pool.resume(root)
 
@@ -177,7 +183,7 @@ class Worktrees(Workspace):
             if self._watch is None:
                 copies.freeze(self.repo.root, self._for_tools, self.copy_source, keep=self.copied)
                 self._tools_digest = digest_files(self.copy_source, self._for_tools)
-                self._watch = Watch(self.repo, self.pool.template().refs, self.named_by_copy[:MOST_WATCHED])
+                self._watch = Watch(self.repo, self.pool.template().refs, self.copied[:MOST_WATCHED])
         for_tools = [path for path in self._for_tools if path not in self.repo.listing(self.base_tree)]
         copy = self.ignored_digest(None) + self._tools_digest
         return Provisions(self.base_tree, [*self.copied, *for_tools], copy, self._setup, self.copy_source)

@@ -81,3 +81,11 @@ def test_seatbelt_gets_folders_as_parameters_with_the_innermost_last(monkeypatch
     words = guard.prefix({Path('/a "b"/job'): True, Path('/a "b"'): False}, {})
     rules = '(deny file-write* (subpath (param "F0")))(allow file-write* (subpath (param "F1")))'
     assert words[1:] == ["-p", f"(version 1)(allow default){rules}", '-DF0=/a "b"', '-DF1=/a "b"/job', "--"]
+
+
+def test_the_repository_around_a_submodule_is_guarded_too(project):
+    sh(project, "git init -q ../lib; cd ../lib; git commit -q --allow-empty -m lib")
+    sh(project, "git -c protocol.file.allow=always submodule -q add ~/lib lib")
+    project.write("lib/try.sh", f"set -- $LOOM_CHECKOUT/.. $LOOM_CHECKOUT/../.git .\n{TRY}")
+    project.pipeline("stages: {script: {sandbox: true, run: bash try.sh}}", "lib/loom.yaml")
+    assert project.loom("up", cwd=project.root / "lib").stdout == ".\n"

@@ -226,3 +226,15 @@ def test_wait_has_ci_wait_too_and_for_the_first_cli_once_no_fallback_is_left(pro
     project.pipeline(BUILD.format("retry: {wait: 1m}, fallback: codex"))
     assert "falling back to codex" in project.loom("up", env={"CI": "true"}).stderr
     assert_went_on(project, "quota")
+
+
+def test_the_worktree_of_an_interrupted_call_is_kept_for_it(project):
+    claude(project, "[ -e $OUT/met ] || { touch $OUT/met; say working; fail 529 Overloaded; }")
+    project.pipeline("""
+        stages:
+          work: {cli: claude, prompt: Build it., sandbox: false, for_each: [a, b], retry: 0, allow_failure: true}
+    """)
+    project.loom("up", "-j1")
+    project.loom("up", "-j1")
+    failed, other, resumed = project.calls()
+    assert failed["cwd"] == resumed["cwd"] != other["cwd"]

@@ -399,3 +399,41 @@ def test_an_agents_stash_is_there_for_its_next_turn_and_for_no_later_stage(proje
     """)
     assert project.loom("up").stdout == "0\n"
     assert project.new_calls() == ["fix", "fix"]
+
+
+def test_a_submodule_has_a_repository_of_its_own_too(project):
+    sh(
+        project,
+        "git init -q ../work; cd ../work; touch code; git add code; git commit -qm lib; git clone -q --bare . ../lib",
+    )
+    sh(project, "git -c protocol.file.allow=always submodule -q add ~/lib lib; git -C lib config user.name Library")
+    project.pipeline("""
+        workspace: {setup: {run: "mkdir -p lib/built; echo bad > lib/built/a", reads: []}}
+        stages:
+          careless:
+            run: |
+              cd lib; git checkout -q main; git commit -q --allow-empty -m x; git push || true
+              echo good > built/a; echo x > code; git stash -q; cd ..; touch own; git add lib own; git commit -qm bump
+          look:
+            needs: careless
+            run: git log -1 --format=%s; cd lib; git stash list; git config user.name; cat built/a
+    """)
+    project.commit()
+    assert project.loom("up").stdout == "work\nLibrary\nbad\n"
+    assert (project.git("-C", "../lib", "rev-list", "--count", "main"), project.json("diff")["files"]) == ("1", ["own"])
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
+def test_large_files_can_be_pushed_by_a_later_stage_and_outlast_a_prune(project):
+    sh(project, "git lfs install --local; git lfs track '*.bin'; echo one > data.bin")
+    project.pipeline("""
+        stages:
+          save: {run: "echo two > data.bin; git commit -qam two; echo three > data.bin"}
+          push: {needs: save, run: git push -qu origin HEAD}
+    """)
+    project.commit()
+    sh(project, "git init -q --bare ../remote; git remote add origin file://$HOME/remote; git push -qu origin main")
+    project.loom("up")
+    project.git("lfs", "prune")
+    project.loom("apply")
+    assert project.read("data.bin") == "three\n"

@@ -160,3 +160,77 @@ def test_ignored_instructions_reach_an_agent_and_outdate_no_reply(project):
     assert project.new_calls() == ["look"] and project.json("diff")["files"] == []
     project.edit("git ls-files -oi --exclude-standard", "cat CLAUDE.local.md")
     assert project.loom("up").stdout == "two\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "manifest", "content"),
+    [
+        ("npm ci", "package.json", '{"scripts": {"prepare": "tsc"}}'),
+        ("pip install -r dev.txt", "dev.txt", "pytest\n./libs/own\n"),
+    ],
+)
+def test_an_installer_that_builds_or_copies_the_projects_code_follows_every_file(project, command, manifest, content):
+    project.write(f"../bin/{command.split()[0]}", "#!/bin/sh\necho x >> $OUT/setups").chmod(0o755)
+    project.pipeline(f"workspace: {{setup: {command}}}\nstages: {{a: {{run: touch a}}, b: {{needs: a, run: ls}}}}")
+    project.write(manifest, content.replace("tsc", "husky").replace("./", "-e ./"))
+    project.loom("up")
+    assert len(runs_of_setup(project)) == 1
+    project.write(manifest, content)
+    project.loom("up")
+    assert len(runs_of_setup(project)) == 3
+
+
+def test_setup_cannot_install_into_the_users_virtualenv_outside_ci(project):
+    project.write("../bin/pip", '#!/bin/sh\ntouch "$VIRTUAL_ENV/installed"').chmod(0o755)
+    (venv := project.home / "venv").mkdir()
+    project.pipeline("workspace: {setup: pip install -e .}\nstages: {a: {run: 'true'}}")
+    assert "Your own virtualenv is read-only" in project.loom("up", env={"VIRTUAL_ENV": str(venv)}, code=1).stderr
+    assert not (venv / "installed").exists()
+    project.loom("up", env={"VIRTUAL_ENV": str(venv), "CI": "1"})
+
+
+def test_a_file_that_an_agent_means_to_keep_in_a_folder_of_setups_is_in_its_result(project):
+    project.write(".gitignore", "out/\n")
+    project.pipeline("""
+        workspace: {setup: {run: "mkdir -p out; touch out/made; echo x >> $OUT/setups", reads: []}}
+        stages:
+          fix:
+            cli: fake
+            prompt: "[[sh:touch out/named out/forced out/other; git add -f out/forced]]"
+            writes: [out/named, "**"]
+          look: {needs: fix, run: ls out}
+          again: {needs: look, run: ls out}
+    """)
+    assert project.loom("up").stdout.split() == ["forced", "made", "named"]
+    assert (project.json("diff")["files"], len(runs_of_setup(project))) == (["out/forced", "out/named"], 2)
+
+
+def test_a_build_that_an_agent_breaks_goes_back_to_it_and_one_that_was_broken_does_not(project):
+    project.pipeline("""
+        workspace: {setup: "grep hello README.md || { echo no greeting; exit 1; }"}
+        stages:
+          fix: {cli: fake, prompt: "[[1:sh:echo typo > README.md]] [[2:sh:echo hello you > README.md]]", verify: "true"}
+    """)
+    project.loom("up")
+    assert project.new_calls() == ["fix", "fix"] and "no greeting" in project.calls()[1]["prompt"]
+    project.edit("grep hello", "grep goodbye")
+    project.loom("up", code=1)
+    assert project.new_calls() == []
+
+
+def test_ignored_links_that_leave_the_checkout_are_copied_as_files(project):
+    for name in ("real.env", "shared/CLAUDE.local.md", "shared/.claude/settings.local.json"):
+        project.write(f"../{name}", f"{name}\n")
+    (project.root / ".env").symlink_to(project.home / "real.env")
+    for name in ("CLAUDE.local.md", ".claude"):
+        (project.root / name).symlink_to(f"../shared/{name}")
+    project.write(".gitignore", ".env\n.claude\nCLAUDE.local.md\n")
+    project.pipeline(
+        "workspace: {copy: .env}\nstages: {a: {run: cat .env CLAUDE.local.md .claude/*; echo lost > .env}}"
+    )
+    assert project.loom("up").stdout.split() == [
+        "real.env",
+        "shared/CLAUDE.local.md",
+        "shared/.claude/settings.local.json",
+    ]
+    assert project.read(".env") == "real.env\n"

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from loomfile.cache.states import Move
 from loomfile.engine.context import StageRun
-from loomfile.engine.execution import error_of, find_job, retry
+from loomfile.engine.execution import error_of, find_job, materialize, retry
 from loomfile.engine.keying import declared_parts, job_spec, make_key
 from loomfile.engine.stages import checks, dependencies, interruptions, prompts
 from loomfile.engine.stages.calls import REASONS_TO_FALL_BACK, Caller, Request
@@ -114,7 +114,24 @@ class Conversation:
             raise error_of(reply)
         checks.typed_outputs(self.stage, reply)
         checks.check_writes(self.stage, reply.change)
-        await self.verify(self.stage, reply)
+        try:
+            await self.verify(self.stage, reply)
+        except StageError as error:
+            if error.reason is not Reason.SETUP or not reply.change.paths:
+                raise
+            await self._blame_setup_failure(reply)
+
+    async def _blame_setup_failure(self, reply: JobRecord) -> None:
+        """Raises a failure for the agent to mend if `setup` works without its changes, and fails again with them."""
+        stage = self.stage
+        await materialize(stage, await stage.executor(), reply.change.before)
+        try:
+            await self.verify(stage, reply)
+        except StageError as error:
+            if error.reason is not Reason.SETUP:
+                raise
+            evidence = f"The commands that prepare your files for the checks fail with your changes: {error.message}"
+            raise CheckFailure(Reason.SETUP, error.message, evidence) from None
 
     def _success(self, reply: JobRecord) -> StageResult:
         stage = self.stage
