@@ -26,7 +26,7 @@ from loomfile.engine.scope import Inputs, Lazy, ResultReader, Scope, Stages
 from loomfile.engine.trial import Trial
 from loomfile.executors.base import Command, Executor, Site
 from loomfile.model.errors import JoinError, StageError
-from loomfile.model.job import AgentCall, JobRecord
+from loomfile.model.job import AgentCall, JobRecord, Revision
 from loomfile.model.result import Control, Provenance, StageResult
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Mode, Status
@@ -110,7 +110,7 @@ class Invocation:
             self.walk.trial.confirm(Step.of(result.stage, differences))
 
 
-class Revision(NamedTuple):
+class Rejection(NamedTuple):
     message: str
     of: StageResult
 
@@ -156,7 +156,7 @@ class StageRun:
     names: Mapping[str, Any]  # for templates: the scope's, and perhaps an item
     progress: Progress
     flow: Flow = Flow()  # noqa: RUF009
-    revisions: tuple[Revision, ...] = ()
+    rejections: tuple[Rejection, ...] = ()
     helper: Helper | None = None
 
     @classmethod
@@ -302,6 +302,7 @@ class StageRun:
             reused=bool(jobs) and self.progress.will_run is None and not was_adopted,
             job_ids=tuple(one.logs or one.id for one in jobs.values()),
             parents=tuple(need.id for need in self.inputs.needs),
+            revisions=tuple(dict.fromkeys(one.revision for one in jobs.values() if one.revision)),
             usage=Usage.total(one.outcome.usage for one in jobs.values()),
             seconds=round(sum(one.outcome.seconds for one in jobs.values()), 3),
         )
@@ -310,7 +311,12 @@ class StageRun:
             call, outcome = job.call, job.outcome
             given.update(change=job.change, text=outcome.text, stderr=outcome.stderr, exit_code=outcome.exit_code)
             provenance = provenance._replace(
-                key=job.key, cli=call.cli, version=call.version, model=call.model, by=job.decision.by
+                key=job.key,
+                cli=call.cli,
+                version=call.version,
+                model=call.model,
+                by=job.decision.by,
+                conversation=outcome.conversation,
             )
         control = Control(cached_approvals=self.inputs.cached_approvals, assumed=self.assumed)
         given.update(fields, provenance=provenance, control=control)
@@ -338,6 +344,7 @@ class Launch(NamedTuple):
     so_far: Change | None = None  # the changes of the replies that it follows
     call: AgentCall = AgentCall()
     prompt: Callable[[], str] | None = None
+    revision: Revision | None = None
     # For an agent: finds an installed CLI, and returns the launch that uses it. A real run does that first.
     with_cli: Callable[[], Awaitable[Launch]] | None = None
 

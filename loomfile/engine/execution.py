@@ -209,6 +209,7 @@ class Live(Strategy):
             attempt=launch.attempt,
             placement=Placement(str(executor.root), executor.location, stage.settings.artifacts, stage.may_write),
             call=launch.call,
+            revision=launch.revision,
         )
         folder = executor.relocate(stage.config.project.job(intent.id))
         command = launch.command(JobPaths(executor, cwd, folder, await executor.site(stage.settings.services)))

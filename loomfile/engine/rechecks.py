@@ -67,7 +67,7 @@ def _as_job_of(joining: StageRun, stages: Sequence[StageRun], snapshot: Snapshot
         mode=Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL,
         progress=progress,
         flow=first.flow._replace(always=joining.always, allow_failure=False),
-        revisions=(),
+        rejections=(),
         helper=Helper(settings, notice=f"running the `verify` of {listed(stages)} on the merged files"),
     )
 

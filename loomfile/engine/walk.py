@@ -12,7 +12,7 @@ import trio
 
 from loomfile.engine import handoffs, joins
 from loomfile.engine.approvals import PlanEntry
-from loomfile.engine.context import Deferred, Invocation, Revision, StageRun
+from loomfile.engine.context import Deferred, Invocation, Rejection, StageRun
 from loomfile.engine.lineage import Writer, checking_stages
 from loomfile.engine.scheduler import Scheduler
 from loomfile.engine.scope import Inputs, Scope
@@ -152,7 +152,7 @@ async def _run_unless_skipped(stage: StageRun) -> StageResult:
     if not node.asks_each_item and _is_ruled_out(stage):
         return stage.result(Status.SKIPPED, error="its `if` is false")
     if node.stage.for_each is None:
-        return await _run_with_revisions(stage)
+        return await _run_with_rejections(stage)
     return await run_items(stage, _run_item)
 
 
@@ -165,7 +165,7 @@ async def _run_item(stage: StageRun, behind: StageResult | None) -> StageResult:
             elif stage.node.asks_each_item and _is_ruled_out(stage):
                 result = stage.result(Status.SKIPPED, error="its `if` is false")
             else:
-                result = await _run_with_revisions(stage)
+                result = await _run_with_rejections(stage)
         except (StageError, Deferred) as error:
             result = _interrupted(stage, error)
         return _report(stage, result, blocked=False)
@@ -188,7 +188,7 @@ def _held_up(stage: StageRun, by: StageResult) -> StageResult:
     return stage.result(Status.BLOCKED, error=why)
 
 
-async def _run_with_revisions(stage: StageRun) -> StageResult:
+async def _run_with_rejections(stage: StageRun) -> StageResult:
     """Runs the instance, and again for each rejection that has sent its result back."""
     attempt = stage
     while True:
@@ -204,8 +204,8 @@ async def _run_with_revisions(stage: StageRun) -> StageResult:
         stage.use(rejection)
         # No result names it, yet `loom clean` and `loom export` have to keep it, or the rejected work would be current.
         stage.invocation.journal.record(StageChanged(stage.name, Status.RUNNING, job_ids=[rejection.id]))
-        revisions = (*attempt.revisions, Revision(stage.blobs.read(rejection.outcome.text), result))
-        attempt = stage.another(stage.name, f"{stage.instance_id}~{len(revisions)}", revisions=revisions)
+        rejections = (*attempt.rejections, Rejection(stage.blobs.read(rejection.outcome.text), result))
+        attempt = stage.another(stage.name, f"{stage.instance_id}~{len(rejections)}", rejections=rejections)
 
 
 def _note_writer(stage: StageRun, result: StageResult) -> None:

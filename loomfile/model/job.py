@@ -74,6 +74,20 @@ class Decision(NamedTuple):
     revises: Sequence[str] = ()  # the results that a rejection sends back
 
 
+class Revision(NamedTuple):
+    """What a person did to a stage's result."""
+
+    id: str
+    action: Literal["revise", "edit", "chat"]
+    by: str
+    message: str = ""  # of `revise`
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether the person made the job's changes or saw them made, so that no agent is asked to mend them."""
+        return self.action != "revise"
+
+
 class JobRecord(NamedTuple):
     """A job. It is journalled with no outcome before its process starts, and stored whole once that has ended."""
 
@@ -91,6 +105,7 @@ class JobRecord(NamedTuple):
     call: AgentCall = AgentCall()
     outcome: Outcome = Outcome()
     decision: Decision = Decision()
+    revision: Revision | None = None  # that it carries out
 
     @property
     def run(self) -> str:
@@ -115,7 +130,7 @@ class JobRecord(NamedTuple):
             defaults = part._field_defaults
             for name, stored in STORED_NAMES[type(part)].items():
                 if (value := getattr(part, name)) != defaults.get(name, ...):
-                    data[stored] = value._asdict() if isinstance(value, Usage) else value
+                    data[stored] = value._asdict() if isinstance(value, Usage | Revision) else value
         data["change"] = self.change.to_json()
         return data
 
@@ -141,7 +156,7 @@ def _same(names: str) -> dict[str, str]:
 
 # Each field's name in JSON. Those names are released, so they stay when a field is renamed.
 STORED_NAMES: dict[type, dict[str, str]] = {
-    JobRecord: _same("id kind stage node key change key_version attempt logs") | {"instance_id": "slot"},
+    JobRecord: _same("id kind stage node key change key_version attempt logs revision") | {"instance_id": "slot"},
     Placement: _same("artifacts may_edit") | {"workdir": "place", "remote": "site"},
     AgentCall: _same("cli adapter model fallback ticket version writes schema parent round totals")
     | _same("session sandboxed capped idle_timeout"),
@@ -152,6 +167,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
 _READERS: dict[str, Any] = {
     "change": Change.from_json,
     "reason": Reason,
+    "revision": lambda fields: Revision(**fields),
     "usage": lambda fields: Usage(**fields),
     "totals": lambda fields: Usage(**fields),
 }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from loomfile.model.digest import digest_bytes
 from loomfile.model.errors import StageError
+from loomfile.model.job import Revision
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Reason, Status
 from loomfile.model.text import Text, normalize_paths, stable_id
@@ -28,6 +29,8 @@ class Provenance(NamedTuple):
     version: str | None = None
     model: str | None = None
     by: str | None = None
+    revisions: tuple[Revision, ...] = ()
+    conversation: str | None = None
     usage: Usage = Usage()
     seconds: float = 0.0
 

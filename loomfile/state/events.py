@@ -7,7 +7,7 @@ Python name can change freely. A field that was added after version 1 needs a de
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from loomfile.model.job import JobKind, JobRecord
+from loomfile.model.job import JobKind, JobRecord, Revision
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Status
 from loomfile.model.text import Text
@@ -52,6 +52,7 @@ class InvocationStarted(NamedTuple):
     checkout_changed: bool = False  # the run goes on although the checkout has changed
     rehearsal: bool = False
     replaces: bool = False  # the result is to take the place of the applied one
+    revised: bool = False  # a person has stepped in since its result was applied, so it keeps its base
     # Version 1 recorded none of these three.
     key_version: int | None = None
     applied: Sequence[Sequence[str]] | None = None  # the steps that the checkout has beyond the base
@@ -136,6 +137,8 @@ class StageEnded(NamedTuple):
     version: str | None = None
     model: str | None = None
     by: str | None = None  # who answered an approval
+    revisions: Sequence[Revision] = ()  # oldest first
+    conversation: str | None = None  # the CLI's id of it
     usage: Usage = Usage()
     seconds: float = 0.0
     item: Any = None
@@ -289,6 +292,8 @@ def result_event(result: "StageResult") -> StageEnded:
         version=source.version or None,
         model=source.model or None,
         by=source.by or None,
+        revisions=source.revisions,
+        conversation=source.conversation,
         usage=source.usage,
         seconds=source.seconds,
         item=result.item or None,
@@ -337,6 +342,14 @@ def _unless_empty(stored: str) -> _Field:
     return _Field(stored, omit_empty=True)
 
 
+def _revisions_from_json(stored: Sequence[Mapping[str, Any]]) -> tuple[Revision, ...]:
+    return tuple(Revision(**fields) for fields in stored)
+
+
+def _revisions_to_json(revisions: Sequence[Revision]) -> list[dict[str, Any]] | None:
+    return [revision._asdict() for revision in revisions] or None
+
+
 def _snapshot(stored: str) -> _Field:
     return _Field(stored, Snapshot.from_json, Snapshot.to_json)
 
@@ -377,6 +390,7 @@ _FORMATS: dict[type[Event], _Format] = {
         applied=_Field("applied"),
         expected=_Field("expected"),
         replaces=_Field("replaces"),
+        revised=_unless_empty("revised"),
         origin=_snapshot("origin"),
         origin_digest=_Field("origin_digest"),
         vars=_Field("vars"),
@@ -420,6 +434,8 @@ _FORMATS: dict[type[Event], _Format] = {
         version=_unless_empty("version"),
         model=_unless_empty("model"),
         by=_unless_empty("by"),
+        revisions=_Field("revisions", _revisions_from_json, _revisions_to_json),
+        conversation=_unless_empty("conversation"),
         seconds=_unless_empty("seconds"),
         item=_unless_empty("item"),
         blocks=_unless_empty("blocks"),

@@ -42,7 +42,7 @@ class Conversation:
             "cli": [settings.cli, caller.cli.reads_like, caller.cli.command],
             **declared_parts(stage),
             "outputs": settings.outputs and settings.outputs.schema,
-            "feedback": [*stage.scope.feedback, *((one.message, one.of.id) for one in stage.revisions)],
+            "feedback": [*stage.scope.feedback, *((one.message, one.of.id) for one in stage.rejections)],
             "rehearsal": stage.invocation.strategy.scripted(stage.name),
         }
         self.spec = job_spec(stage, "agent", parts)._replace(fallbacks=[str(one) for one in caller.choices[1:]])
@@ -179,9 +179,9 @@ class Conversation:
 
     async def _first_reply(self) -> JobRecord:
         self.round = 0
-        if not self.stage.revisions:
+        if not self.stage.rejections:
             return await self._ask(None, "")
-        message, rejected = self.stage.revisions[-1]
+        message, rejected = self.stage.rejections[-1]
         earlier = self.stage.cache.store.jobs[rejected.provenance.reply or ""]._replace(change=rejected.change)
         self.why = f"sent back: {message.strip().splitlines()[0]}"
         return await self._ask(earlier, prompts.sent_back(message))

@@ -22,7 +22,7 @@ from loomfile.engine.watchdog import TO_GO_ON, overspent
 from loomfile.executors.base import Command, Executor
 from loomfile.model.digest import encode
 from loomfile.model.errors import StageError, TemplateError
-from loomfile.model.job import AgentCall, JobRecord
+from loomfile.model.job import AgentCall, JobRecord, Revision
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
 from loomfile.spec.settings import Choice
@@ -39,14 +39,16 @@ class Request(NamedTuple):
     words: str = ""  # what there is to say about that one
     round: int = 1
     attempt: int = 0
+    revision: Revision | None = None
 
 
 class Caller:
     """Makes a stage's calls, with its own CLI and then with each fallback."""
 
-    def __init__(self, stage: StageRun) -> None:
+    def __init__(self, stage: StageRun, only: Choice | None = None) -> None:
+        """`only` takes the calls in place of the stage's own CLIs."""
         self.stage = stage
-        self.choices = stage.settings.choices_of_cli
+        self.choices = [only] if only else stage.settings.choices_of_cli
         self._clis = [Cli(stage.config.pipeline, stage.node.source, one.cli, stage.context) for one in self.choices]
         self._index = 0
         self._limits = UsageLimits(stage, self.choices)
@@ -209,7 +211,8 @@ class Caller:
             moved = earlier and resume and prompts.moved(earlier.placement.workdir, str(paths.executor.root))
             return self._command(paths, f"{moved or ''}{prompt()}", call, repeated=bool(repeated))
 
-        return Launch(request.why, command, request.attempt, earlier.change if earlier else None, call, prompt)
+        so_far = earlier.change if earlier else None
+        return Launch(request.why, command, request.attempt, so_far, call, prompt, request.revision)
 
     def _command(self, paths: JobPaths, prompt: str, facts: AgentCall, *, repeated: bool) -> Command:
         stage, settings, executor = self.stage, self.stage.settings, paths.executor
@@ -261,11 +264,11 @@ class Caller:
     def _prompt(self, request: Request, resume: bool) -> str:
         stage = self.stage
         if request.earlier is None:
-            return prompts.first(stage)
+            return prompts.first(stage, request.words)
         if request.earlier.outcome.reason:
             return prompts.after_interruption(stage, request.earlier, request.words, remembers=resume)
         if resume:
-            return prompts.follow_up(stage, request.words)
+            return prompts.follow_up(stage, request.words, request.earlier)
         return prompts.follow_up_anew(stage, request.words, request.earlier)
 
     def _idle_timeout(self) -> float | None:

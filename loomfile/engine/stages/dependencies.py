@@ -26,7 +26,7 @@ async def require(stage: StageRun, why: str) -> None:
 
     `why` is the reason for the call that is about to be made.
     """
-    is_first_call = not (stage.revisions or stage.helper or stage.invocation.strategy.scripted(stage.name))
+    is_first_call = not (stage.rejections or stage.helper or stage.invocation.strategy.scripted(stage.name))
     if not (is_first_call and stage.settings.verify):
         return
     if not (missing := _missing(stage)) or stage.cache.was_reported_earlier(_verdict(missing)):

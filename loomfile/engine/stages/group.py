@@ -28,8 +28,8 @@ async def run_group(stage: StageRun, run_graph: RunGraph) -> StageResult:
     invocation, until = stage.invocation, stage.node.stage.until
     scope = _inner_scope(stage)
     parts: list[StageResult] = []  # of every round
-    if stage.revisions:
-        rejected = stage.revisions[-1].of
+    if stage.rejections:
+        rejected = stage.rejections[-1].of
         parts.append(rejected)
         scope = scope._replace(inputs=scope.inputs.following(rejected)._replace(snapshot=rejected.change.after))
     number, rounds, previous = 0, Rounds(stage), None
@@ -143,7 +143,7 @@ def _inner_scope(stage: StageRun) -> Scope:
         tolerated=stage.tolerated,
         always=stage.always,
         budgets=(*outer.budgets, TimeBudget(settings.timeout)) if settings.timeout else outer.budgets,
-        feedback=(*outer.feedback, *(revision.message for revision in stage.revisions)),
+        feedback=(*outer.feedback, *(one.message for one in stage.rejections)),
     )
     if graph.source is stage.node.source:
         return scope

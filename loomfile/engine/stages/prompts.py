@@ -45,19 +45,21 @@ def sent_back(message: str) -> str:
     return f"A person reviewed the work so far and sent it back, saying:\n\n{message}"
 
 
-def first(stage: StageRun) -> str:
-    return _ending(stage, opening(stage))
+def first(stage: StageRun, request: str) -> str:
+    return _ending(stage, [*opening(stage), *filter(None, [request])])
 
 
-def follow_up(stage: StageRun, request: str) -> str:
+def follow_up(stage: StageRun, request: str, earlier: JobRecord) -> str:
     """Returns the prompt for a conversation that goes on."""
-    return _ending(stage, [request, f"Deal with that. {WHOLE_ANSWER}"])
+    was_edited = earlier.revision and earlier.revision.action == "edit"
+    edited = ["A person has edited your files since your last reply. Keep their changes."] if was_edited else []
+    return _ending(stage, [*edited, request, f"Deal with that. {WHOLE_ANSWER}"])
 
 
 def follow_up_anew(stage: StageRun, request: str, earlier: JobRecord) -> str:
     """Returns the prompt of a later round for a CLI that remembers nothing."""
     recap = "You have worked on this already, and your changes are in place. Your last reply was:"
-    sections = [*_whole_task(stage, request), recap, _words_of(stage, earlier), request]
+    sections = [*_whole_task(stage, request, earlier), recap, _words_of(stage, earlier), request]
     return _ending(stage, [*sections, f"Deal with that. {WHOLE_ANSWER}"])
 
 
@@ -70,9 +72,12 @@ def after_interruption(stage: StageRun, call: JobRecord, request: str, *, rememb
         sections = [f"Your last turn was cut off ({call.outcome.reason}: {why}).", in_place]
     else:
         words = _words_of(stage, call)
-        sections = [*_whole_task(stage, request), f"An attempt at this was cut off ({call.outcome.reason}: {why})."]
+        sections = [
+            *_whole_task(stage, request, call),
+            f"An attempt at this was cut off ({call.outcome.reason}: {why}).",
+        ]
         sections += [in_place, words and f"Its last words were:\n\n{words}"]
-    sections.append(request and f"This was still being dealt with:\n\n{request}")
+    sections.append(request and f"This has yet to be dealt with:\n\n{request}")
     sections.append(
         f"Go on from there, and do not redo what is done. A command that was running has ended. {WHOLE_ANSWER}"
     )
@@ -84,9 +89,11 @@ def moved(then: str, now: str) -> str:
     return "" if then == now else f"Your files have moved from {then} to {now}. Work only there.\n\n"
 
 
-def _whole_task(stage: StageRun, request: str) -> list[str]:
-    feedback = (sent_back(one.message) for one in stage.revisions)
-    return [*opening(stage), *(section for section in feedback if section != request)]
+def _whole_task(stage: StageRun, request: str, earlier: JobRecord) -> list[str]:
+    revisions = (job.revision for job in stage.cache.store.conversation(earlier))
+    messages = [*(one.message for one in stage.rejections), *(one.message for one in revisions if one and one.message)]
+    feedback = map(sent_back, dict.fromkeys(messages))
+    return [*opening(stage), *(section for section in feedback if section not in request)]
 
 
 def _words_of(stage: StageRun, job: JobRecord) -> str:
