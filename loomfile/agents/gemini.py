@@ -65,10 +65,19 @@ class Gemini(Builtin):
         decisions = Path(call.env.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or folder / "trustedFolders.json")
         is_trusted = _TRUST not in call.env and trust.in_trusted_folders(call, decisions)
         prompt = escape_mentions(escape_command(instructed(call)))
-        return Launch(tuple(argv), prompt, {_TRUST: "true"} if is_trusted else {}, {_POLICY_FILE: _policy(call)})
+        env, files = {_TRUST: "true"} if is_trusted else {}, {_POLICY_FILE: _policy(call)}
+        return Launch(tuple(argv), prompt, env, files, notices=_unreadable(call))
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
+
+
+def _unreadable(call: Call) -> tuple[str, ...]:
+    """Returns a notice if the prompt names one of loom's files, and Gemini's tools refuse those for being in .git."""
+    is_in_git = any(folder.is_relative_to((call.root or call.cwd) / ".git") for folder in call.readable)
+    if is_in_git and any(str(folder) in call.prompt for folder in call.readable):
+        return ("in place, gemini's file tools cannot read the file of loom's that its prompt names; use worktrees",)
+    return ()
 
 
 def _policy(call: Call) -> str:

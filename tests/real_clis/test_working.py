@@ -185,5 +185,6 @@ def test_project_settings_apply_if_the_checkout_is_trusted(project, stage, cli, 
 def test_the_files_that_a_prompt_names_can_be_read(project, stage, cli, mode, model_requests):
     stage("[[read:{{ stages.plan.text | file }}]]", {"plan": {"run": "echo the plan"}}, writes=[])
     project.write("loom.yaml", f"workspace: {{mode: {mode}}}\n" + project.read("loom.yaml"))
-    project.loom("up")
-    assert "the plan" in model_requests()[-1]["tool_results"][0]
+    is_refused = (cli, mode) == ("gemini", "in-place")
+    assert ("cannot read the file" in project.loom("up").stderr) == is_refused
+    assert ("the plan" in model_requests()[-1]["tool_results"][0]) != is_refused
