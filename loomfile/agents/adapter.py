@@ -151,6 +151,7 @@ class Circumstances(NamedTuple):
     session: str | None = None  # the conversation that the call continues
     sandboxed: bool = False  # the CLI was to start its sandbox
     capped: bool = False  # the call had `usd_left`
+    was_stopped: bool = False  # loom ended it, so its exit code says nothing; set only for `finish`
     scratch: Path = Path()
     disk: Disk = Disk()  # empty for a call on another machine
     last_output: Callable[[], float] = time.time  # returns when the CLI last wrote, which may be long before it is read

@@ -34,7 +34,6 @@ class ClaudeReader(EventReader):
         super().__init__(earlier)
         self._init = Fields()
         self._result = Fields()
-        self._answers: list[str] = []  # of the turns that have ended well
         self._structured: object = None
         self._prose: list[str] = []  # this turn's latest texts with no work between them
         self._worked_since = False
@@ -149,7 +148,7 @@ class ClaudeReader(EventReader):
         # With a schema, `result` is the JSON or the answer to a reminder; the prose came earlier.
         typed = _ANSWER_TOOL in self._init.values("tools") or "structured_output" in result.raw
         prose, final = "\n\n".join(self._prose), result.text("result")
-        self._answers.append((prose or final) if typed else (final or prose))
+        self.answers.append((prose or final) if typed else (final or prose))
         self._prose = []
         if result.raw.get("structured_output") is not None:
             self._structured = result.raw["structured_output"]
@@ -181,7 +180,7 @@ class ClaudeReader(EventReader):
             super()
             .reply(stderr)
             ._replace(
-                text="\n\n".join(filter(None, [*self._answers, *self._prose])),
+                text="\n\n".join(filter(None, [*self.answers, *self._prose])),
                 structured=self._structured,
                 version=self._init.text("claude_code_version") or None,
                 leftovers=tuple(

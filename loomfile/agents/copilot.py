@@ -134,12 +134,15 @@ class _Reader(EventReader):
     def __init__(self, earlier: Usage) -> None:
         super().__init__(earlier)
         self._report = bytearray()
+        self._has_concluded = False  # the last message called no tool
+        self._subagents: set[str] = set()  # those at work
 
     def read(self, event: Fields) -> list[str]:
         data = event["data"]
         match event.text("type"):
             case "assistant.message" if not (data.text("parentToolCallId") or event.text("agentId")):
                 self.model = data.text("model") or self.model
+                self._has_concluded = not data.values("toolRequests")
                 return self.said(data.text("content"))
             case "user.message":
                 self.session = self.circumstances.session or self.circumstances.ticket
@@ -154,7 +157,17 @@ class _Reader(EventReader):
                 self.error, self.status = data.text("message"), data.count("statusCode")
             case "result":
                 self.session, self.succeeded = event.text("sessionId"), event.count("exitCode") == 0
-                self.has_verdict = True
+                self.has_verdict = self.succeeded or bool(self.error)
+            case "assistant.idle" if self._has_concluded:  # the result waits for all that runs in the background
+                self.end_turn()
+                self.has_verdict = not self._subagents
+            case "assistant.turn_start" | "system.notification" if not event.text("agentId"):
+                self.has_verdict = self._has_concluded = False
+            case "subagent.started":
+                self._subagents.add(data.text("toolCallId"))
+                self.has_verdict = False
+            case "subagent.completed" | "subagent.failed":
+                self._subagents.discard(data.text("toolCallId"))
         return []
 
     def feed_side_file(self, line: bytes) -> list[str]:

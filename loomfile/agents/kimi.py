@@ -101,7 +101,12 @@ class _Reader(EventReader):
     login = "Run `kimi login`"
     unknown_session = r'Session "[^"]+" not found'
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._running: dict[str, str] = {}  # the tool of each call that has no result yet
+
     def read(self, event: Fields) -> list[str]:
+        self.has_verdict = False
         match event.text("role"), event.text("type"):
             case "assistant", _:
                 self.status = None
@@ -109,9 +114,15 @@ class _Reader(EventReader):
                 for call in event.each("tool_calls"):
                     arguments = Fields(parse(call["function"].text("arguments")))
                     seen += self.called(call.text("id"), call["function"].text("name"), arguments)
+                    self._running[call.text("id")] = call["function"].text("name")
+                if self._running and not event.values("tool_calls"):  # it will wait for what runs in the background
+                    self.end_turn()
+                    self.has_verdict = set(self._running.values()) == {"Bash"}
                 return seen
-            case "tool", _ if _WITHHELD.match(event.text("content")):
-                return self.refused(event.text("tool_call_id"), _EDITING_TOOLS)
+            case "tool", _:
+                self._running.pop(event.text("tool_call_id"), None)
+                if _WITHHELD.match(event.text("content")):
+                    return self.refused(event.text("tool_call_id"), _EDITING_TOOLS)
             case "meta", "turn.step.retrying":
                 self.status = event.count("status_code")  # the error on stderr names none
                 delay = event.number("delay_ms") or 0
@@ -126,7 +137,7 @@ class _Reader(EventReader):
     def finish(self, exit_code: int, stderr: str) -> Reply:
         # The stream has no event for a failure, and the output of commands is copied to stderr too.
         errors = _FAILURE.findall(stderr)
-        self.error = errors[-1] if errors else ""
+        self.error = errors[-1] if errors and not self.was_stopped_after_answer else ""
         self.session = self.session or self._new_session()
         return super().finish(exit_code, stderr)
 

@@ -145,6 +145,7 @@ class EventReader(ABC):
         self.session = ""
         self.model = ""
         self.text = ""
+        self.answers: list[str] = []  # of the turns that have ended; a background task can start another
         self.resets_at: float | None = None  # if the CLI gives that apart from its message
         self.denied: list[str] = []
         self.edits_denied = False
@@ -187,7 +188,7 @@ class EventReader(ABC):
     def reply(self, stderr: str) -> Reply:
         """Returns all that the CLI has reported; `finish` adds whether the call failed."""
         return Reply(
-            text=self.text,
+            text="\n\n".join(filter(None, [*self.answers, self.text])),
             session=self.session or self.circumstances.session,
             usage=self.usage,
             totals=self.totals,
@@ -202,6 +203,11 @@ class EventReader(ABC):
         self.answered()
         self.text = text if text.strip() else self.text
         return [text]
+
+    def end_turn(self) -> None:
+        """Records that the last message was an answer, which a later turn adds to and does not replace."""
+        self.answers.append(self.text)
+        self.text = ""
 
     def describe(self, tool: str, arguments: Fields) -> str:
         """Returns a tool call as one line: the tool and its main argument."""
@@ -272,12 +278,16 @@ class EventReader(ABC):
         """Returns each entry as one short line, without the empty ones."""
         return [line for line in map(one_line, activity) if line]
 
+    @property
+    def was_stopped_after_answer(self) -> bool:
+        return self.circumstances.was_stopped and self.has_verdict and not self.error
+
     def finish(self, exit_code: int, stderr: str) -> Reply:
         reply = self.reply(stderr)
         if words := one_line(self._sandbox_failure):
             error, hint = f"{self.name}'s sandbox cannot start: {words}", sandboxes.cure(words, self.without_sandbox)
             return reply._replace(failure=Reason.MISSING, error=error, hint=hint)
-        if self.succeeded and exit_code == 0:
+        if (self.succeeded and exit_code == 0) or self.was_stopped_after_answer:
             return reply
         if self.retries_in_vain:
             reason, words = self._failed_requests[-1]

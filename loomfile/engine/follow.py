@@ -117,7 +117,13 @@ class Follower:
         if reader:
             call, disk = intent.call, Disk() if intent.placement.remote else LocalDisk()
             reader.circumstances = Circumstances(
-                call.ticket or "", call.session, call.sandboxed, call.capped, folder, disk, self.last_output
+                call.ticket or "",
+                call.session,
+                call.sandboxed,
+                call.capped,
+                scratch=folder,
+                disk=disk,
+                last_output=self.last_output,
             )
             side_file = [Stream(folder / reader.side_file, reader.feed_side_file)] if reader.side_file else []
             # Old complaints first, then what cleared them.
@@ -152,6 +158,7 @@ class Follower:
             if self.look(last=False) or not (reader and reader.has_verdict):
                 busy_at = trio.current_time()
             elif trio.current_time() - busy_at >= reader.seconds_to_exit:
+                self._sources.pop()  # stdout: the stop ends its background tasks, which can start another turn
                 return
 
     def finish(self, end: End) -> JobRecord:
@@ -160,11 +167,12 @@ class Follower:
         reader, stderr = self._reader, self._blobs.take(self._folder / "stderr")
         job = self._intent.with_outcome(exit_code=end.code, seconds=round(end.seconds, 3), stderr=stderr)
         if reader:
-            lingered = reader.has_verdict and end.cause in ("stopped", "timeout")
-            reply = reader.finish(0 if lingered else end.code, self._blobs.tail(stderr, 100, 16384))
+            was_stopped = end.cause in ("stopped", "timeout")
+            reader.circumstances = reader.circumstances._replace(was_stopped=was_stopped)
+            reply = reader.finish(end.code, self._blobs.tail(stderr, 100, 16384))
             job = self._with_reply(job, reply)
             self._remove_leftovers(reply)
-            if lingered and not reply.failure:
+            if was_stopped and reader.has_verdict and not reply.failure:
                 said = f"{job.call.cli} had answered but stayed on, so it was stopped with all that it had left running"
                 self._tell(Notice(said, job.stage))
                 job = job.with_outcome(lingered=round(min(time.time() - self._verdict_at, end.seconds), 3))
