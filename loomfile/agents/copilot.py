@@ -157,7 +157,8 @@ class _Reader(EventReader):
                 self.error, self.status = data.text("message"), data.count("statusCode")
             case "result":
                 self.session, self.succeeded = event.text("sessionId"), event.count("exitCode") == 0
-                self.has_verdict = self.succeeded or bool(self.error)
+                # SIGTERM in a tool call can also end in a result with code 0.
+                self.has_verdict = (self.succeeded and self._has_concluded) or bool(self.error)
             case "assistant.idle" if self._has_concluded:  # the result waits for all that runs in the background
                 self.end_turn()
                 self.has_verdict = not self._subagents

@@ -104,8 +104,13 @@ class _Reader(EventReader):
     def __init__(self) -> None:
         super().__init__()
         self._running: dict[str, str] = {}  # the tool of each call that has no result yet
+        self._is_closed = False
 
     def read(self, event: Fields) -> list[str]:
+        # A stop ends its commands with these words, and the model may still be asked what it makes of that.
+        self._is_closed |= (event.text("role"), event.text("content")) == ("tool", "Session closed")
+        if self._is_closed:
+            return []
         self.has_verdict = False
         match event.text("role"), event.text("type"):
             case "assistant", _:

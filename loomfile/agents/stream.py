@@ -287,7 +287,8 @@ class EventReader(ABC):
         if words := one_line(self._sandbox_failure):
             error, hint = f"{self.name}'s sandbox cannot start: {words}", sandboxes.cure(words, self.without_sandbox)
             return reply._replace(failure=Reason.MISSING, error=error, hint=hint)
-        if (self.succeeded and exit_code == 0) or self.was_stopped_after_answer:
+        # Some CLIs exit 0 when they are stopped in mid-work.
+        if self.was_stopped_after_answer if self.circumstances.was_stopped else self.succeeded and exit_code == 0:
             return reply
         if self.retries_in_vain:
             reason, words = self._failed_requests[-1]

@@ -23,6 +23,7 @@ from loomfile.state.events import Listener, Notice, Output
 from loomfile.state.project import Project
 
 LOOK_SECONDS = 0.1
+SECONDS_TO_STAND = 2
 ENDINGS = {
     "timeout": (Reason.TIMEOUT, "it ran out of time"),
     "stopped": (Reason.CANCELLED, "it was stopped"),
@@ -180,7 +181,9 @@ class Follower:
             job = job.with_outcome(text=self._blobs.take(self._folder / "stdout"))
             if end.code:
                 job = job.with_outcome(reason=Reason.EXIT, error=f"it exited with code {end.code}")
-        spoke_first = reader and (reader.has_verdict or (reader.retries_in_vain and job.outcome.reason))
+        # A failure that it reported only as it ended may be no more than its word for being stopped.
+        has_stood = not job.outcome.reason or time.time() - self._verdict_at >= SECONDS_TO_STAND
+        spoke_first = reader and ((reader.has_verdict and has_stood) or (reader.retries_in_vain and job.outcome.reason))
         if end.cause in ENDINGS and not (spoke_first and end.cause in ("stopped", "timeout")):
             reason, error = ENDINGS[end.cause]
             job = job.with_outcome(reason=reason, error=error, hint="")

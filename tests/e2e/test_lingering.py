@@ -32,9 +32,9 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize("cli", ANSWERS)
-def test_a_reply_is_kept_although_the_cli_outlasts_the_timeout(project, cli):
+def test_a_reply_is_checked_although_the_cli_outlasts_the_timeout(project, cli):
     after = "trap 'exit 1' TERM; sleep 600 & wait"
-    stand_in(project, cli, ANSWERS[cli], after=after, timeout="2s")
+    stand_in(project, cli, ANSWERS[cli], after=after, timeout="3s", verify="test -e README.md")
     done = project.loom("up")
     assert (done.stdout, len(project.calls())) == ("the answer\n", 1)
     assert "had answered but stayed on" in done.stderr
@@ -52,6 +52,27 @@ def test_a_cli_that_has_answered_is_stopped_after_a_silence(project):
 )
 def test_an_agent_that_is_at_work_again_has_not_answered(project, going_on):
     stand_in(project, "claude", [*turn("waiting for the tests"), going_on], after="sleep 600", timeout="2s")
+    project.loom("up", code=1)
+    assert project.json("status")["stages"]["work"]["reason"] == "timeout"
+
+
+@pytest.mark.parametrize(
+    ("cli", "events"),
+    [
+        ("copilot", [{"type": "result", "sessionId": "one", "exitCode": 0}]),
+        ("claude", [{"type": "result", "subtype": "error_during_execution", "is_error": True}]),
+        (
+            "kimi",
+            [
+                {"role": "tool", "content": "Session closed"},
+                {"role": "assistant", "content": "The command failed."},
+                {"role": "meta", "type": "session.resume_hint", "session_id": "one"},
+            ],
+        ),
+    ],
+)
+def test_what_a_cli_says_on_being_stopped_is_no_verdict(project, cli, events):
+    stand_in(project, cli, events, before="trap : TERM; sleep 600 & wait", timeout="1s")
     project.loom("up", code=1)
     assert project.json("status")["stages"]["work"]["reason"] == "timeout"
 

@@ -10,7 +10,7 @@ import pytest
 from tests.e2e.project import until
 from tests.real_clis.conftest import CLIS
 
-# The scripted model acts only on the latest prompt, so the first call is repeated only if that prompt is sent again.
+# The scripted model goes by the results in the history, so it repeats the first call only in a new conversation.
 WORK = "watchword-task [[shell:echo once >>log; echo watchword-$(echo result)]]"
 HANG = "[[shell:touch $OUT/waiting; sleep 300]]"
 COUNTS_NO_STOPPED_CALL = {"gemini", "kimi"}
@@ -18,14 +18,15 @@ COUNTS_NO_STOPPED_CALL = {"gemini", "kimi"}
 
 def assert_it_went_on(project, requests):
     assert requests[-1]["told"] == ["watchword-result", "watchword-task"]
-    assert "watchword-task" not in requests[-1]["prompt"]
+    assert sum("echo once" in str(request["reply"]["args"]) for request in requests) == 1
     assert project.loom("diff").stdout.count("+once") == 1
 
 
 @pytest.mark.parametrize("cli", CLIS)
 @pytest.mark.parametrize("cause", ["timeout", "ctrl-c"])
 def test_an_interrupted_call_goes_on(project, stage, cli, cause, model_requests):
-    stage(f"{WORK} {HANG}", permissions="full", timeout="20s" if cause == "timeout" else "5m")
+    soon = "8s" if cli in ("claude", "codex") else "20s"  # Codex goes on without a command's result after 10 s
+    stage(f"{WORK} {HANG}", permissions="full", timeout=soon if cause == "timeout" else "5m")
     engine = project.start("up")
     until(lambda: (project.outside / "waiting").exists() or engine.poll() is not None)
     if cause == "ctrl-c":
@@ -39,11 +40,21 @@ def test_an_interrupted_call_goes_on(project, stage, cli, cause, model_requests)
 
 
 @pytest.mark.parametrize("cli", CLIS)
+def test_a_call_that_is_stopped_while_the_model_thinks_has_not_succeeded(project, stage, cli, model_requests):
+    stage("[[shell:true]] [[sleep:3]]", permissions="full")
+    engine = project.start("up")
+    until(lambda: len(model_requests()) == 2 or engine.poll() is not None)
+    os.killpg(engine.pid, signal.SIGINT)
+    assert (engine.wait(60), project.statuses()) == (130, {"it": "cancelled"}), engine.log.read_text()
+
+
+@pytest.mark.parametrize("cli", CLIS)
 def test_a_call_whose_first_request_was_refused_keeps_its_task(project, stage, cli, model_requests):
-    stage(f"watchword-task [[status:400:{1 + (cli == 'claude')}]] [[say:{cli}]]")
+    stage(f"watchword-task [[status:400]] [[say:{cli}]]")
+    project.loom("up", code=1)
+    before = len(model_requests())
     project.loom("up", code=None)
-    project.loom("up", code=None)
-    assert model_requests()[-1]["told"] == ["watchword-task"]
+    assert model_requests()[before]["told"] == ["watchword-task"]
 
 
 @pytest.mark.parametrize("cli", ["claude", "codex"])
@@ -55,7 +66,7 @@ def test_a_used_up_window_is_waited_out(project, stage, cli, model_requests):
     assert engine.wait(120) == 0, engine.log.read_text()
     _, refused, last = model_requests()
     assert last["time"] >= refused["reply"]["resets_at"]
-    assert_it_went_on(project, [last])
+    assert_it_went_on(project, model_requests())
 
 
 @pytest.mark.parametrize("cli", ["claude"])
@@ -85,7 +96,7 @@ def test_a_background_command_does_not_cost_the_answer(project, stage, cli, seco
 
 
 @pytest.mark.parametrize("cli", ["claude"])
-def test_claude_leaves_nothing_of_its_sandbox_when_it_lingers_or_is_killed(project, stage, cli):
+def test_claude_leaves_nothing_of_its_sandbox_when_it_is_stopped_or_killed(project, stage, cli):
     stage('[[tool:Bash:{"command":"sleep 300","run_in_background":true}]] [[say:Done.]]', timeout="10s")
     project.loom("up")
     assert (project.show("it")["text"], project.show("it")["files"]) == ("Done.", [])
