@@ -108,7 +108,11 @@ def _settings(call: Call, user: UserSettings) -> Launch:
     """Returns the part of a launch that holds the sandbox, what is carried over from the checkout, and `flags`."""
     flags, settings = _with_cap(call), user.for_worktree()
     env, files, notices = dict[str, str](), dict[str, str](), list[str]()
-    if is_sandboxed := claude_sandbox.sandbox_for(call, user) is not None:
+    is_sandboxed = claude_sandbox.sandbox_for(call, user) is not None
+    if is_sandboxed and call.cwd.is_relative_to("/dev"):  # the sandbox has a /dev of its own, where writes would vanish
+        is_sandboxed = False
+        notices.append("claude's sandbox cannot hold a folder under /dev, so it runs only `verify` and `allow`")
+    if is_sandboxed:
         settings["sandbox"] = claude_sandbox.sandbox_settings(call, user)
     if is_sandboxed and call.ports:
         files[sandboxes.RELAY_FILE] = sandboxes.relay_script(call.ports, call.env.get("CLAUDE_ENV_FILE"))
