@@ -4,7 +4,7 @@ A state is not stored as such. It follows from the marks in the results log, who
 
     closed   its verdict was reported; for a reply, under the checks with this digest
     passed   it has passed its checks at some time
-    retired  a later job has overtaken its effects
+    retired  a later job has overtaken its effects, or a person has undone it
 """
 
 from enum import Enum
@@ -44,8 +44,18 @@ TRANSITIONS: dict[JobState, dict[Move, JobState]] = {
         Move.REOPEN: JobState.RECORDED,
         Move.RETIRE: JobState.RETIRED,
     },
-    JobState.PASSED: {Move.PASS: JobState.PASSED, Move.FAIL: JobState.PASSED, Move.REOPEN: JobState.REOPENED},
-    JobState.REOPENED: {Move.PASS: JobState.PASSED, Move.FAIL: JobState.PASSED, Move.REOPEN: JobState.REOPENED},
+    JobState.PASSED: {
+        Move.PASS: JobState.PASSED,
+        Move.FAIL: JobState.PASSED,
+        Move.REOPEN: JobState.REOPENED,
+        Move.RETIRE: JobState.RETIRED,
+    },
+    JobState.REOPENED: {
+        Move.PASS: JobState.PASSED,
+        Move.FAIL: JobState.PASSED,
+        Move.REOPEN: JobState.REOPENED,
+        Move.RETIRE: JobState.RETIRED,
+    },
     # `loom run --stage` may take a retired script's result as a stale one, and find its outputs wrong.
     JobState.RETIRED: {Move.FAIL: JobState.RETIRED, Move.RETIRE: JobState.RETIRED},
 }

@@ -22,6 +22,7 @@ from loomfile.engine.config import RunConfig
 from loomfile.engine.jobs import JobRunner, Lease
 from loomfile.engine.limits import TimeBudget
 from loomfile.engine.lineage import Lineage, Writer
+from loomfile.engine.requests import Requests
 from loomfile.engine.scope import Inputs, Lazy, ResultReader, Scope, Stages
 from loomfile.engine.trial import Trial
 from loomfile.executors.base import Command, Executor, Site
@@ -86,6 +87,7 @@ class Invocation:
         self.journal, self.cache, self.workspace = runner.journal, runner.cache, runner.workspace
         self.results = ResultReader(config.project.blobs, self.workspace)
         self.memos = Memos()
+        self.requests = Requests(config.project, self.journal.state.id, writable=self.cache.store.writable)
         self.locks: dict[str, trio.Lock] = defaultdict(trio.Lock)  # for jobs that several joins need
 
     def mask(self, secrets: Iterable[str]) -> None:

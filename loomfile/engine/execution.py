@@ -162,6 +162,11 @@ class Live(Strategy):
         if not (adopted := runner.adopted.get(spec.instance_id)):
             return ""
         why = "" if spec.mode is Mode.PASSIVE else cache.stale_reason(adopted.intent, spec, lenient=cache.policy.keep)
+        messages = (
+            stage.invocation.requests.take(stage.name, spec.instance_id, "revise") if spec.kind == "agent" else []
+        )
+        if messages and not (adopted.intent.revision and adopted.intent.revision.id == messages[-1].id):
+            why = why or "there is a message for it"
         if why:
             stage.say(f"stopping the process that an earlier `loom up` left: {why}")
         else:
@@ -232,15 +237,24 @@ class Live(Strategy):
         return await ask()
 
 
+def exec_request(stage: StageRun, job_id: str, command: Command, cwd: Path) -> ExecRequest:
+    """Returns the command with the stage's variables, services and guard."""
+    own = {"LOOM_RUN": job_id.partition("/")[0], "LOOM_INPUTS": str(handoffs.inputs_folder(stage))}
+    env, services = {**stage.backend.variables(stage.env), **own}, stage.settings.services if command.real else {}
+    guarded = stage.node.kind != "shell" if stage.settings.sandbox is None else stage.settings.sandbox
+    return ExecRequest(job_id, command, cwd, env, services, stage.withheld, guarded)
+
+
 async def _execute(stage: StageRun, intent: JobRecord, command: Command, executor: Executor, cwd: Path) -> JobRecord:
     """Starts the job's services and its process, within the time that the stage and its groups have left."""
     invocation, folder = stage.invocation, stage.config.project.job(intent.id)
-    own = {"LOOM_RUN": intent.run, "LOOM_INPUTS": str(handoffs.inputs_folder(stage))}
-    env = executor.relocate({**stage.backend.variables(stage.env), **own})
-    services = executor.relocate(stage.settings.services) if command.real else {}
-    guarded = stage.node.kind != "shell" if stage.settings.sandbox is None else stage.settings.sandbox
-    merge_stderr, direct_stdout = intent.kind == "verify", intent.call.adapter is not None
-    request = ExecRequest(intent.id, command, cwd, env, services, merge_stderr, direct_stdout, stage.withheld, guarded)
+    request = exec_request(stage, intent.id, command, cwd)
+    request = request._replace(
+        env=executor.relocate(request.env),
+        services=executor.relocate(request.services),
+        merge_stderr=intent.kind == "verify",
+        direct_stdout=intent.call.adapter is not None,
+    )
     budgets = (stage.progress.budget, *stage.scope.budgets)
     with ExitStack() as stack:
         for budget in budgets:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from loomfile.engine import edits
 from loomfile.engine.context import Invocation, Walk
 from loomfile.engine.jobs import JobRunner
 from loomfile.engine.outcome import outcome_of, with_facts_for_apply
@@ -26,20 +27,25 @@ async def invoke(
 ) -> None:
     """Takes the run as far as it can go. `beside` runs throughout, and is waited for after the last event."""
     runner, approvals = invocation.runner, invocation.approvals
+
+    def wake() -> None:
+        approvals.wake()
+        invocation.requests.reload()
+
     async with trio.open_nursery() as nursery:
         if beside:
             nursery.start_soon(beside)
         ending = RunEnded(Status.CANCELLED)
-        async with _supervised(runner, approvals.wake), trio.open_nursery() as listeners:
+        async with _supervised(runner, wake), trio.open_nursery() as listeners:
             listeners.start_soon(approvals.serve_questions)
             with runner.guarded():
                 outcome = await walk(invocation, origin, continued=continued)
-                while outcome.status is Status.WAITING and _was_answered(invocation):
-                    outcome = await walk(invocation, origin, continued=continued)
                 await _settle_unclaimed(invocation)
+                while invocation.requests.unseen or (outcome.status is Status.WAITING and _was_answered(invocation)):
+                    outcome = await walk(invocation, origin, continued=continued)
             ending = outcome
             listeners.cancel_scope.cancel()
-        _close(invocation, ending, origin)
+        _close(invocation, ending)
 
 
 async def stop_open_jobs(runner: JobRunner) -> None:
@@ -56,6 +62,7 @@ async def walk(invocation: Invocation, origin: Snapshot, *, continued: bool) -> 
     while True:
         trial = invocation.walk.trial
         trial.deferred.clear()
+        invocation.requests.unseen.clear()
         scope, _ = await run_graph(invocation, invocation.walk.top)
         outcome = await outcome_of(invocation, scope.results, continued=continued)
         waiting = bool(invocation.journal.state.open_asks) or invocation.approvals.would_ask
@@ -139,24 +146,28 @@ async def _settle_unclaimed(invocation: Invocation) -> None:
         await runner.wait_for_adopted(instance_id, stop=not wanted)
 
 
-def _close(invocation: Invocation, outcome: RunEnded, origin: Snapshot) -> None:
+def _close(invocation: Invocation, outcome: RunEnded) -> None:
     """Pins the run's snapshots, frees its worktrees and, last of all, records how it ended."""
     state, workspace = invocation.journal.state, invocation.workspace
     result = workspace.final(outcome.result)
     workspace.pins.add([*invocation.memos.snapshots, *([result] if result else [])])
     invocation.cache.finish(result, is_whole=outcome.status is Status.SUCCEEDED and not outcome.partial)
     waiting = () if outcome.status is Status.CANCELLED else state.open_asks.values()
-    workspace.release_claims(keep=[invocation.config.project.ask_marker(state.id, ask.id) for ask in waiting])
+    edits.free_worktrees(invocation.runner, state.id, state.asks.values(), waiting)
+    if outcome.status is Status.SUCCEEDED and not outcome.partial:
+        unused = list(invocation.requests.pending.values())
+        edits.give_up(invocation.runner, unused, "the run did not come to that stage again")
+        invocation.requests.done(unused)
     digest = workspace.content_digest(result.tree) if result else None
     end = with_facts_for_apply(invocation, outcome)._replace(result=result, digest=digest)
-    invocation.journal.record(end._replace(untouched=_is_untouched(invocation, origin)), sync=True)
+    invocation.journal.record(end._replace(untouched=_is_untouched(invocation)), sync=True)
 
 
-def _is_untouched(invocation: Invocation, origin: Snapshot) -> bool:
+def _is_untouched(invocation: Invocation) -> bool:
     """Whether the checkout was compared and is as it was. If it is not, that is said."""
     journal = invocation.journal
     try:
-        changes = invocation.workspace.disturbed(origin)
+        changes = invocation.workspace.disturbed()
     except LoomError as error:
         journal.notice(f"your checkout could not be compared with what it was: {error.message}")
         return False

@@ -80,6 +80,15 @@ class JobRunner:
                 continue
             return job_id
 
+    def record_without_process(self, job: JobRecord) -> JobRecord:
+        """Records a job that a person has done, under a new id. A plan only holds it in memory."""
+        store = self.cache.store
+        job = job._replace(id=self.new_id() if store.writable else f"{self.journal.state.id}/0{len(store.jobs)}")
+        if store.writable:
+            self.workspace.pins.add([job.change.before, job.change.after])
+        self.cache.record(job)
+        return job
+
     async def execute(self, intent: JobRecord, executor: Executor, timeout: float | None) -> JobRecord:
         """Journals the intent, starts the prepared process, and returns its record."""
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -48,6 +48,7 @@ async def run_graph(invocation: Invocation, scope: Scope) -> tuple[Scope, list[S
     waits = {scope.instance(name): list(map(scope.instance, node.waits)) for name, node in scope.graph.nodes.items()}
     invocation.journal.record(StagesDeclared(scope.group, list(waits), waits))
     running: dict[str, trio.CancelScope] = {}
+    heard: set[str] = set()  # the requests for which a stage has been gone through again
     send, receive = trio.open_memory_channel[tuple[str, StageResult | None]](math.inf)
 
     async def run_one(name: str, cancel: trio.CancelScope) -> None:
@@ -57,28 +58,37 @@ async def run_graph(invocation: Invocation, scope: Scope) -> tuple[Scope, list[S
             result = await _run_stage(invocation, scope, scope.graph.nodes[name])
         send.send_nowait((name, result))
 
-    async with trio.open_nursery() as nursery:
-        ready = scheduler.roots()
-        while ready or running:
-            # One that was invalidated may still be stopping.
-            starting, ready = [n for n in ready if n not in running], [n for n in ready if n in running]
-            for name in starting:
-                running[name] = trio.CancelScope()
-                nursery.start_soon(run_one, name, running[name])
-                if name != starting[-1]:
-                    await trio.lowlevel.checkpoint()  # keeps the starts in the file's order
-            name, result = await receive.receive()
-            if running.pop(name).cancel_called or result is None:
-                continue
-            ready += scheduler.finish(name, result)
-            if outdated := scheduler.outdated_by(name, scope.inputs.cached_approvals):
-                undone, again = scheduler.invalidate(outdated)
-                ready = [name for name in ready if name not in undone] + again
-                for name in undone:
-                    with invocation.runner.guarded():
-                        invocation.journal.record(StageChanged(scope.instance(name), Status.PENDING))
-                    if name in running:
-                        running[name].cancel()
+    def revised() -> list[str]:
+        """Returns the stages that have ended, and that a person has since asked to revise."""
+        if not invocation.requests.unseen:
+            return []
+        ended = {scope.instance(name): name for name in scheduler.ended}
+        return [ended[instance] for instance in invocation.requests.unseen_in(ended, heard)]
+
+    with invocation.requests.telling(lambda: send.send_nowait(("", None))):
+        async with trio.open_nursery() as nursery:
+            ready = scheduler.roots()
+            while ready or running:
+                # One that was invalidated may still be stopping.
+                starting, ready = [n for n in ready if n not in running], [n for n in ready if n in running]
+                for name in starting:
+                    running[name] = trio.CancelScope()
+                    nursery.start_soon(run_one, name, running[name])
+                    if name != starting[-1]:
+                        await trio.lowlevel.checkpoint()  # keeps the starts in the file's order
+                name, result = await receive.receive()
+                outdated = []
+                if name and not running.pop(name).cancel_called and result:
+                    ready += scheduler.finish(name, result)
+                    outdated = scheduler.outdated_by(name, scope.inputs.cached_approvals)
+                if outdated := [*outdated, *revised()]:
+                    undone, again = scheduler.invalidate(outdated)
+                    ready = [name for name in ready if name not in undone] + again
+                    for name in undone:
+                        with invocation.runner.guarded():
+                            invocation.journal.record(StageChanged(scope.instance(name), Status.PENDING))
+                        if name in running:
+                            running[name].cancel()
     return scope, [scheduler.results[name] for name in scheduler.finals()]
 
 
@@ -216,7 +226,7 @@ def _note_writer(stage: StageRun, result: StageResult) -> None:
         lineage.set(result.snapshot, earlier)
         return
     checked_by = [stage] if settings.verify and settings.recheck else []
-    if stage.node.kind == "shell":  # it has no `verify`, and a formatter is not to hide the agent's
+    if stage.node.kind != "agent":  # it has no `verify`, and a formatter is not to hide the agent's
         checked_by = checking_stages(earlier)
     stage.invocation.add_writer(Writer(result, earlier, checked_by, stage.writes))
 

@@ -58,10 +58,10 @@ class ExecRequest(NamedTuple):
     cwd: Path
     env: Mapping[str, str]
     services: Mapping[str, Service]
-    merge_stderr: bool
-    direct_stdout: bool
     withheld: frozenset[str]
     guarded: bool
+    merge_stderr: bool = False
+    direct_stdout: bool = False
 
 
 class CaptureGlobs(NamedTuple):

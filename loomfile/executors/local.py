@@ -1,10 +1,13 @@
 """The executor for the machine that this code runs on: the user's, or a node of a cluster."""
 
 import os
+import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
+
+import trio
 
 from loomfile.executors import guard
 from loomfile.executors.base import CaptureGlobs, ExecRequest, Setup, Site
@@ -216,8 +219,26 @@ class LocalExecutor:
         if self._process and probe(self._process.folder) is not None and self._services:
             self.workdir.claim(None)
             self.workdir.mark_dirty()
+            await self.stop_services()
+
+    async def stop_services(self) -> None:
+        if self._services:
             await self._services.stop()
             self._services.free_ports()
+
+    async def run_at_terminal(self, lock: int) -> int:
+        """Runs the prepared process on this one's terminal, holding `lock`, and returns its exit code."""
+        process = self._process
+        assert process
+        inherited = {name: value for name, value in self.machine.keeper.env.items() if name not in process.withheld}
+        env = {**inherited, **process.env, "PWD": str(process.cwd)}
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGQUIT):  # those are meant for the process
+            try:
+                argv, fds = [*process.prefix, *process.argv], (lock, *process.hold)
+                done = await trio.run_process(argv, stdin=None, check=False, cwd=process.cwd, env=env, pass_fds=fds)
+            except OSError as error:
+                raise StageError(Reason.MISSING, f"{process.argv[0]} cannot be run: {error.strerror}") from None
+        return done.returncode if done.returncode >= 0 else 128 - done.returncode
 
     async def wait(self, job_id: str) -> End:
         return await self.machine.keeper.wait(self.machine.project.job(job_id))

@@ -9,7 +9,7 @@ from loomfile.model.status import Reason
 from loomfile.model.text import Text
 from loomfile.model.usage import Usage
 
-JobKind = Literal["agent", "shell", "verify", "approval"]
+JobKind = Literal["agent", "shell", "verify", "approval", "edit"]
 CANNOT_START = (126, 127)  # exit codes, as bash gives them
 KILLED = (*range(-64, 0), *range(129, 160))
 # A CLI that stops at a limit that the stage gave it has not crashed.

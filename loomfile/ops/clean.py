@@ -16,7 +16,9 @@ from loomfile.ops.apply import replies_in
 from loomfile.state.applied import Applied, read_applied, rewrite_applied
 from loomfile.state.journal import RunState, read_run
 from loomfile.state.project import Project, is_live
+from loomfile.state.requests import read_requests
 from loomfile.state.store import JobStore
+from loomfile.state.visits import read_visits
 from loomfile.workspace.folders import remove
 from loomfile.workspace.git import GitError
 from loomfile.workspace.pins import Pins
@@ -74,6 +76,8 @@ def prune(
         _empty(project, run, logs, journal=run in spared)
     snapshots = [snapshot for job in jobs for snapshot in _snapshots_of_job(store, job)]
     snapshots += [snapshot for state in kept for snapshot in _snapshots_of_run(state)]
+    edited = (*read_requests(project), *(visit.request for visit in read_visits(project)))
+    snapshots += [snapshot for one in edited if one.change for snapshot in (one.change.before, one.change.after)]
     snapshots += [snapshot for one in applied for snapshot in one.snapshots]
     Pins(repo, project.folder).keep_only(snapshots)
     _drop_blobs(project, kept)
@@ -125,7 +129,7 @@ def _jobs_to_keep(store: JobStore, kept: list[RunState], replies: int) -> list[J
     newer: Counter[str] = Counter()
     chosen: set[str] = set()
     for job in reversed(store.jobs.values()):
-        room = replies if job.kind != "shell" else 0
+        room = KEPT_REPLIES if job.kind == "edit" else replies if job.kind != "shell" else 0
         latest = not newer[job.instance_id] and state_of(store, job) is not JobState.RETIRED
         if job.id in used or job.logs in used or latest or newer[job.instance_id] < room:
             chosen.update(one.id for one in store.conversation(job))

@@ -42,6 +42,7 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
     from loomfile.cache.environment import Environment
     from loomfile.cache.file_rules import InPlaceRules, WorktreeRules
     from loomfile.cache.job_cache import JobCache, Policy
+    from loomfile.engine.edits import free_worktrees
     from loomfile.engine.invocation import stop_open_jobs
     from loomfile.engine.jobs import JobRunner
     from loomfile.engine.limits import JobLimiter
@@ -63,8 +64,9 @@ def _cancel(project: Project, state: RunState, say: Callable[[str], None]) -> No
         with closing(JobStore(project.results, writable=True)) as store:
             environment = Environment(project.environments, {}, (), record=False)  # no key is made
             cache = JobCache(rules(store, workspace), environment, Policy(state.id))
-            trio.run(stop_open_jobs, JobRunner(project, journal, cache, Keeper(os.environ), JobLimiter(1), Limits({})))
-        workspace.release_claims()
+            runner = JobRunner(project, journal, cache, Keeper(os.environ), JobLimiter(1), Limits({}))
+            trio.run(stop_open_jobs, runner)
+            free_worktrees(runner, state.id, state.asks.values(), ())
         # In place, the next `loom up` tells the user's edits from the stages' by comparing with this.
         if end.result is None and (left := workspace.final(None)):
             workspace.pins.add([left])

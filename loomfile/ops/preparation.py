@@ -18,13 +18,16 @@ from loomfile.model.errors import TemplateError, UsageError
 from loomfile.model.job import JobRecord
 from loomfile.model.secrets import secrets_in
 from loomfile.model.status import Status
+from loomfile.ops.collecting import collect_abandoned
 from loomfile.ops.own_files import own_files
 from loomfile.ops.resume import Options, ResumeDecision, Variables, choose_variables, decide
 from loomfile.process.runner import Keeper
 from loomfile.spec.pipeline import Pipeline
 from loomfile.state.journal import Journal, RunState, last_run
 from loomfile.state.project import Project
+from loomfile.state.requests import read_requests
 from loomfile.state.store import JobStore
+from loomfile.state.visits import abandoned_visits
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.copies import secrets_in_files
 from loomfile.workspace.in_place import InPlace, Unscanned
@@ -43,6 +46,7 @@ class Prepared(NamedTuple):
     decision: ResumeDecision
     rehearsal: Rehearsal | None
     notes: list[str]
+    collected: list[str]  # notices of edits that were cut off
 
     def inherited_jobs(self) -> list[JobRecord]:
         """Returns the intents that a new run takes over from the last."""
@@ -57,6 +61,8 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
     if writer:
         keeper.prestart()
     rehearsal, last = _rehearsal(pipeline, options), last_run(project)
+    if last and _has_requests(project, last):
+        options = replace(options, revising=True)
     variables = choose_variables(pipeline, last, options, config.env)
     config = config.with_vars(variables.values)
     try:
@@ -64,6 +70,9 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
     except TemplateError as error:
         raise UsageError(error.message, error.hint) from error
     workspace, notes = _workspace(config, options, rehearsal, writer=writer)
+    collected: list[str] = []
+    if (writer or options.revising) and last and last.invocation.mode == workspace.mode:
+        collect_abandoned(project, workspace, collected.append)
     decision = decide(project, workspace, last, variables, options)
     if decision.continues:
         config = replace(config, selection=selection.continuing())
@@ -72,7 +81,13 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
         notes += workspace.unseen(decision.origin)
         if config.workspace.copy and not workspace.named_by_copy:
             notes.append("workspace.copy matches no ignored file")
-    return Prepared(config, options, variables, keeper, workspace, last, decision, rehearsal, notes)
+    return Prepared(config, options, variables, keeper, workspace, last, decision, rehearsal, notes, collected)
+
+
+def _has_requests(project: Project, last: RunState) -> bool:
+    """Whether a person has asked to revise the run, or was doing so when loom was killed."""
+    requests = (*read_requests(project), *(visit.request for visit in abandoned_visits(project)))
+    return any(request.run == last.id and request.action != "save" for request in requests)
 
 
 def make_invocation(

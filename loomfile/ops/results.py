@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.names import path_of
 from loomfile.model.snapshot import Change, some_of
 from loomfile.model.status import Status
 from loomfile.ops.apply import preview, result_of
@@ -56,6 +57,22 @@ class Diff(NamedTuple):
     repo: Repo
     trees: tuple[str, str]
     notes: list[str]
+
+
+def edits(project: Project, stage: str) -> list[tuple[str, Diff]]:
+    """Returns each edit that a person has made to a stage in any run, with a line on who made it and how it stands."""
+    store, found = JobStore(project.results), []
+    for job in store.jobs.values():
+        if job.kind == "edit" and job.revision and stage in (job.stage, path_of(job.stage)):
+            trees = job.change.before.tree, job.change.after.tree
+            stands = (
+                ", undone" if store.marked("retired", job) else ", left behind" * bool(store.marked("left behind", job))
+            )
+            heading = f"{job.revision.by}'s {job.revision.action} of {job.stage} in run {job.run}{stands}"
+            found.append((heading, Diff(Repo.containing(project.pipeline.parent, *trees), trees, [])))
+    if not found:
+        raise LoomError(f"nobody has edited {stage}")
+    return found
 
 
 def diff(project: Project, state: RunState, stage: str | None, *, from_base: bool = False) -> Diff:

@@ -38,6 +38,7 @@ class Options:
     wait: bool = False
     approve: tuple[str, ...] = ()
     apply: bool = False
+    revising: bool = False  # the last run goes on even if it has succeeded, as a request for a revision has it
     dry_run: bool = False  # as `loom dispatch --dry-run`
     rehearse: Path | None = None
     opened: Callable[[str, Path], None] | None = None  # told the run's id, and a file for what is printed from now
@@ -74,15 +75,20 @@ class ResumeDecision(NamedTuple):
     keep: bool
     edited: bool = False  # the checkout has changed under a run that goes on
     left: Snapshot | None = None  # in place: the files before that change, unless the run was waiting
+    revised: bool = False  # it has been revised since its result was applied
 
     @property
     def base(self) -> Snapshot:
         return self.start.base
 
 
+def _may_go_on(last: RunState, options: Options) -> bool:
+    return last.status is not Status.SUCCEEDED or options.revising
+
+
 def choose_variables(pipeline: Pipeline, last: RunState | None, options: Options, env: Mapping[str, str]) -> Variables:
     source, given = pipeline.graph.source, dict(options.variables)
-    unfinished = last is not None and last.status is not Status.SUCCEEDED and not (options.restart or options.force)
+    unfinished = last is not None and _may_go_on(last, options) and not (options.restart or options.force)
     if last and (unfinished or options.fresh):
         earlier = {name: value for name, value in last.invocation.vars.items() if name in source.file.vars}
         try:
@@ -115,7 +121,7 @@ def decide(
         raise UsageError("--replace redoes an applied result, and in place nothing is applied")
     then = _files_left(project, workspace, last, now) if last else None
     changed = _changed_since(workspace, last, then, now) if last else []
-    if last and last.status is not Status.SUCCEEDED:
+    if last and _may_go_on(last, options):
         if why := _why_not_continued(workspace, last, variables, options, changed):
             notes.append(why)
         elif in_place:
@@ -142,7 +148,8 @@ def _why_not_continued(
         return f"the vars differ from those of run {last.id}, which is left unfinished"
     if last.invocation.mode != workspace.mode or not workspace.pins.holds(last.base):
         return f"the workspace of run {last.id} is gone, so it is left unfinished"
-    if changed and last.invocation.replaces and last.status is not Status.WAITING:
+    is_revised = options.revising or last.invocation.revised
+    if changed and last.invocation.replaces and last.status is not Status.WAITING and not is_revised:
         # Its replies were to take the place of an applied result, and would be merged on top of it.
         return f"{files_changed(changed)} since run {last.id}, so this is a new run, with its vars"
     return ""
@@ -157,7 +164,9 @@ def _continued_in_worktrees(
     variables: Variables,
     options: Options,
 ) -> ResumeDecision:
-    if last.status is Status.WAITING or (last.status is Status.RUNNING and not changed):
+    if (options.revising or last.invocation.revised) and (decision := _after_apply(project, workspace, last, options)):
+        return decision
+    if last.status in (Status.WAITING, Status.SUCCEEDED) or (last.status is Status.RUNNING and not changed):
         stays = "it goes on with the files it began with (--restart takes up the change)"
         notes = [f"{files_changed(changed)} in the checkout; {stays}"] if changed else []
         return ResumeDecision(last, _start_of(last), last.origin, last.invocation.base_digest, notes, options.keep)
@@ -168,12 +177,25 @@ def _continued_in_worktrees(
     return ResumeDecision(last, start, now, workspace.content_digest(start.base.tree), notes, options.keep, moved)
 
 
+def _after_apply(project: Project, workspace: Workspace, last: RunState, options: Options) -> ResumeDecision | None:
+    """Returns how a run is revised once the checkout has its result: on its own files, to replace that result."""
+    applies = [one for one in read_applied(project) if one.run == last.id and not (one.started or one.branch)]
+    origin = next((one.result for one in reversed(applies) if one.result), None) or last.origin
+    if origin.tree == last.base.tree:
+        return None
+    note = "its result was applied, so the run goes on with its own files, and the next apply brings the difference"
+    start = Start(last.base, replaces=True)
+    return ResumeDecision(last, start, origin, last.invocation.base_digest, [note], options.keep, revised=True)
+
+
 def _continued_in_place(
     last: RunState, then: Snapshot | None, changed: Sequence[str], options: Options
 ) -> ResumeDecision:
     decision = ResumeDecision(last, Start(last.base), last.origin, last.invocation.base_digest, [], options.keep)
     if not changed:
         return decision
+    if options.revising:  # the change is the person's edit, which is to outdate no reply before it
+        return decision._replace(keep=True, edited=True, left=then)
     if last.status is Status.WAITING:
         stand = "replies stand, but checks run again and open approvals ask again (--restart takes up the change)"
         return decision._replace(notes=[f"{files_changed(changed)} in the checkout; {stand}"], edited=True)

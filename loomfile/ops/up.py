@@ -9,6 +9,7 @@ from typing import NamedTuple
 import trio
 
 from loomfile.cache import keys
+from loomfile.engine import edits
 from loomfile.engine.approvals import Asker, Askers
 from loomfile.engine.context import Invocation
 from loomfile.engine.execution import Live
@@ -36,6 +37,7 @@ from loomfile.state.journal import Journal, RunState
 from loomfile.state.lockfile import refuse_newer_lock, write_lock
 from loomfile.state.project import Project
 from loomfile.state.registry import register
+from loomfile.state.requests import read_requests, remove_request
 from loomfile.state.store import JobStore
 
 KEPT_RUNS = 50
@@ -71,6 +73,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
         askers = Askers(asker, options.wait, in_advance, answering_channels(pipeline.graph.source))
         invocation = make_invocation(prepared, journal, store, prepared.rehearsal or Live(), askers)
         _begin(prepared, journal, target)
+        _leave_other_runs(prepared, invocation)
         channels = _connect_channels(invocation, listeners)
         if options.opened:
             options.opened(state.id, project.runs / state.id / "engine.log")
@@ -188,6 +191,7 @@ def _begin(prepared: Prepared, journal: Journal, target: Target) -> None:
         applied=decision.start.applied,
         expected=decision.start.expected,
         replaces=decision.start.replaces,
+        revised=decision.revised,
         origin=decision.origin,
         origin_digest=workspace.content_digest(decision.origin.tree),
         vars=prepared.variables.given,
@@ -204,7 +208,7 @@ def _begin(prepared: Prepared, journal: Journal, target: Target) -> None:
         register(project, target.files)
     except OSError as error:
         journal.notice(f"`loom ps` will not list this run: {error.filename}: {error.strerror}")
-    for note in (*decision.notes, *prepared.notes):
+    for note in (*prepared.collected, *decision.notes, *prepared.notes):
         journal.notice(note)
     if rehearsal := prepared.rehearsal:
         for path, node in prepared.config.pipeline.nodes.items():
@@ -212,6 +216,17 @@ def _begin(prepared: Prepared, journal: Journal, target: Target) -> None:
                 journal.notice("the rehearsal says `real`, so this agent is really called", path)
     for job_id in sorted(journal.state.open_jobs):
         journal.notice("taking over its process from an earlier `loom up`", journal.state.jobs[job_id].stage)
+
+
+def _leave_other_runs(prepared: Prepared, invocation: Invocation) -> None:
+    """Keeps the edits that people made to an earlier run, and names the messages that it was never given."""
+    project, last, runner = prepared.config.project, prepared.last, invocation.runner
+    if last and not prepared.decision.continues and last.invocation.mode == prepared.workspace.mode:
+        edits.keep_edits_of(runner, last.id, last.asks.values())
+    for request in read_requests(project):
+        if request.run != invocation.journal.state.id:
+            edits.give_up(runner, [request], "this is a new run")
+            remove_request(project, request)
 
 
 def _exit_code(state: RunState, selection: Selection) -> int:

@@ -33,6 +33,7 @@ class Project:
         self.runs = self.folder / "runs"
         self.results = self.folder / "results.jsonl"
         self.applied = self.folder / "applied.jsonl"
+        self.requests = self.folder / "requests"
         self.environments = self.folder / "environments"
         self.written_pipeline = self.folder / "pipeline.yaml"  # of a dispatched task
         self.bell = self.folder / "bell"  # a FIFO that a live engine listens to

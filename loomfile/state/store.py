@@ -6,6 +6,7 @@ A job never changes once written. What is learnt about it later is appended as a
     left, head, refs          when it was last current; see `cache.file_rules`
     key                       its key by today's rules; see `cache.version_1`
     kept                      a reply that was kept on changed files, which --restart redoes
+    left behind               an edit that is in no result; see `engine.edits`
     applied                   its changes reached the checkout or a branch
 
 The verdict of a group whose rounds ran out is kept here too, since the next `loom up` grants more.
@@ -65,7 +66,7 @@ class JobStore:
 
     def add(self, job: JobRecord) -> None:
         # A lost shell record costs a rerun; a lost reply costs money, and a lost answer someone's time.
-        self._append({"work": job.to_json()}, sync=job.kind in ("agent", "approval"))
+        self._append({"work": job.to_json()}, sync=job.kind in ("agent", "approval", "edit"))
         self._index(job)
 
     def key_of(self, job: JobRecord) -> Mapping[str, str]:

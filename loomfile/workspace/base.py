@@ -205,8 +205,8 @@ class Workspace(ABC):
         """Returns the folders that the guard makes read-only."""
         return []
 
-    def disturbed(self, origin: Snapshot) -> list[str] | None:
-        """Names what has changed in the checkout, which was `origin`. Returns None if stages are meant to change it."""
+    def disturbed(self) -> list[str] | None:
+        """Names what has changed since `checkout` was called. Returns None if stages are meant to change it."""
         return None
 
     def uncopied_dependencies(self) -> list[str]:

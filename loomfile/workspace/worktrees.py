@@ -1,5 +1,6 @@
 """Each stage runs in a git worktree of its own, and the user's checkout is only read."""
 
+import tempfile
 import threading
 from collections.abc import Collection, Iterable
 from functools import cached_property
@@ -40,7 +41,8 @@ class Worktrees(Workspace):
         self._setup = setup  # a digest of the scripts
         self._ignored: dict[tuple[str, ...] | None, str] = {}
         self.base_tree = ""  # files beyond this were made by stages
-        self._ignored_in_checkout: Collection[str] = ()
+        self._seen: tuple[Snapshot, Collection[str]] | None = None  # the checkout, and the ignored files in that
+        self._source = Path()
         self._watch: Watch | None = None
         self._watch_lock = threading.Lock()
         self._tools_digest = ""
@@ -78,13 +80,13 @@ class Worktrees(Workspace):
             self._ignored.clear()
 
     def checkout(self, ignored: Collection[str] = ()) -> Snapshot:
-        self._ignored_in_checkout = ignored
-        return snapshot_checkout(self.repo, ignored)
+        self._seen = snapshot_checkout(self.repo, ignored), ignored
+        return self._seen[0]
 
-    def disturbed(self, origin: Snapshot) -> list[str]:
-        if self._watch is None:  # no process has started
+    def disturbed(self) -> list[str]:
+        if self._watch is None or self._seen is None:  # no process has started
             return []
-        return self._watch.changes(origin, self._ignored_in_checkout)
+        return self._watch.changes(*self._seen)
 
     def guarded_folders(self) -> list[Path]:
         repo = self.repo
@@ -181,12 +183,21 @@ class Worktrees(Workspace):
     def provisions(self) -> Provisions:
         with self._watch_lock:
             if self._watch is None:
-                copies.freeze(self.repo.root, self._for_tools, self.copy_source, keep=self.copied)
-                self._tools_digest = digest_files(self.copy_source, self._for_tools)
+                self._source = self._freeze_all()
+                self._tools_digest = digest_files(self._source, self._for_tools)
                 self._watch = Watch(self.repo, self.pool.template().refs, self.copied[:MOST_WATCHED])
         for_tools = [path for path in self._for_tools if path not in self.repo.listing(self.base_tree)]
         copy = self.ignored_digest(None) + self._tools_digest
-        return Provisions(self.base_tree, [*self.copied, *for_tools], copy, self._setup, self.copy_source)
+        return Provisions(self.base_tree, [*self.copied, *for_tools], copy, self._setup, self._source)
+
+    def _freeze_all(self) -> Path:
+        """Returns a folder with every file that worktrees get a copy of. A live engine may be using the project's."""
+        if self._writer:
+            copies.freeze(self.repo.root, self._for_tools, self.copy_source, keep=self.copied)
+            return self.copy_source
+        self._scratch = tempfile.TemporaryDirectory(prefix="copied-", dir=self.state)
+        copies.freeze(self.repo.root, [*self.copied, *self._for_tools], Path(self._scratch.name))
+        return Path(self._scratch.name)
 
     def ignored_digest(self, reads: tuple[str, ...] | None) -> str:
         if not self.copied:

@@ -11,19 +11,25 @@ from loomfile.cache.states import Move
 from loomfile.engine.context import StageRun
 from loomfile.engine.execution import error_of, find_job, materialize, retry
 from loomfile.engine.keying import declared_parts, job_spec, make_key
-from loomfile.engine.stages import checks, dependencies, interruptions, prompts
+from loomfile.engine.stages import checks, dependencies, interruptions, prompts, revisions
 from loomfile.engine.stages.calls import REASONS_TO_FALL_BACK, Caller, Request
 from loomfile.engine.stages.checks import CheckFailure
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
 from loomfile.model.result import StageResult
 from loomfile.model.status import Reason, Status
+from loomfile.spec.settings import Choice
+from loomfile.state.requests import RevisionRequest
 
 Verify = Callable[[StageRun, JobRecord], Awaitable[None]]
 
 
 async def run_agent(stage: StageRun) -> StageResult:
-    return checks.with_requirement(stage, await Conversation(stage).run())
+    while True:
+        with stage.invocation.requests.interrupting(stage.name):
+            return checks.with_requirement(stage, await Conversation(stage).run())
+        stage.progress.lease.release()
+        stage.reset_budget()
 
 
 class Conversation:
@@ -36,6 +42,7 @@ class Conversation:
         self.round = 0  # replies so far, of the `rounds` granted
         self.attempt = 0
         self.why = ""  # the next call is made
+        self.messages: list[RevisionRequest] = []  # from `loom revise`, until a reply has answered them
         settings = stage.settings
         parts = {
             "prompt": settings.prompt,
@@ -56,15 +63,26 @@ class Conversation:
 
     async def run(self) -> StageResult:
         stage = self.stage
+        revisions.undo_and_save(stage)
         reply, self.why = await find_job(stage, self.spec)
         if reply and self.why:
             return await self._stale(reply)
-        if reply:
+        reply = revisions.with_edits(stage, self.spec, reply)
+        interrupted = [] if reply else interruptions.last_interrupted(stage, self.spec, None)
+        last = reply or next(iter(interrupted), None)
+        revisions.note_left_behind(stage, stage.cache.store.conversation(last) if last else ())
+        self.messages = revisions.pending_messages(stage)
+        if self.messages:
+            try:
+                reply = await self._revise(reply, last)
+            except StageError as error:
+                return self._failure(error, last) if last else stage.failure(error)
+        elif reply:
             self.round, self.attempt = reply.call.round, reply.attempt
             self.caller.stay_with(reply)
             if reply.call.fallback:
                 stage.say_once(f"its recorded reply is from the fallback, {reply.call.fallback}")
-        elif interrupted := interruptions.last_interrupted(stage, self.spec, None):
+        elif interrupted:
             if interrupted[0].outcome.reason not in REASONS_TO_FALL_BACK:
                 self.caller.stay_with(interrupted[0])
             try:
@@ -88,10 +106,28 @@ class Conversation:
                 return self._failure(error, reply)
             if following is None:
                 stage.cache.move(reply, Move.FAIL, self.checks_key)
-                if isinstance(failure, CheckFailure) and stage.settings.rounds > 1:
+                if reply.revision and reply.revision.is_by_hand:
+                    failure.hint = revisions.how_to_mend(stage)
+                elif isinstance(failure, CheckFailure) and stage.settings.rounds > 1:
                     failure.message = f"after {stage.settings.rounds} replies, {failure.message}"
                 return self._failure(failure, reply)
             reply = following
+
+    async def _revise(self, reply: JobRecord | None, last: JobRecord | None) -> JobRecord:
+        """Returns the reply to a person's messages, from the CLI and model that they name."""
+        request = self.messages[-1]
+        if last:
+            self.caller.stay_with(last)
+        if request.cli or request.model:
+            cli = request.cli or self.caller.cli.name
+            choice = next((one for one in self.caller.choices if one.cli == cli), Choice(cli))
+            self.caller = Caller(self.stage, choice._replace(model=request.model or choice.model))
+        self.why = f"revised by {request.by}: {request.message.strip().splitlines()[0]}"
+        if self.stage.progress.will_run:  # or else its start says so
+            self.stage.say(self.why)
+        earlier = reply and (self._reply_before(reply) if reply.outcome.reason else reply)
+        self.round = 0
+        return await (self._ask(earlier, "") if earlier else self._first_reply())
 
     def _failure(self, error: StageError, reply: JobRecord) -> StageResult:
         error.hint = f"{error.hint} {interruptions.what_is_kept(self.stage, reply)}".strip()
@@ -147,6 +183,8 @@ class Conversation:
     async def _next_reply(self, reply: JobRecord, error: StageError) -> JobRecord | None:
         """Returns the next reply to check, or None if the failure stands."""
         stage, cache, rounds = self.stage, self.stage.cache, self.stage.settings.rounds
+        if reply.revision and reply.revision.is_by_hand:
+            return None
         if cache.is_reported(reply):
             # A reply that once passed, or whose rounds ran out, is granted `rounds` more.
             is_known = reply.outcome.reason or cache.failed_under(reply, self.checks_key)
@@ -164,7 +202,10 @@ class Conversation:
             if not await retry(stage, error, self.attempt):
                 return None
             self.attempt += 1
-        return self._reply_before(reply) or await self._first_reply()
+        earlier = self._reply_before(reply)
+        if earlier and self.messages:  # that one would pass its checks again, with the message unanswered
+            return await self._ask(earlier, "")
+        return earlier or await self._first_reply()
 
     def _reply_before(self, failed: JobRecord) -> JobRecord | None:
         """Returns the reply that a broken-off call followed, so that it is tried again from there."""
@@ -191,9 +232,19 @@ class Conversation:
         self.round += 1
         if interrupted := interruptions.last_interrupted(stage, self.spec, earlier):
             earlier = interruptions.to_resume(interrupted, self.caller.cli.name)
-            why = f"going on from its interrupted call ({interrupted[0].outcome.reason})"
+            going_on = f"going on from its interrupted call ({interrupted[0].outcome.reason})"
+            why = f"{why}; {going_on}" if self.messages else going_on
             if stage.progress.will_run:  # or else its start says so
-                stage.say(why)
+                stage.say(going_on)
             for job in stage.cache.store.conversation(earlier):
                 stage.use(job)
-        return await self.caller.ask(self.spec, Request(why, earlier, words, self.round, self.attempt))
+        revision = None
+        if self.messages:
+            message = "\n\n".join(one.message for one in self.messages)
+            revision = self.messages[-1].revision._replace(message=message)
+            words = "\n\n".join(filter(None, (words, prompts.sent_back(message))))
+        reply = await self.caller.ask(self.spec, Request(why, earlier, words, self.round, self.attempt, revision))
+        if not reply.outcome.reason and reply.revision == revision:  # a plan gives an old reply
+            stage.invocation.requests.done(self.messages)
+        self.messages = self.messages if reply.outcome.reason else []
+        return reply

@@ -6,25 +6,43 @@ from functools import partial
 
 from loomfile.cache import keys, version_1
 from loomfile.cache.job_cache import Origin
-from loomfile.engine import handoffs
+from loomfile.engine import edits, handoffs
 from loomfile.engine.approvals import PlanEntry
 from loomfile.engine.context import StageRun
 from loomfile.engine.execution import materialize
 from loomfile.engine.keying import declared_parts, make_key, untimed_id, version_1_key
-from loomfile.engine.stages import shown
+from loomfile.engine.stages import edited, revisions, shown
 from loomfile.executors.local import LocalExecutor
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
 from loomfile.model.job import Decision, JobRecord, Outcome
 from loomfile.model.names import path_of
 from loomfile.model.result import StageResult
-from loomfile.model.snapshot import Change
+from loomfile.model.snapshot import Change, some_of
 from loomfile.model.status import Mode, Reason, Status
 from loomfile.state.answers import Answer, this_user
 from loomfile.state.events import Asked
 
 
 async def run_approval(stage: StageRun) -> StageResult:
+    """Asks about its files, with the edits that people have made to them, which are its own change."""
+    store, unedited = stage.cache.store, Change.none(stage.inputs.snapshot)
+    revisions.undo_and_save(stage)
+    while True:
+        change = revisions.laid_over(stage, unedited, "")
+        edit_count = len(edits.edits_of(store, stage.instance_id))
+        if change != unedited:
+            try:
+                await edited.check(stage, change)
+            except StageError as error:
+                return replace(stage.failure(error), change=change)
+        result = await _decide(stage.on(change.after), stage)
+        # An answer that came with new edits counts once they are checked. An agent that it sends back goes first.
+        if len(edits.edits_of(store, stage.instance_id)) == edit_count or not result.ok:
+            return result if change == unedited else replace(result, change=change)
+
+
+async def _decide(stage: StageRun, unedited: StageRun) -> StageResult:
     invocation, cache, store = stage.invocation, stage.cache, stage.cache.store
     approvals, state = invocation.approvals, invocation.journal.state
     # The diff hides these files, and a push would publish them.
@@ -53,7 +71,7 @@ async def run_approval(stage: StageRun) -> StageResult:
     if ask_id not in approvals.carried:
         stage.require_go_ahead(entry.why, paid=_has_other_needs(stage, key))
     stage.progress.will_run = entry
-    ask = partial(_ask, stage, key, ask_id, entry.why, committed)
+    ask = partial(_ask, stage, unedited, key, ask_id, entry.why, committed)
     answered = await invocation.strategy.decide(stage, entry.why, earlier, ask)
     return _verdict(stage, answered) if answered else stage.result(Status.WAITING)
 
@@ -68,8 +86,8 @@ def _keys(stage: StageRun, committed: list[str]) -> tuple[dict[str, str], keys.K
     """Returns the key of what the approval shows, and version 1's key if an answer under that may stand for this."""
     workspace, snapshot, store = stage.workspace, stage.inputs.snapshot, stage.cache.store
     needs = {keys.NEED + path_of(need.stage): need for need in stage.inputs.needs}
-    revisions = [result.instance_id.rpartition(".")[2] for result in _revisable(stage)]
-    question = {**declared_parts(stage), "revision": revisions}
+    instances = [result.instance_id.rpartition(".")[2] for result in _revisable(stage)]
+    question = {**declared_parts(stage), "revision": instances}
     further = {
         "pipeline files": workspace.uncounted_changes(stage.invocation.walk.base, snapshot),
         "committed files": committed,
@@ -116,7 +134,9 @@ def _ask_id(stage: StageRun, key: keys.Key) -> str:
     return ask_id
 
 
-async def _ask(stage: StageRun, key: keys.Key, ask_id: str, why: str, committed: list[str]) -> JobRecord | None:
+async def _ask(
+    stage: StageRun, unedited: StageRun, key: keys.Key, ask_id: str, why: str, committed: list[str]
+) -> JobRecord | None:
     """Journals the question, and returns the recorded answer if one comes."""
     invocation, approvals, settings = stage.invocation, stage.invocation.approvals, stage.settings
     carried, closed = approvals.carried.get(ask_id), invocation.journal.state.closed_asks
@@ -151,8 +171,16 @@ async def _ask(stage: StageRun, key: keys.Key, ask_id: str, why: str, committed:
     ask = invocation.journal.record(asked)
     if not is_answered:
         await approvals.wait_for_answer(ask, at_terminal=stage.mode is not Mode.PASSIVE, until_idle=True)
-    answer = approvals.answer_to(ask_id)
-    return _record(stage, key, ask_id, answer) if answer else None
+    if not (answer := approvals.answer_to(ask_id)):
+        return None
+    if request := edits.edits_in_folder(invocation.runner, invocation.journal.state.id, ask, answer.by):
+        edit = edits.record_edit(invocation.runner, request, revisions.edit_key(unedited, ""))
+        files = some_of([stage.workspace.from_folder(path) for path in edit.change.paths], 10)
+        stage.say(f"the changes to {files} in the folder to try it in are kept as its own")
+        stage.use(edit)
+        stage = stage.on(revisions.laid_over(unedited, Change.none(unedited.inputs.snapshot), "").after)
+        key, _ = _keys(stage, committed)
+    return _record(stage, key, ask_id, answer)
 
 
 def _answer_in_advance(stage: StageRun) -> Answer | None:

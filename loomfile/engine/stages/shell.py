@@ -4,7 +4,7 @@ from loomfile.cache.states import Move
 from loomfile.engine.context import JobPaths, Launch, StageRun
 from loomfile.engine.execution import error_of, find_job, lacking_hint, retry, run_job
 from loomfile.engine.keying import declared_parts, job_spec
-from loomfile.engine.stages import checks
+from loomfile.engine.stages import checks, edited, revisions
 from loomfile.executors.base import Command, bash
 from loomfile.model.errors import StageError
 from loomfile.model.job import JobRecord
@@ -26,6 +26,7 @@ async def run_shell(stage: StageRun) -> StageResult:
             )
         return Command(paths.executor.relocate(script))
 
+    revisions.undo_and_save(stage)
     job, why = await find_job(stage, spec)
     latest = cache.store.latest(stage.instance_id)
     if latest and latest.outcome.reason is Reason.LOST and stage.mode is not Mode.FRESH:
@@ -35,7 +36,7 @@ async def run_shell(stage: StageRun) -> StageResult:
         job = job or await run_job(stage, spec, Launch(why, command, attempt))
         result = _checked(stage, job)
         if result.reason is None:
-            return result
+            return await _with_edits(stage, job, result)
         if cache.is_reported(job):
             if cache.failure_stands(job, result.reason, stage.tolerated):
                 return result
@@ -46,6 +47,19 @@ async def run_shell(stage: StageRun) -> StageResult:
             cache.move(job, Move.FAIL)
             return result
         job, why = None, f"it failed last time ({result.reason})"
+
+
+async def _with_edits(stage: StageRun, job: JobRecord, result: StageResult) -> StageResult:
+    """Returns the result with what people have changed in it."""
+    change = revisions.laid_over(stage, job.change, result.id)
+    if change == job.change:
+        return result
+    job = job._replace(change=change)
+    try:
+        await edited.check(stage, change)
+    except StageError as error:
+        return stage.failure(error, job)
+    return _checked(stage, job)
 
 
 def _checked(stage: StageRun, job: JobRecord) -> StageResult:

@@ -1,0 +1,131 @@
+"""`loom revise`: leaving a message, or an undo, for the engine to carry out."""
+
+import time
+from collections.abc import Sequence
+
+from loomfile.engine.clis import Cli
+from loomfile.engine.config import RunConfig
+from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.job import JobRecord
+from loomfile.model.names import path_of
+from loomfile.model.snapshot import some_of
+from loomfile.model.status import Status
+from loomfile.ops.inspect import find_stage
+from loomfile.ops.target import Target
+from loomfile.spec.pipeline import Pipeline
+from loomfile.spec.variables import bind_vars
+from loomfile.state.journal import RunState, find_run
+from loomfile.state.project import WAKE, Project
+from loomfile.state.requests import RevisionRequest, is_heard, leave_request, read_requests
+from loomfile.state.store import JobStore
+
+LOOK_SECONDS = 0.05
+
+
+def last_real_run(target: Target) -> tuple[Project, RunState]:
+    project = target.live_project()
+    state = find_run(project, None)
+    if project.rehearsal:
+        raise UsageError("there is only a rehearsal, whose replies were scripted", "Run `loom up` first.")
+    return project, state
+
+
+def last_job(state: RunState, store: JobStore, name: str) -> JobRecord | None:
+    """Returns the job that a stage's result rests on or, while it has none, the last that it began."""
+    kinds = ("agent", "shell")
+    of_result = (store.jobs.get(job_id) for job_id in reversed(state.stages[name].result.job_ids))
+    if job := next((job for job in of_result if job and job.kind in kinds), None):
+        # A result names a kept reply by its logs. The copy has today's files.
+        return next(one for one in store.of_instance(job.instance_id) if job.id in (one.id, one.logs))
+    begun = (job for job in reversed(state.jobs.values()) if job.stage == name and job.kind in kinds)
+    return next((store.jobs.get(job.id, job) for job in begun), None)
+
+
+def revise(
+    target: Target, written: str, message: str, *, failed: bool, cli: str | None, model: str | None
+) -> list[RevisionRequest]:
+    """Leaves the message for an agent, or for each failed agent inside a stage."""
+    if not message.strip():
+        raise UsageError("there is no message", "Say what to change with -m TEXT.")
+    (project, state), pipeline = last_real_run(target), target.load()
+    name, store = find_stage(state, written), JobStore(project.results)
+    names = _agents_meant(pipeline, state, name, failed=failed)
+    _check_choice(pipeline, project, state, path_of(names[0]), cli, model)
+    requests = []
+    for one in names:
+        job = last_job(state, store, one)
+        if job is None and state.stages[one].status not in (Status.RUNNING, Status.FAILED, Status.CANCELLED):
+            raise UsageError(f"{one} has not run: it is {state.stages[one].status}", "Change its prompt instead.")
+        instance_id = job.instance_id if job else ""
+        requests.append(
+            RevisionRequest.new("revise", state.id, one, instance_id, message=message, cli=cli, model=model)
+        )
+    for request in requests:
+        leave_request(project, request)
+    return requests
+
+
+def _agents_meant(pipeline: Pipeline, state: RunState, name: str, *, failed: bool) -> list[str]:
+    def is_agent(one: str) -> bool:
+        node = pipeline.nodes.get(path_of(one))
+        is_fan_out = node is not None and node.stage.for_each is not None and not one.endswith("]")
+        return node is not None and node.kind == "agent" and not is_fan_out
+
+    inside = [one for one in (name, *state.names(name)) if is_agent(one)]
+    if failed:
+        if not (inside := [one for one in inside if state.stages[one].failed]):
+            raise UsageError(f"no agent in {name} has failed")
+        return inside
+    if inside == [name]:
+        return inside
+    if inside:
+        raise UsageError(f"{name} is not one agent", f"Name one of {some_of(inside, 10)}, or add --failed.")
+    raise UsageError(
+        f"{name} is no agent", "Change its files with `loom edit`, or run it again with `loom run --stage`."
+    )
+
+
+def _check_choice(
+    pipeline: Pipeline, project: Project, state: RunState, path: str, cli: str | None, model: str | None
+) -> None:
+    """Raises now for a CLI that cannot take the turn, rather than leave a request that fails the stage."""
+    if cli is None:
+        return
+    config = RunConfig.load(pipeline, project)
+    names = config.with_vars(bind_vars(pipeline.graph.source, state.invocation.vars, config.env)).names
+    try:
+        chosen = Cli(pipeline, pipeline.nodes[path].source, cli, names)
+    except LoomError as error:
+        raise UsageError(error.message, error.hint) from None
+    for _, objection in chosen.adapter.objections({"model": model} if model else {}):
+        raise UsageError(f"--model with {cli}: {objection}")
+    if not (pipeline.runs_on_cluster(path) or chosen.locate(names["env"])):
+        raise UsageError(chosen.missing().message, chosen.missing().hint)
+
+
+def undo(target: Target, written: str) -> list[RevisionRequest]:
+    """Leaves the request to drop a stage's last revision, which may be one that has yet to be carried out."""
+    project, state = last_real_run(target)
+    name, store = find_stage(state, written), JobStore(project.results)
+    if state.invocation.in_place:
+        raise UsageError("in place, nothing is rolled back", "Put the files back yourself, and run `loom up`.")
+    pending = [one for one in read_requests(project) if one.stage == name and one.run == state.id]
+    undone = {one.undoes for one in pending}
+    jobs = (store.jobs[job_id] for job_id in state.stages[name].result.job_ids if job_id in store.jobs)
+    made = {job.revision.id: job.instance_id.removesuffix("/edits") for job in jobs if job.revision}
+    made |= {one.id: one.instance_id for one in pending if one.action not in ("undo", "save")}
+    if not (last := max(made.keys() - undone, default=None)):
+        raise UsageError(f"{name} has no revision to undo")
+    request = RevisionRequest.new("undo", state.id, name, made[last], undoes=last)
+    leave_request(project, request)
+    return [request]
+
+
+def hand_to_live_engine(project: Project, requests: Sequence[RevisionRequest]) -> bool:
+    """Whether an engine that is running has taken the requests up."""
+    while project.is_live():
+        project.ring(WAKE)
+        if all(is_heard(project, request) for request in requests):
+            return True
+        time.sleep(LOOK_SECONDS)
+    return False
