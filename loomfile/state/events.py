@@ -346,8 +346,8 @@ def _revisions_from_json(stored: Sequence[Mapping[str, Any]]) -> tuple[Revision,
     return tuple(Revision(**fields) for fields in stored)
 
 
-def _revisions_to_json(revisions: Sequence[Revision]) -> list[dict[str, Any]] | None:
-    return [revision._asdict() for revision in revisions] or None
+def _revisions_to_json(revisions: Sequence[Revision]) -> list[dict[str, Any]]:
+    return [revision._asdict() for revision in revisions]
 
 
 def _snapshot(stored: str) -> _Field:
@@ -434,7 +434,7 @@ _FORMATS: dict[type[Event], _Format] = {
         version=_unless_empty("version"),
         model=_unless_empty("model"),
         by=_unless_empty("by"),
-        revisions=_Field("revisions", _revisions_from_json, _revisions_to_json),
+        revisions=_Field("revisions", _revisions_from_json, _revisions_to_json, omit_empty=True),
         conversation=_unless_empty("conversation"),
         seconds=_unless_empty("seconds"),
         item=_unless_empty("item"),

@@ -298,7 +298,12 @@ def test_a_live_engine_takes_up_an_edit_and_interrupts_a_running_item_for_a_mess
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "end", "expected"),
-    [("edit", "exit 0", "mine"), ("edit", "kill -9 0", "mine"), ("edit", "exit 1", "nearly"), ("shell", "exit 0", "nearly")],
+    [
+        ("edit", "exit 0", "mine"),
+        ("edit", "kill -9 0", "mine"),
+        ("edit", "exit 1", "nearly"),
+        ("shell", "exit 0", "nearly"),
+    ],
 )
 def test_no_edit_is_lost_when_loom_is_killed(project, command, end, expected):
     built(project)
