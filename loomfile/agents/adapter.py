@@ -40,6 +40,7 @@ class Call(NamedTuple):
     flags: tuple[str, ...] = ()
     schema: Mapping[str, Any] | None = None  # the stage's outputs; the prompt asks for them too
     session: str | None = None  # the conversation to continue; it began in this cwd, unless `resumes_elsewhere`
+    fork_of: str | None = None  # in place of `session`: a conversation to start from a copy of, from any folder
     commands: tuple[str, ...] = ()  # verify commands, which `edit` may run, with further arguments too
     allow: tuple[str, ...] = ()  # further commands that `edit` may run; `*` stands for any text
     readable: tuple[Path, ...] = ()  # folders outside cwd whose files the prompt may name
@@ -205,11 +206,15 @@ class Adapter(Protocol):
     def resumes_elsewhere(self) -> bool:
         """Whether it can continue a conversation from another folder, and then works in the new one."""
 
+    @property
+    def forks(self) -> bool:
+        """Whether it can start from a copy of a conversation that began in another folder, and work in the new one."""
+
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         """Whether the login probe's result shows a login; None if it cannot be told."""
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        """Returns (key, why) for each of model, effort, system, permissions, allow and flags that it cannot honour."""
+        """Returns (key, why) for each of the stage's keys, such as model or flags, that it cannot honour."""
 
     def sandbox(self, call: Call) -> Sandbox | None:
         """Returns the sandbox that the CLI would start for the call, if any."""

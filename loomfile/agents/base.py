@@ -34,6 +34,7 @@ class Builtin:
     install: str
     login_probe: tuple[str, ...] | None = None
     resumes_elsewhere = False
+    forks = False
     efforts: ClassVar[Sequence[str] | None] = None  # None: the levels depend on the model
     no_effort: str | None = None  # why `effort` cannot be set at all
     refused: ClassVar[Mapping[str, str]]  # space-separated flags: why not
@@ -43,6 +44,8 @@ class Builtin:
         found = []
         if self.no_effort and settings.get("effort"):
             found.append(("effort", self.no_effort))
+        if not self.forks:
+            found += cannot_fork(self.name, settings)
         if self.efforts:
             found += _unknown_effort(self.name, settings.get("effort"), self.efforts)
         refused = dict(self.refused)
@@ -65,6 +68,12 @@ class Builtin:
 def use_key(key: str) -> str:
     """Returns the reason for refusing a flag that one of the stage's keys already covers."""
     return f"use the stage's `{key}` key"
+
+
+def cannot_fork(cli: str, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Returns an objection if the stage has `continues`, for a CLI that cannot honour it."""
+    why = f"{cli} cannot fork a conversation into another folder, as claude, codex and pi can; use `needs`"
+    return [("continues", why)] if settings.get("continues") else []
 
 
 def _refused_flags(cli: str, flags: Iterable[str], refusals: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -130,6 +139,11 @@ def with_system(system: str | None, prompt: str) -> str:
 def instructed(call: Call) -> str:
     """Returns the call's prompt, led by the system prompt unless the conversation has had that already."""
     return valid_unicode(with_system(None if call.session else call.system, call.prompt))
+
+
+def prompt_in_fork(call: Call) -> str:
+    """Returns the prompt, led in a fork by the system prompt, for a CLI whose forks keep their parent's instead."""
+    return with_system(call.system if call.fork_of else None, call.prompt)
 
 
 def escape_command(prompt: str) -> str:

@@ -20,6 +20,7 @@ from loomfile.agents.base import (
     command_patterns,
     folder_pattern,
     option,
+    prompt_in_fork,
     take_option,
     use_key,
     valid_unicode,
@@ -53,6 +54,7 @@ class Claude(Builtin):
     install = "npm install -g @anthropic-ai/claude-code"
     login_probe = ("auth", "status", "--json")
     resumes_elsewhere = True
+    forks = True
     efforts = ("low", "medium", "high", "xhigh", "max")
     refused = _REFUSED
     refused_if_read_only: ClassVar = {"--tools": FIXED_TOOLS}
@@ -68,7 +70,7 @@ class Claude(Builtin):
 
     def launch(self, call: Call) -> Launch:
         user = UserSettings(call)
-        call = with_instructions(call, user.instruction_files())
+        call = with_instructions(call._replace(prompt=prompt_in_fork(call)), user.instruction_files())
         settings = _settings(call, user)
         usable = for_tool(call.schema) if call.schema else None
         schema = json.dumps(usable) if usable else ""
@@ -80,7 +82,8 @@ class Claude(Builtin):
             "--output-format=stream-json",
             *option("--model", call.model),
             *option("--effort", call.effort),
-            *option("--resume", call.session),
+            *option("--resume", call.session or call.fork_of),
+            *(["--fork-session"] if call.fork_of else []),
             *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
             *option("--json-schema", schema if len(schema) <= MAX_ARGUMENT_BYTES else None),
             *(f"--add-dir={folder}" for folder in call.above),

@@ -17,6 +17,7 @@ from loomfile.agents.base import (
     flags_of,
     instructed,
     option,
+    prompt_in_fork,
     toml,
     use_key,
     valid_unicode,
@@ -64,6 +65,7 @@ class Codex(Builtin):
     install = "npm install -g @openai/codex"
     login_probe = ("login", "status")
     resumes_elsewhere = True
+    forks = True
     efforts = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
     refused = _REFUSED
 
@@ -80,7 +82,7 @@ class Codex(Builtin):
         return Billing(("CODEX_API_KEY",), call.disk.has(codex_home(call) / "auth.json"))
 
     def launch(self, call: Call) -> Launch:
-        prompt, instructions = call.prompt, _config("developer_instructions", call.system)
+        prompt, instructions = prompt_in_fork(call), _config("developer_instructions", call.system)
         # The only file that Codex takes instructions from replaces its own, so long ones join the prompt.
         if len("".join(instructions).encode()) > MAX_ARGUMENT_BYTES:
             prompt, instructions = instructed(call), []
@@ -100,8 +102,9 @@ class Codex(Builtin):
             *_permissions(call),
             *(_SERVICES if opens_services else ()),
             *_trust(call),
-            *option("--cd", call.session and call.cwd),  # or it goes on where the conversation began
+            *option("--cd", (call.session or call.fork_of) and call.cwd),  # or it goes on where the conversation began
             *(["resume", call.session] if call.session else []),
+            *(["fork", call.fork_of] if call.fork_of else []),
             "-",
         ]
         files = {_SCHEMA_FILE: json.dumps(schema)} if schema else {}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loomfile.agents.adapter import Billing, Call, Circumstances, Launch, Reader, Reply, Sandbox, Schema
-from loomfile.agents.base import allow_ignored, with_system
+from loomfile.agents.base import allow_ignored, cannot_fork, with_system
 from loomfile.agents.stream import classify, failure_hint, last_words, one_line
 from loomfile.model.status import Reason
 from loomfile.model.usage import Usage
@@ -25,6 +25,7 @@ class Custom:
     tested = None
     login_probe = None
     resumes_elsewhere = False
+    forks = False
 
     @property
     def install(self) -> str:
@@ -34,7 +35,7 @@ class Custom:
         return None
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        found = []
+        found = cannot_fork(self.executable, settings)
         if settings.get("model") and "model" not in self.uses:
             found.append(("model", self._unused("model")))
         if settings.get("effort"):

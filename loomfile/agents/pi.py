@@ -35,6 +35,7 @@ class Pi(Builtin):
     name = executable = "pi"
     tested = "1.11.0"
     install = "npm install -g @earendil-works/pi-coding-agent"
+    forks = True
     efforts = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
     refused: ClassVar = {
         "-- -p --print --mode --export --list-models -h --help -v --version": BREAKS_STREAM,
@@ -51,6 +52,7 @@ class Pi(Builtin):
             "--model": call.model,
             "--thinking": call.effort,
             "--session": call.session,
+            "--fork": call.fork_of,
             "--append-system-prompt": call.system and str(call.scratch / _SYSTEM_FILE),
         }
         argv = [

@@ -46,6 +46,7 @@ class Renamed:
         self.executable = command[0]
         self.tested = adapter.tested
         self.resumes_elsewhere = adapter.resumes_elsewhere
+        self.forks = adapter.forks
         self.install = f"put `{self.executable}` on PATH, or correct its `command` under `clis`"
         self.login_probe = adapter.login_probe and (*command[1:], *adapter.login_probe)
 

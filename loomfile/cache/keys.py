@@ -24,6 +24,7 @@ EXPLANATIONS = {
     "inherited": "an environment variable that it names changed",
     "ignored files": "an ignored file that it reads changed",
     "after": "it always runs",
+    "continues": "the conversation that it continues changed",
     "reply": "there is a new reply to check",
     "named files": "a file of the pipeline's that it names changed",
     "setup": "workspace.setup changed",

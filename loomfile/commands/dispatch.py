@@ -23,7 +23,7 @@ from loomfile.commands.up import announce_run, make_current
 @click.option("--verify", multiple=True, metavar="COMMAND", help="A shell command that must pass after each reply.")
 @click.option("--setup", multiple=True, metavar="COMMAND", help="Prepares the worktree, such as `npm ci`.")
 @click.option("--timeout", metavar="DURATION", help="Such as 20m. Default: 1h.")
-@click.option("--from", "relay", metavar="RUN", help="Start from this run's handoff and file changes.")
+@click.option("--from", "relay", metavar="RUN", help="Start from this run's files, setup and conversation.")
 @click.option("--replay", metavar="RUN", help="Send that dispatched task again; other options replace its own.")
 @click.option("--wait", is_flag=True, help="Stay until it ends, and print the reply.")
 @click.option("--dry-run", is_flag=True, help="Show what would be sent, and send nothing.")

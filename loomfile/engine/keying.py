@@ -16,6 +16,7 @@ from loomfile.cache.scripts import is_plain, may_find_files, words_in
 from loomfile.cache.timings import without_timings
 from loomfile.engine.context import StageRun
 from loomfile.engine.scope import Lazy, with_texts_changed
+from loomfile.engine.stages import forks
 from loomfile.model.diffs import without_positions
 from loomfile.model.errors import TemplateError
 from loomfile.model.job import JobKind
@@ -69,6 +70,7 @@ def job_spec(stage: StageRun, kind: JobKind, parts: Mapping[str, object], script
         counted |= {keys.NEED + path_of(need.stage): untimed_id(stage, need) for need in stage.inputs.needs}
     if kind == "agent":
         counted |= _untimed_prompt(stage)
+        counted["continues"] = forks.key_part(stage)
     finds_files = is_script and (not plain or any(map(may_find_files, scripts)))
     counted["prompt files"] = workspace.prompt_files_in(snapshot, reads, all_that_match=finds_files)
 

@@ -11,13 +11,16 @@ from typing import Any
 from loomfile.model.diagnostics import FileError
 from loomfile.model.digest import decode
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
 from loomfile.ops.target import Target, user_config_file
 from loomfile.spec.sources import read_user_config
+from loomfile.state import carried as turns
 from loomfile.state.envelope import dump_yaml
-from loomfile.state.journal import find_run, last_run
+from loomfile.state.journal import RunState, find_run, last_run
 from loomfile.state.project import DISPATCHED, Project
+from loomfile.state.store import JobStore
 from loomfile.templates.syntax import has_markup
 from loomfile.workspace.base import Say
 from loomfile.workspace.repo import Repo
@@ -48,7 +51,7 @@ def prepare(task: Task, say: Say, *, relay: str | None = None, replay: str | Non
     if replay:
         task, carried = _replayed(task, replay, say)
     if relay:
-        carried = _relayed(relay)
+        task, carried = _relayed(task, relay, say)
     task = _completed(task)
     cwd = Path(task.cwd or "")
     top = next((folder for folder in (cwd, *cwd.parents) if (folder / ".git").exists()), cwd)
@@ -119,11 +122,14 @@ def _replayed(given: Task, run: str, say: Say) -> tuple[Task, dict[str, bytes]]:
     task = Task(**(earlier | {name: value for name, value in asdict(given).items() if value}))
     if not given.cwd and task.cwd != os.getcwd():
         say(f"loom: it works in {task.cwd}, as before")
-    return task, {name: path.read_bytes() for name in (HANDOFF, PATCH) if (path := project.folder / name).exists()}
+    names = (HANDOFF, PATCH, turns.TURN_FILE)
+    return task, {name: path.read_bytes() for name in names if (path := project.folder / name).exists()}
 
 
-def _relayed(run: str) -> dict[str, bytes]:
-    project = Target(run=run).project_to_read()
+def _relayed(task: Task, run: str, say: Say) -> tuple[Task, dict[str, bytes]]:
+    """Returns the task with that run's `setup`, and the files that hold its handoff, changes and conversation."""
+    target = Target(run=run)
+    project = target.project_to_read()
     state = find_run(project, run)
     if state.status is not Status.SUCCEEDED or project.rehearsal:
         what = "a rehearsal" if project.rehearsal else f"{state.status}"
@@ -134,7 +140,48 @@ def _relayed(run: str) -> dict[str, bytes]:
     carried = {HANDOFF: b"\n\n".join(b"".join(project.blobs.chunks(text)) for text in handoffs if text)}
     if not state.invocation.in_place and state.result and state.result.tree != state.base.tree:
         carried[PATCH] = Repo.open(project.pipeline.parent).diff(state.base.tree, state.result.tree)
-    return carried
+    if turn := _last_turn(project, state, say):
+        carried |= turns.turn_file(turn)
+    return task if task.setup else replace(task, setup=_setup_of(target, state, say)), carried
+
+
+def _last_turn(project: Project, state: RunState, say: Say) -> JobRecord | None:
+    """Returns the turn on which the run's conversation ended, if it ended in one agent stage that has one."""
+    store = JobStore(project.results)
+    job_ids = state.stages[state.finals[0]].result.job_ids if len(state.finals) == 1 else ()
+    if (turn := turns.last_turn(store, job_ids)) and turns.has_gone_on(store, turn):
+        say(f"loom: the conversation of run {state.id} has gone on since, so the task starts from the handoff")
+        return None
+    return turn
+
+
+def _setup_of(target: Target, state: RunState, say: Say) -> list[str]:
+    """Returns the commands of the run's `setup`. A pipeline's are read from its file as it is today."""
+    project = target.project_to_read()
+    if project.dispatched:
+        return Task(**json.loads((project.folder / "task.json").read_bytes())).setup
+    try:
+        commands = _pipelines_setup(target, state)
+    except LoomError as error:
+        say(f"loom: the setup of run {state.id} is left out ({error.message.splitlines()[0]}); give it with --setup")
+        return []
+    # A task's setup runs at the top of the repository, and a pipeline's in its own folder.
+    folder = state.invocation.prefix
+    return [f"cd {shlex.quote(folder)}\n{command}" if folder else command for command in commands]
+
+
+def _pipelines_setup(target: Target, state: RunState) -> list[str]:
+    from loomfile.engine.config import RunConfig
+    from loomfile.engine.selection import Selection
+    from loomfile.ops.resume import Options, choose_variables
+
+    pipeline = target.load()
+    config = RunConfig.load(pipeline, target.project_to_read(), Selection(pipeline, ()), fail_fast=False)
+    variables = choose_variables(pipeline, state, Options(fresh=True), config.env)
+    commands = [script.shown for script in config.with_vars(variables.values).workspace.setup]
+    if any(MASK(command) != command for command in commands):
+        raise UsageError("it holds a secret, which a task would store")
+    return commands
 
 
 def _literal(text: str, *filters: str) -> str:

@@ -29,6 +29,7 @@ from loomfile.spec.stages import (
     build_graph,
     check_cycles,
     check_revise,
+    link_continues,
     link_needs,
     read_stage,
     written_names,
@@ -39,7 +40,7 @@ from loomfile.templates.syntax import is_literal
 Objections = Callable[[Mapping[str, Any]], list[tuple[str, str]]]
 FindObjections = Callable[[str, CliDef | None], Objections | None]
 
-_CLI_SETTINGS = ("allow", "model", "effort", "system", "permissions", "flags")
+_CLI_SETTINGS = ("allow", "model", "effort", "system", "permissions", "flags", "continues")
 
 
 def load(
@@ -219,6 +220,7 @@ class _Loader:
             link_needs(stage, self.report)
             check_stage(stage, self.report)
             if stage.kind == "agent":
+                link_continues(stage, self.report)
                 self.check_cli(stage.written, stage.model, stage.source)
                 self.check_fallbacks(stage)
             if stage.inner:

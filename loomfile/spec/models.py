@@ -101,7 +101,7 @@ class Fallback(Model):
 
 
 class Stage(Model):
-    fixed = frozenset({"needs", "uses", "revise", "stages", "description"})
+    fixed = frozenset({"needs", "uses", "revise", "continues", "stages", "description"})
 
     description: NotInKey[f.Prose] = key("What the stage is for, shown to people.")
     needs: Derived[f.Names] = key("The stage, or list of stages, that must end first.", ())
@@ -151,6 +151,7 @@ class AgentStage(Process):
     prompt: InKey[f.Prose] = key("What the agent is asked to do.")
     prompt_file: Derived[f.Name] = key("A file that holds the prompt, relative to this file.")
     cli: Derived[f.Name] = key("The agent CLI: a built-in one, or one named under `clis`.")
+    continues: Derived[f.Name] = key("An earlier agent stage of the same CLI, whose conversation it gets a fork of.")
     model: InKey[f.Name] = key("The model, as the CLI names it.")
     effort: InKey[f.Name] = key("The reasoning effort, as the CLI names it.")
     system: InKey[f.Prose] = key("Text added to the CLI's own system prompt.")
@@ -343,4 +344,4 @@ def fields_keyed(model: type[Stage], keying: Keying) -> list[str]:
 
 
 STAGE_KEYS = frozenset(name for model in STAGES.values() for name in keys_of(model))
-DEFAULT_KEYS = frozenset({*keys_of(AgentStage), *keys_of(ShellStage)} - {*KIND_KEYS, "needs", "for_each"})
+DEFAULT_KEYS = frozenset({*keys_of(AgentStage), *keys_of(ShellStage)} - {*KIND_KEYS, "needs", "for_each", "continues"})

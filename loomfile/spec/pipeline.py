@@ -43,6 +43,7 @@ class Node:
     quotes: frozenset[str]  # stages whose text or handoff its prompt uses itself
     written: Map  # its keys as typed, defaults included, with their locations
     revise: str | None = None
+    continues: str | None = None  # a sibling, or a stage of an enclosing graph
     graph: Graph | None = None  # a group's stages
     asks_after_skipped_needs: bool = False  # an approval whose `if` alone decides; see `spec.approvals`
 

@@ -17,7 +17,7 @@ from loomfile.spec.fields import flattened
 from loomfile.spec.models import KIND_KEYS, STAGE_KEYS, STAGES, keys_of, meant
 from loomfile.spec.pipeline import Graph, Kind, Node, Source
 from loomfile.spec.validation import checked, unknown_key
-from loomfile.templates.syntax import has_markup
+from loomfile.templates.syntax import has_markup, is_literal
 
 _KINDS = "Give it `prompt` (an agent), `run` (a command), `approve` (a question) or `stages` (a group)."
 _MERGED_DEFAULTS = ("env", "flags", "services")
@@ -234,6 +234,29 @@ def link_needs(stage: ParsedStage, report: Report) -> None:
             report.add_error(error, name.location)
 
 
+def link_continues(stage: ParsedStage, report: Report) -> None:
+    """Makes an agent stage wait for the one that it `continues`, and reports that if it has no conversation for it."""
+    for name in written_names(stage, "continues", report) if stage.model.continues else ():
+        try:
+            _require_conversation(stage, stage.wait_for(name.strip(), lambda name=name: name.location))  # type: ignore[misc]
+        except SpecError as error:
+            report.add_error(error, name.location)
+
+
+def _require_conversation(stage: ParsedStage, earlier: ParsedStage) -> None:
+    if earlier.kind is None:
+        return
+    if earlier.kind != "agent":
+        raise SpecError(f"`{earlier.name}` is not an agent stage, so it has no conversation", "Use `needs`.")
+    if "for_each" in earlier.written:
+        hint = "Put both stages in a group, and move `for_each` to that."
+        raise SpecError(f"`{earlier.name}` has `for_each`, so each item has its own conversation", hint)
+    own, theirs = (one.model.cli if is_literal(one.written.get("cli")) else None for one in (stage, earlier))
+    if own and theirs and own != theirs:
+        hint = "Give both the same `cli`, or use `needs` to pass on the handoff alone."
+        raise SpecError(f"{own} cannot continue the conversation of `{earlier.name}`, which uses {theirs}", hint)
+
+
 def in_order(stages: Mapping[str, ParsedStage]) -> list[ParsedStage]:
     """Returns each stage after those it waits for, else in file order. Those in or after a cycle are left out."""
     listed = list(stages.values())
@@ -306,6 +329,7 @@ def build_graph(stages: Mapping[str, ParsedStage], source: Source, prefix: str =
             quotes=frozenset(stage.quotes),
             written=stage.written,
             revise=stage.model.revise if stage.kind == "approval" else None,
+            continues=stage.model.continues if stage.kind == "agent" else None,
             graph=inner,
             asks_after_skipped_needs=stage.asks_after_skipped_needs,
         )

@@ -46,6 +46,7 @@ _KIND_NAMES = {
 _SYNONYMS = {
     "needs": "depends_on depends-on dependsOn depends dependencies deps after requires",
     "if": "when condition",
+    "continues": "continue resume session fork",
     "for_each": "matrix foreach loop items with_items",
     "run": "command cmd script shell bash",
     "cli": "agent provider tool",

@@ -32,6 +32,7 @@ OTHER_VALUES = {
     "allow": ["pnpm *"],
     "prompt": "Stop.",
     "cli": "codex",
+    "continues": "first",
     "model": "opus",
     "effort": "high",
     "system": "Be brief.",
@@ -62,7 +63,7 @@ def test_an_agents_field_outdates_it_unless_it_is_declared_not_to(project):  # n
     assert OTHER_VALUES.keys() | NOT_BY_ITSELF == keys_of(STAGES["agent"]).keys()
     (project.bin / "claude").write_text(CLAUDE)
     (project.bin / "claude").chmod(0o755)
-    earlier = {"earlier": {"run": "true", "cache": True}}
+    earlier = {"earlier": {"run": "true", "cache": True}, "first": AGENT}
     project.pipeline(yaml.safe_dump({"stages": earlier | {f"s-{key}": AGENT for key in OTHER_VALUES}}))
     project.loom("up")
 

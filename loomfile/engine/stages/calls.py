@@ -16,7 +16,7 @@ from loomfile.engine.clis import Cli
 from loomfile.engine.context import JobPaths, Launch, StageRun
 from loomfile.engine.disks import LocalDisk, NodeDisk
 from loomfile.engine.execution import run_job
-from loomfile.engine.stages import prompts
+from loomfile.engine.stages import forks, prompts
 from loomfile.engine.usage_limits import UsageLimits
 from loomfile.engine.watchdog import TO_GO_ON, overspent
 from loomfile.executors.base import Command, Executor
@@ -54,6 +54,8 @@ class Caller:
         self._limits = UsageLimits(stage, self.choices)
         self._disk = Disk()  # of the machine that takes the call
         self._is_sandboxed = False
+        self._source = forks.source_of(stage)
+        self._fork_of: JobRecord | None = None  # the turn of another stage that the last call started from
         self._is_real = not stage.invocation.strategy.scripted(stage.name)
         for cli, choice in zip(self._clis, self.choices, strict=True):
             for key, objection in cli.adapter.objections(self._asked_of(choice)):
@@ -90,9 +92,13 @@ class Caller:
                 self.stage.say(f"{self.cli.name} failed to start, before it called a model; starting it again")
                 self.stage.cache.move(reply, Move.RETIRE)
                 reply = await self._call(spec, request, may_resume=True)
-        if reply.outcome.conversation_lost:
+        if reply.outcome.conversation_lost and not self._fork_of:
             lost = f"{self.cli.name} no longer has the conversation, so a new one takes over from its last reply"
             self.stage.say(lost)
+            self.stage.cache.move(reply, Move.RETIRE)
+            reply = await self._call(spec, request, may_resume=False)
+        if reply.outcome.conversation_lost and self._fork_of and self._source:
+            self._source = self._source._replace(obstacle=f"{self.cli.name} does not have it here")
             self.stage.cache.move(reply, Move.RETIRE)
             reply = await self._call(spec, request, may_resume=False)
         return reply
@@ -101,9 +107,12 @@ class Caller:
         async def with_cli() -> Launch:
             executor = await self._executor_with_cli(request.earlier)
             version = await self._version(executor)
-            return self._launch(spec, request, version, may_resume and self._can_resume(request.earlier, executor))
+            resume = may_resume and self._can_resume(request.earlier, executor)
+            self._fork_of = None if resume else self._turn_to_fork()
+            return self._launch(spec, request, version, resume, self._fork_of)
 
-        launch = self._launch(spec, request, None, False)._replace(with_cli=with_cli)
+        outline = self._launch(spec, request, None, False, None if self._obstacle_to_fork() else self._source_turn)
+        launch = outline._replace(with_cli=with_cli)
         reply = await run_job(self.stage, spec, launch)
         if self._is_real:
             self._note_blind_budget(reply)
@@ -125,7 +134,7 @@ class Caller:
             )
             if error is None:
                 self._check_budget()
-                executor = await stage.executor(earlier, self.cli.name)
+                executor = await stage.executor(earlier or self._turn_on_cluster(), self.cli.name)
                 is_there = await stage.backend.has(executor, self.cli, stage.env)
                 error = await self._examine(executor) if is_there else self.cli.missing(executor.host)
                 error = error or self._limits.error(self._index)  # another stage may have met it while this one queued
@@ -185,9 +194,37 @@ class Caller:
             return False
         return True
 
-    def _launch(self, spec: JobSpec, request: Request, version: str | None, resume: bool) -> Launch:
+    @property
+    def _source_turn(self) -> JobRecord | None:
+        return self._source.job if self._source else None
+
+    def _turn_on_cluster(self) -> JobRecord | None:
+        """Returns the turn to fork if it ran on a cluster, where only its own node has the conversation."""
+        turn = self._source_turn
+        return turn if turn and turn.placement.remote else None
+
+    def _obstacle_to_fork(self) -> str:
+        """Says why the CLI cannot have the conversation that the stage continues, if there is a reason."""
+        if self._source is None:
+            return ""
+        if (turn := self._source.job) and turn.call.cli != self.cli.name:
+            return f"it is {turn.call.cli}'s, and this call is to {self.cli.name}"
+        return self._source.obstacle or ("" if self.cli.adapter.forks else f"{self.cli.name} cannot fork one")
+
+    def _turn_to_fork(self) -> JobRecord | None:
+        """Returns the turn that a new conversation starts from. If it has to do without, a notice says why."""
+        if self._source and (obstacle := self._obstacle_to_fork()):
+            lacking = f"it cannot continue the conversation of {self._source.name} ({obstacle})"
+            self.stage.say_once(f"{lacking}, so it starts from the handoff")
+            return None
+        return self._source_turn
+
+    def _launch(
+        self, spec: JobSpec, request: Request, version: str | None, resume: bool, fork_of: JobRecord | None
+    ) -> Launch:
         stage, choice, earlier = self.stage, self.choices[self._index], request.earlier
         repeated = self._ticket_in_doubt(spec, request)
+        remembered = earlier if resume else fork_of  # a fork's totals include its parent's
         call = AgentCall(
             cli=self.cli.name,
             adapter=self.cli.reads_like,
@@ -199,7 +236,7 @@ class Caller:
             schema=stage.settings.outputs.schema if stage.settings.outputs else None,
             parent=earlier.id if earlier else None,
             round=request.round,
-            totals=earlier.call.totals if earlier and resume else Usage(),
+            totals=remembered.call.totals if remembered else Usage(),
             session=earlier.outcome.conversation if earlier and resume else None,
             sandboxed=self._is_sandboxed,
             capped=stage.config.limits.usd is not None,
@@ -208,13 +245,17 @@ class Caller:
         prompt = partial(self._prompt, request, resume)
 
         def command(paths: JobPaths) -> Command:
-            moved = earlier and resume and prompts.moved(earlier.placement.workdir, str(paths.executor.root))
-            return self._command(paths, f"{moved or ''}{prompt()}", call, repeated=bool(repeated))
+            lead = prompts.forked if fork_of else prompts.moved
+            words = lead(remembered.placement.workdir, str(paths.executor.root)) if remembered else ""
+            parent = fork_of.outcome.conversation if fork_of else None
+            return self._command(paths, f"{words}{prompt()}", call, parent, repeated=bool(repeated))
 
         so_far = earlier.change if earlier else None
         return Launch(request.why, command, request.attempt, so_far, call, prompt, request.revision)
 
-    def _command(self, paths: JobPaths, prompt: str, facts: AgentCall, *, repeated: bool) -> Command:
+    def _command(
+        self, paths: JobPaths, prompt: str, facts: AgentCall, fork_of: str | None, *, repeated: bool
+    ) -> Command:
         stage, settings, executor = self.stage, self.stage.settings, paths.executor
         self._check_budget()  # again, since others have spent while it queued
         stage.blobs.folder.mkdir(exist_ok=True)
@@ -229,6 +270,7 @@ class Caller:
             scratch=paths.folder,
             schema=settings.outputs.schema if settings.outputs else None,
             session=facts.session,
+            fork_of=fork_of,
             commands=(*(script.shown.strip() for script in settings.verify), *["loom ask"] * bool(mailbox)),
             mailbox=mailbox,
             readable=tuple(dict.fromkeys([stage.blobs.folder, stage.blobs.shown_folder, inputs.parent])),

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from textwrap import indent
 
 from loomfile.engine import handoffs
 from loomfile.engine.context import StageRun
-from loomfile.engine.stages import checks
+from loomfile.engine.stages import checks, forks
 from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.snapshot import some_of
@@ -14,12 +15,16 @@ from loomfile.model.snapshot import some_of
 LONGEST_CHECK = 2000
 LONGEST_REASON = 200
 NAMED_FILES = 50
+NEW_TASK = (
+    "That task is over, and the instructions that were given for it no longer apply. "
+    "Files may have changed since you saw them. Here is your next task."
+)
 WHOLE_ANSWER = "Then give your whole final answer again: only your last reply is handed on."
 
 
 def opening(stage: StageRun) -> list[str]:
     sections = [stage.settings.prompt]
-    sections += handoffs.for_prompt(stage)
+    sections += handoffs.for_prompt(_needing_what_it_continues(stage))
     sections += filter(None, [stage.helper and stage.helper.evidence])
     sections += map(sent_back, stage.scope.feedback)
     if writes := checks.allowed_writes(stage):
@@ -27,6 +32,13 @@ def opening(stage: StageRun) -> list[str]:
     if stage.settings.verify:
         sections.append(_checks([script.shown.strip() for script in stage.settings.verify]))
     return sections
+
+
+def _needing_what_it_continues(stage: StageRun) -> StageRun:
+    """Returns the stage with the one that it continues among its needs, whose handoff then stands in for a fork."""
+    if (earlier := forks.continued(stage)) is None:
+        return stage
+    return replace(stage, inputs=stage.inputs._replace(needs=(earlier, *stage.inputs.needs)))
 
 
 def _checks(scripts: Sequence[str]) -> str:
@@ -87,6 +99,11 @@ def after_interruption(stage: StageRun, call: JobRecord, request: str, *, rememb
 def moved(then: str, now: str) -> str:
     """Returns the words that lead a prompt if the conversation goes on in another worktree."""
     return "" if then == now else f"Your files have moved from {then} to {now}. Work only there.\n\n"
+
+
+def forked(then: str, now: str) -> str:
+    """Returns the words that lead the first prompt in a fork of another stage's conversation."""
+    return f"{moved(then, now)}{NEW_TASK}\n\n"
 
 
 def _whole_task(stage: StageRun, request: str, earlier: JobRecord) -> list[str]:
