@@ -145,6 +145,24 @@ class Reply(NamedTuple):
     resets_at: float | None = None  # when the usage limit that it met ends, in Unix time
 
 
+class Transcript(NamedTuple):
+    """A conversation as the CLI has it on disk."""
+
+    message_count: int  # of the model's
+    text: str  # its last words
+    totals: Usage  # as in `Reply`; empty if the CLI has not stored them
+
+
+class Terminal(Protocol):
+    """Opens a conversation in a CLI's own terminal interface, and reads what was said there."""
+
+    def chat(self, call: Call) -> Launch:
+        """Returns how to open `call.session` for a person, with the call's permissions. Its prompt is not used."""
+
+    def transcript(self, call: Call) -> Transcript | None:
+        """Returns `call.session` as it stands, or None if the CLI does not have it."""
+
+
 class Circumstances(NamedTuple):
     """What a reader cannot tell from the output alone."""
 
@@ -209,6 +227,10 @@ class Adapter(Protocol):
     @property
     def forks(self) -> bool:
         """Whether it can start from a copy of a conversation that began in another folder, and work in the new one."""
+
+    @property
+    def terminal(self) -> Terminal | None:
+        """Returns what `loom chat` needs, if the adapter has that."""
 
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         """Whether the login probe's result shows a login; None if it cannot be told."""

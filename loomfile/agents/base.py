@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from loomfile.agents.adapter import Billing, Call, Sandbox
+from loomfile.agents.adapter import Billing, Call, Sandbox, Terminal
 
 BREAKS_STREAM = "loom could not read the reply"
 OWN_SESSION = "loom starts and continues conversations itself"
@@ -39,6 +39,10 @@ class Builtin:
     no_effort: str | None = None  # why `effort` cannot be set at all
     refused: ClassVar[Mapping[str, str]]  # space-separated flags: why not
     refused_if_read_only: ClassVar[Mapping[str, str]] = {}
+
+    @property
+    def terminal(self) -> Terminal | None:
+        return None
 
     def objections(self, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         found = []

@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from typing import ClassVar
 
-from loomfile.agents import claude_sandbox, sandboxes
-from loomfile.agents.adapter import Billing, Call, Launch, Reader, Sandbox, Schema
+from loomfile.agents import claude_sandbox, sandboxes, transcripts
+from loomfile.agents.adapter import Billing, Call, Launch, Reader, Sandbox, Schema, Terminal, Transcript
 from loomfile.agents.base import (
     BREAKS_STREAM,
     FIXED_TOOLS,
@@ -69,36 +69,53 @@ class Claude(Builtin):
         return Billing(keys, has_login or call.disk.has(user.folder / ".credentials.json"))
 
     def launch(self, call: Call) -> Launch:
-        user = UserSettings(call)
-        call = with_instructions(call._replace(prompt=prompt_in_fork(call)), user.instruction_files())
-        settings = _settings(call, user)
         usable = for_tool(call.schema) if call.schema else None
         schema = json.dumps(usable) if usable else ""
-        argv = [
-            self.executable,
+        headless = [
             "--print",
             "--verbose",
             "--input-format=stream-json",
             "--output-format=stream-json",
-            *option("--model", call.model),
-            *option("--effort", call.effort),
-            *option("--resume", call.session or call.fork_of),
-            *(["--fork-session"] if call.fork_of else []),
-            *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
             *option("--json-schema", schema if len(schema) <= MAX_ARGUMENT_BYTES else None),
-            *(f"--add-dir={folder}" for folder in call.above),
-            *_permission_flags(call, sandboxed=settings.own_sandbox),
-            *settings.argv,
         ]
         # `client_composed` delivers the text as written: no `/command` is run, no `@file` inlined.
         # Claude knows it since 2.1.248.
         message = {
             "type": "user",
-            "message": {"role": "user", "content": valid_unicode(call.prompt)},
+            "message": {"role": "user", "content": valid_unicode(prompt_in_fork(call))},
             "client_composed": True,
         }
+        return self._start(call, headless)._replace(stdin=json.dumps(message) + "\n")
+
+    @property
+    def terminal(self) -> Terminal:
+        return self
+
+    def chat(self, call: Call) -> Launch:
+        return self._start(call, [])
+
+    def transcript(self, call: Call) -> Transcript | None:
+        return transcripts.of_claude(call.disk, UserSettings(call).folder, call.session or "")
+
+    def _start(self, call: Call, mode: list[str]) -> Launch:
+        """Returns all of a launch but the prompt. `mode` holds the flags that make it headless, if it is."""
+        user = UserSettings(call)
+        call = with_instructions(call, user.instruction_files())
+        settings = _settings(call, user)
+        argv = [
+            self.executable,
+            *mode,
+            *option("--model", call.model),
+            *option("--effort", call.effort),
+            *option("--resume", call.session or call.fork_of),
+            *(["--fork-session"] if call.fork_of else []),
+            *option("--append-system-prompt-file", call.system and call.scratch / _SYSTEM_FILE),
+            *(f"--add-dir={folder}" for folder in call.above),
+            *_permission_flags(call, sandboxed=settings.own_sandbox),
+            *settings.argv,
+        ]
         files = {_SYSTEM_FILE: valid_unicode(call.system)} if call.system else {}
-        return settings._replace(argv=tuple(argv), stdin=json.dumps(message) + "\n", files={**files, **settings.files})
+        return settings._replace(argv=tuple(argv), files={**files, **settings.files})
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return ClaudeReader(earlier)

@@ -164,11 +164,7 @@ class ClaudeReader(EventReader):
 
     def _totals_in(self, result: Fields) -> Usage:
         """Returns the usage of the whole conversation. Unlike `usage`, `modelUsage` includes subagents."""
-        totals = Usage(usd=result.number("total_cost_usd"))
-        for model in map(Fields, result["modelUsage"].raw.values()):
-            cached = model.count("cacheReadInputTokens") or 0
-            fresh = (model.count("inputTokens") or 0) + (model.count("cacheCreationInputTokens") or 0)
-            totals = totals.plus(Usage(fresh + cached, model.count("outputTokens"), cached))
+        totals = model_totals(result, "total_cost_usd")
         if totals.input_tokens is None and result["usage"].raw:  # a wrapper may pass on only this turn's
             before = self._earlier if self._totals == Usage() else self._totals
             return before.plus(_usage(result["usage"]))._replace(usd=totals.usd or self._earlier.usd)
@@ -202,6 +198,16 @@ class ClaudeReader(EventReader):
             resets_at = self.resets_at if reason is Reason.QUOTA else None
             return reply._replace(failure=reason, hint=failure_hint(reason, self.login), resets_at=resets_at)
         return reply
+
+
+def model_totals(record: Fields, cost: str) -> Usage:
+    """Returns the sum of a record's `modelUsage`, with the dollars in its field named `cost`."""
+    totals = Usage(usd=record.number(cost))
+    for model in map(Fields, record["modelUsage"].raw.values()):
+        cached = model.count("cacheReadInputTokens") or 0
+        fresh = (model.count("inputTokens") or 0) + (model.count("cacheCreationInputTokens") or 0)
+        totals = totals.plus(Usage(fresh + cached, model.count("outputTokens"), cached))
+    return totals
 
 
 def _usage(counts: Fields) -> Usage:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loomfile.agents import sandboxes
-from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema
+from loomfile.agents import sandboxes, transcripts
+from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema, Terminal, Transcript
 from loomfile.agents.base import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
@@ -18,6 +18,7 @@ from loomfile.agents.base import (
     instructed,
     option,
     prompt_in_fork,
+    take_option,
     toml,
     use_key,
     valid_unicode,
@@ -55,6 +56,9 @@ _SERVICES = (
     '--config=features.network_proxy.domains={"127.0.0.1"="allow","localhost"="allow"}',
 )
 _ALL_PORTS = "codex cannot open the services' ports alone, so its commands can reach every port of 127.0.0.1"
+# Only `codex exec` takes these flags, and these options with a value.
+_HEADLESS = ("--ignore-rules", "--ignore-user-config", "--trust")
+_HEADLESS_OPTIONS = ("--color", "-o", "--output-last-message", "--thread-source")
 _SCHEMA_FILE = "codex-schema.json"
 _REJECTED_PATCH = re.compile(r"\berror=(patch rejected: .*)")
 
@@ -82,43 +86,53 @@ class Codex(Builtin):
         return Billing(("CODEX_API_KEY",), call.disk.has(codex_home(call) / "auth.json"))
 
     def launch(self, call: Call) -> Launch:
-        prompt, instructions = prompt_in_fork(call), _config("developer_instructions", call.system)
         # The only file that Codex takes instructions from replaces its own, so long ones join the prompt.
-        if len("".join(instructions).encode()) > MAX_ARGUMENT_BYTES:
-            prompt, instructions = instructed(call), []
-        schema = strict(call.schema) if call.schema else None
-        opens_services = call.permissions == "edit" and bool(call.ports) and not has_network(call)
+        prompt = instructed(call) if call.system and not _instructions(call) else prompt_in_fork(call)
+        schema, settings = strict(call.schema) if call.schema else None, _settings(call)
+        # A command that a rule allows runs outside the sandbox.
+        ignores_rules = call.permissions == "read-only" and "--ignore-rules" not in call.flags
         argv = [
             self.executable,
             "exec",
             *call.flags,
             "--json",  # ends a variadic flag of the user's, which would swallow `resume` and `-`
             "--skip-git-repo-check",
-            *option("--model", call.model),
-            *_config("model_reasoning_effort", call.effort),
-            "--config=allow_login_shell=false",  # Debian's /etc/profile would replace the stage's PATH
-            *instructions,
             *option("--output-schema", schema and call.scratch / _SCHEMA_FILE),
-            *_permissions(call),
-            *(_SERVICES if opens_services else ()),
-            *_trust(call),
-            *option("--cd", (call.session or call.fork_of) and call.cwd),  # or it goes on where the conversation began
+            *(["--ignore-rules"] if ignores_rules else []),
+            *settings.argv,
             *(["resume", call.session] if call.session else []),
             *(["fork", call.fork_of] if call.fork_of else []),
             "-",
         ]
         files = {_SCHEMA_FILE: json.dumps(schema)} if schema else {}
-        env, notices = {}, allow_ignored(call, _NO_ALLOW)
-        if opens_services:
-            files[sandboxes.RELAY_FILE] = sandboxes.relay_script(call.ports, call.env.get("BASH_ENV"))
-            env["BASH_ENV"] = str(call.scratch / sandboxes.RELAY_FILE)
-            notices += (_ALL_PORTS,)
-        elif call.ports and call.permissions == "read-only":
-            notices += (
-                "read-only, codex cannot reach the services; add `permissions: edit`, and `writes` still holds",
-            )
-        own_sandbox = call.permissions != "full"
-        return Launch(tuple(argv), valid_unicode(prompt), env, files, own_sandbox=own_sandbox, notices=notices)
+        return settings._replace(argv=tuple(argv), stdin=valid_unicode(prompt), files={**files, **settings.files})
+
+    @property
+    def terminal(self) -> Terminal:
+        return self
+
+    def chat(self, call: Call) -> Launch:
+        flags = list(call.flags)
+        for name in _HEADLESS_OPTIONS:
+            flags = take_option(flags, name)[1]
+        settings = _settings(call)
+        notices = [
+            f"codex does not take {flag} at a terminal, so it is left out" for flag in flags if flag in _HEADLESS
+        ]
+        if call.permissions == "read-only" and call.disk.find(codex_home(call) / "rules", "*.rules"):
+            notices.append("at a terminal codex heeds your .rules, so a command that they allow leaves its sandbox")
+        argv = [
+            self.executable,
+            "resume",
+            *(flag for flag in flags if flag not in _HEADLESS),
+            "--no-daemon",  # a daemon would stay on, and keep the conversation from the next call
+            *settings.argv,
+            call.session or "",
+        ]
+        return settings._replace(argv=tuple(argv), notices=(*settings.notices, *notices))
+
+    def transcript(self, call: Call) -> Transcript | None:
+        return transcripts.of_codex(call.disk, codex_home(call), call.session or "")
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier, schema if schema and strict(schema) else None)
@@ -126,6 +140,35 @@ class Codex(Builtin):
     def logged_in(self, exit_code: int, stdout: str) -> bool | None:
         # "Not logged in" proves nothing: the probe does not look at keys in the environment.
         return True if exit_code == 0 else None
+
+
+def _settings(call: Call) -> Launch:
+    """Returns the part of a launch that is the same headless and at a terminal."""
+    opens_services = call.permissions == "edit" and bool(call.ports) and not has_network(call)
+    argv = (
+        *option("--model", call.model),
+        *_config("model_reasoning_effort", call.effort),
+        "--config=allow_login_shell=false",  # Debian's /etc/profile would replace the stage's PATH
+        *_instructions(call),
+        *_permissions(call),
+        *(_SERVICES if opens_services else ()),
+        *_trust(call),
+        *option("--cd", (call.session or call.fork_of) and call.cwd),  # or it goes on where the conversation began
+    )
+    env, files, notices = {}, {}, allow_ignored(call, _NO_ALLOW)
+    if opens_services:
+        files[sandboxes.RELAY_FILE] = sandboxes.relay_script(call.ports, call.env.get("BASH_ENV"))
+        env["BASH_ENV"] = str(call.scratch / sandboxes.RELAY_FILE)
+        notices += (_ALL_PORTS,)
+    elif call.ports and call.permissions == "read-only":
+        notices += ("read-only, codex cannot reach the services; add `permissions: edit`, and `writes` still holds",)
+    return Launch(argv, "", env, files, own_sandbox=call.permissions != "full", notices=notices)
+
+
+def _instructions(call: Call) -> list[str]:
+    """Returns the flag that gives the system prompt, unless that is too long for an argument."""
+    flag = _config("developer_instructions", call.system)
+    return flag if len("".join(flag).encode()) <= MAX_ARGUMENT_BYTES else []
 
 
 def _refused_config(flags: Sequence[str]) -> list[tuple[str, str]]:
@@ -159,8 +202,6 @@ def _permissions(call: Call) -> list[str]:
     if call.permissions == "edit":
         flags += option("--add-dir", call.mailbox)
         flags += [f"--add-dir={folder}" for folder in (*call.above, *call.own_folders)]
-    if call.permissions == "read-only" and "--ignore-rules" not in call.flags:
-        flags.append("--ignore-rules")  # a command that a rule allows runs outside the sandbox
     return flags
 
 

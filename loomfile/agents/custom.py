@@ -26,6 +26,7 @@ class Custom:
     login_probe = None
     resumes_elsewhere = False
     forks = False
+    terminal = None
 
     @property
     def install(self) -> str:

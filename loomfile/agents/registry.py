@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
-from loomfile.agents.adapter import Adapter, Billing, Call, Launch, Reader, Sandbox, Schema
+from loomfile.agents.adapter import Adapter, Billing, Call, Launch, Reader, Sandbox, Schema, Terminal, Transcript
 from loomfile.agents.custom import TextReader
 from loomfile.model.usage import Usage
 
@@ -47,6 +47,7 @@ class Renamed:
         self.tested = adapter.tested
         self.resumes_elsewhere = adapter.resumes_elsewhere
         self.forks = adapter.forks
+        self.terminal = adapter.terminal and _RenamedTerminal(adapter.terminal, command)
         self.install = f"put `{self.executable}` on PATH, or correct its `command` under `clis`"
         self.login_probe = adapter.login_probe and (*command[1:], *adapter.login_probe)
 
@@ -63,8 +64,22 @@ class Renamed:
         return self.adapter.billing(call)
 
     def launch(self, call: Call) -> Launch:
-        launch = self.adapter.launch(call)
-        return launch._replace(argv=(*self.command, *launch.argv[1:]))
+        return _started_by(self.command, self.adapter.launch(call))
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return self.adapter.reader(earlier, schema)
+
+
+class _RenamedTerminal(NamedTuple):
+    terminal: Terminal
+    command: tuple[str, ...]
+
+    def chat(self, call: Call) -> Launch:
+        return _started_by(self.command, self.terminal.chat(call))
+
+    def transcript(self, call: Call) -> Transcript | None:
+        return self.terminal.transcript(call)
+
+
+def _started_by(command: tuple[str, ...], launch: Launch) -> Launch:
+    return launch._replace(argv=(*command, *launch.argv[1:]))
