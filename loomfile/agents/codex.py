@@ -208,7 +208,7 @@ def _permissions(call: Call) -> list[str]:
 class _Reader(EventReader):
     name = "codex"
     login = "Run `codex login` or set CODEX_API_KEY"
-    unknown_session = "no rollout found"
+    unknown_session = "no rollout found|missing source rollout"
     reports_totals = True
     takes_allow = False
     without_sandbox = _WITHOUT_SANDBOX
