@@ -39,11 +39,11 @@ def give_answer(
     refuse_inside_stage()
     project = target.live_project()
     live = project.is_live()
-    ask, again = answer(project, stage, approved=approved, message=message, choice=choice)
+    ask, label, again = answer(project, stage, approved=approved, message=message, choice=choice)
     if as_json:
-        emit_json({"stage": ask.stage, "approved": approved, "choice": choice, "live": live})
+        emit_json({"stage": ask.stage, "label": label, "approved": approved, "choice": choice, "live": live})
         return
-    say(f"{'Approved' if approved else 'Rejected'} {ask.stage}: {first_line(ask.question)}")
+    say(f"{'Approved' if approved else 'Rejected'} {label}: {first_line(ask.question)}")
     if not approved and ask.revise:
         say(f"Your message goes back to {ask.revise}." if message.strip() else "With no -m, nothing is sent back.")
     say("The run goes on." if live else f"Go on with `{project.command(again)}`.")

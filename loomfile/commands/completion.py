@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from loomfile.model.errors import LoomError
+from loomfile.model.names import path_of
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
     from loomfile.ops.target import Target
+    from loomfile.state.journal import RunState
 
 
 def complete_stage_names(command: click.Command) -> None:
@@ -29,11 +31,11 @@ class StageName(click.types.StringParamType):
 
         names: dict[str, None] = {}
         with suppress(LoomError, OSError):  # a message would land in the middle of the line being typed
-            names = dict.fromkeys(_candidates(ctx, param))
+            names = dict.fromkeys(_candidates(ctx, param, incomplete))
         return [CompletionItem(name) for name in names if name.startswith(incomplete)]
 
 
-def _candidates(ctx: click.Context, param: click.Parameter) -> Iterable[str]:
+def _candidates(ctx: click.Context, param: click.Parameter, incomplete: str) -> Iterable[str]:
     from loomfile.ops.target import Target
     from loomfile.state.journal import find_run
 
@@ -45,9 +47,19 @@ def _candidates(ctx: click.Context, param: click.Parameter) -> Iterable[str]:
     files = tuple(str(Path(file).expanduser()) for files in given("files") for file in files)
     target = Target(files, (given("project") or [None])[-1], bool(given("rehearsal")), (given("run") or [None])[-1])
     if param.name != "stage":  # for a run to come
-        return [name for name, stage in _written(target) if param.name != "approve" or "approve" in stage]
+        paths = [name for name, stage in _written(target) if param.name != "approve" or "approve" in stage]
+        if "[" not in incomplete:
+            return paths
+        last = find_run(target.project_to_read(), target.run)
+        return _instances(last, (name for name in last.names() if path_of(name) in paths))
     state = find_run(target.project_to_read(), target.run)
-    return state.open_asks if ctx.command.name in ("approve", "reject") else state.names()
+    return _instances(state, state.open_asks if ctx.command.name in ("approve", "reject") else state.names())
+
+
+def _instances(state: RunState, names: Iterable[str]) -> Iterator[str]:
+    """Yields each name by value, where that needs no quoting within the word, and by index."""
+    for name in names:
+        yield from (state.items.typed(name), name)
 
 
 def _written(target: Target) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -28,13 +28,14 @@ def plan(target: Target, variables: tuple[str, ...], as_json: bool, **given: Any
     from loomfile.views.console import emit_json, emit_text, say
     from loomfile.views.tables import plan_text
 
-    forecasts, notes = forecast(target, Options(variables=parse_vars(variables), **given))
+    forecasts, notes, items = forecast(target, Options(variables=parse_vars(variables), **given))
     stages = {
-        name: one._asdict() | {"last_usage": usage_json(one.last_usage) or None} for name, one in forecasts.items()
+        name: one._asdict() | {"last_usage": usage_json(one.last_usage) or None} | items.as_json(name)
+        for name, one in forecasts.items()
     }
     for note in notes:
         say(f"loom: {note}")
     if as_json:
         emit_json({"stages": stages})
     else:
-        emit_text(plan_text(stages))
+        emit_text(plan_text(stages, items))

@@ -39,10 +39,10 @@ def show(target: Target, stage: str | None, artifacts: Path | None, as_json: boo
     elif ask := state.open_asks.get(stage):
         from loomfile.views.approvals import describe, how_to_answer
 
-        emit_text(f"{describe(project, ask)}\n{how_to_answer(project, ask)}")
+        emit_text(f"{describe(project, ask, state.items)}\n{how_to_answer(project, ask, state.items)}")
     elif record.has_result:
         from loomfile.state.envelope import envelope
 
-        emit(envelope(record.result, project.blobs, state.invocation.prefix))
+        emit(envelope(record.result, project.blobs, state.invocation.prefix, state.items.as_json(stage)))
     else:
-        emit_text(f"{stage} is {record.status}, and has no envelope")
+        emit_text(f"{state.items.shown(stage)} is {record.status}, and has no envelope")

@@ -24,4 +24,4 @@ def status(target: Target, as_json: bool) -> None:
     else:
         from loomfile.views.tables import status_text
 
-        emit_text(status_text(project, inspect.status(project, state)))
+        emit_text(status_text(project, inspect.status(project, state), state.items))

@@ -28,7 +28,8 @@ async def outcome_of(invocation: Invocation, results: Mapping[str, StageResult],
         status = Status.PENDING if continued else Status.SUCCEEDED
     outcome = RunEnded(status, partial, [result.stage for result in finals])
     stages = invocation.journal.state.stages
-    statuses = [stages[name].status if name in stages else Status.PENDING for name in selection.targets]
+    targets = map(selection.stored_name, selection.targets)
+    statuses = [stages[name].status if name in stages else Status.PENDING for name in targets]
     if selection.fresh and not any(one in (Status.PENDING, Status.WAITING) for one in statuses):
         outcome = outcome._replace(command="up")  # `loom run` once more would pay for them again
 

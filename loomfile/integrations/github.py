@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from loomfile.model.diagnostics import Diagnostic
 from loomfile.model.errors import LoomError
+from loomfile.model.items import ItemNames
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
-from loomfile.state.events import Event, JobEnded, Listener, Output, RunEnded, stage_of
+from loomfile.state.events import Event, JobEnded, Listener, Output, RunEnded, StagesDeclared, stage_of
 from loomfile.views.console import tell
 from loomfile.views.text import excerpt, failed_merge, safe
 
@@ -46,6 +47,7 @@ class Groups:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
+        self._items = ItemNames()
         self._live: str | None = None
         self._open: str | None = None
         self._held: dict[str, list[str]] = defaultdict(list)
@@ -62,6 +64,8 @@ class Groups:
             self._release(name)
         if isinstance(event, JobEnded) and stage == self._live:
             self._live = None
+        if isinstance(event, StagesDeclared):
+            self._items.declare(event.parent, event.values)
         self._switch(None)
         self._listener(event)
 
@@ -75,7 +79,7 @@ class Groups:
             if self._open:
                 tell("::endgroup::")
             if stage:
-                tell(f"::group::{_escaped(stage)}")
+                tell(f"::group::{_escaped(self._items.shown(stage))}")
             self._open = stage
 
 
@@ -143,14 +147,16 @@ def _annotations(state: RunState, load: Callable[[], Pipeline]) -> Iterator[Anno
     for name in state.names():
         stage, at = state.stages[name], locations.get(path_of(name))
         failed = [state.stages[one].failed for one in state.children(name)]
+        label = state.items.shown(name)
         if name in state.open_asks:
-            yield Annotation("notice", f"{name} is waiting for a person", state.open_asks[name].question, at)
+            yield Annotation("notice", f"{label} is waiting for a person", state.open_asks[name].question, at)
         elif stage.failed and (stage.result.reason == "until" or not any(failed)):
             level = "error" if stage.result.blocks and state.status is Status.FAILED else "warning"
-            title = f"{name} {stage.status}" + (f" ({stage.result.reason})" if stage.result.reason else "")
-            yield Annotation(level, title, f"{stage.result.error}\n{stage.result.hint}".strip(), at)
+            title = f"{label} {stage.status}" + (f" ({stage.result.reason})" if stage.result.reason else "")
+            error = state.items.in_message(stage.result.error, name)
+            yield Annotation(level, title, f"{error}\n{stage.result.hint}".strip(), at)
     if state.end.reason is not None:
-        yield Annotation("error", failed_merge(state.end.reason), state.end.error or "")
+        yield Annotation("error", failed_merge(state.end.reason), state.items.in_message(state.end.error or ""))
 
 
 def _summary(project: Project, state: RunState, used: int) -> str:

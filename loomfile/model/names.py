@@ -2,9 +2,19 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from loomfile.model.errors import UsageError
+
+_END_OF_ITEM = re.compile(r"\](?=\.|\Z)")
+
+
+class NamePart(NamedTuple):
+    """One stage in a typed name, with what stands between its brackets: an index or a value."""
+
+    stage: str
+    item: str | None = None
 
 
 def path_of(instance: str) -> str:
@@ -15,6 +25,28 @@ def path_of(instance: str) -> str:
 def containers_of(name: str) -> list[str]:
     """Returns the groups, fan-outs and items around an instance: `a`, `a[0]` and `a[0].b` for `a[0].b[1]`."""
     return [name[: found.start()] for found in re.finditer(r"[.\[]", name)]
+
+
+def parse_name(typed: str, paths: Collection[str], group: str = "") -> list[NamePart] | None:
+    """Splits a typed name, or returns None if it leads to none of these paths.
+
+    A value may hold dots and brackets, so it ends at the first `]` after which the rest names a stage.
+    """
+    stage = typed.partition(".")[0].partition("[")[0]
+    if (path := group + stage) not in paths:
+        return None
+    rest = typed.removeprefix(stage)
+    splits: list[tuple[str | None, str]] = [(None, rest)]
+    if rest.startswith("["):
+        splits = [(rest[1 : end.start()], rest[end.end() :]) for end in _END_OF_ITEM.finditer(rest)]
+    for item, after in splits:
+        if (inner := parse_name(after[1:], paths, f"{path}.") if after else []) is not None:
+            return [NamePart(stage, item), *inner]
+    return None
+
+
+def path_of_parts(parts: Iterable[NamePart]) -> str:
+    return ".".join(part.stage for part in parts)
 
 
 def unknown_stage(name: str, known: Iterable[str]) -> UsageError:

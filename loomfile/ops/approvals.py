@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
@@ -22,6 +23,12 @@ def refuse_inside_stage() -> None:
         raise UsageError("a stage cannot answer an approval", "Only a person can, from outside the pipeline.")
 
 
+class GivenAnswer(NamedTuple):
+    ask: Asked
+    label: str  # the stage's name as shown
+    resume_command: str
+
+
 def answer(
     project: Project,
     stage: str | None,
@@ -30,7 +37,7 @@ def answer(
     message: str = "",
     choice: str | None = None,
     shown: tuple[str, str] | None = None,
-) -> tuple[Asked, str]:
+) -> GivenAnswer:
     """Leaves an answer. Returns the question, and the command that goes on from there.
 
     `shown` is the run and the ask that the person saw; then no other is answered.
@@ -40,20 +47,21 @@ def answer(
     waiting = [name for name, given in answered.items() if given is None]
     if stage is None and len(waiting or answered) == 1:
         stage = next(iter(waiting or answered))
+    stage = stage and state.stored_name(stage)
+    label = state.items.shown(stage) if stage and stage in state.stages else stage or ""
     if stage not in state.open_asks:
-        hint = (
-            f"Waiting: {', '.join(waiting)}" if waiting else f"`{project.command('status')}` shows how the run stands."
-        )
+        listed = ", ".join(map(state.items.shown, waiting))
+        hint = f"Waiting: {listed}" if waiting else f"`{project.command('status')}` shows how the run stands."
         problem = "several approvals are waiting; name one" if waiting else "no approval is waiting"
-        raise UsageError(f"`{stage}` is not waiting for an answer" if stage else problem, hint)
+        raise UsageError(f"`{label}` is not waiting for an answer" if stage else problem, hint)
     ask = state.open_asks[stage]
     if shown and shown != (state.id, ask.id):
-        raise UsageError(f"what {stage} asks has changed since it was shown", "Read it again, and answer that.")
+        raise UsageError(f"what {label} asks has changed since it was shown", "Read it again, and answer that.")
     if approved and ask.choices and choice not in ask.choices:
-        problem = f"`{choice}` is not one of {stage}'s choices" if choice else f"{stage} asks for a choice"
+        problem = f"`{choice}` is not one of {label}'s choices" if choice else f"{label} asks for a choice"
         raise UsageError(problem, f"Add --choice with one of: {', '.join(ask.choices)}")
     if choice and not ask.choices:
-        raise UsageError(f"{stage} has no choices", "Leave out --choice.")
+        raise UsageError(f"{label} has no choices", "Leave out --choice.")
     if ask.deadline is not None and time.time() > ask.deadline:
         leave_answer(project, state.id, ask.id, Answer(False, timed_out=True))
     if not leave_answer(project, state.id, ask.id, Answer(approved, message, choice, this_user())):
@@ -63,9 +71,9 @@ def answer(
             "timed out" if first.timed_out else f"was {'approved' if first.approved else 'rejected'} by {first.by}"
         )
         raise UsageError(
-            f"{stage} {verdict} already, and the first answer stands", f"Go on with `{project.command('up')}`."
+            f"{label} {verdict} already, and the first answer stands", f"Go on with `{project.command('up')}`."
         )
-    return ask, state.resume_command
+    return GivenAnswer(ask, label, state.resume_command)
 
 
 def ask(text: str, choices: Sequence[str], seconds: float, patience: float | None = None) -> Answer | None:

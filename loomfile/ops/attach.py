@@ -49,12 +49,13 @@ def growing_logs(project: Project, state: RunState, stage: str | None) -> Iterat
     """Yields the jobs so far at each poll, until the stage or the run has ended."""
     state = RunState(state.id)
     for events in _new_events(project, state):
-        if stage in state.stages or stage is None or state.status is not Status.RUNNING:
+        name = stage and state.stored_name(stage)
+        if name in state.stages or name is None or state.status is not Status.RUNNING:
             yield jobs_of(project, state, stage)
-            if stage and _has_ended(state, stage) and not events:
+            if name and _has_ended(state, name) and not events:
                 return
-        elif state.stages and stage.partition(".")[0].partition("[")[0] not in state.stages:
-            find_stage(state, stage)
+        elif state.stages and name.partition(".")[0].partition("[")[0] not in state.stages:
+            find_stage(state, name)
 
 
 def _has_ended(state: RunState, stage: str) -> bool:

@@ -33,7 +33,6 @@ DATA_FIELDS = {
     "outputs": "outputs",
     "structured": "outputs",
     "schema": "outputs",
-    "item": "item",
     "model": "model",
     "question": "question",
     "choices": "choices",
@@ -129,6 +128,8 @@ def _copy_texts(project: Project, exported: RunExport, folder: Path) -> None:
     copies = Blobs(folder / "blobs")
     copies.folder.mkdir()
     for record in exported.records():
+        if "values" in record:  # they only name items, so a secret that was learnt since can be masked
+            record["values"] = MASK.within(record["values"])
         for name in _log_fields(record):
             if isinstance(record[name], str):
                 record[name] = MASK(record[name])

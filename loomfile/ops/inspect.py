@@ -9,11 +9,13 @@ from typing import Any
 from loomfile.model.digest import decode
 from loomfile.model.errors import UsageError
 from loomfile.model.job import JobRecord
+from loomfile.model.names import path_of, unknown_stage
 from loomfile.model.snapshot import from_folder
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.process.jobs import probe
 from loomfile.state.answers import read_answer
+from loomfile.state.envelope import revision_json
 from loomfile.state.events import Asked, Event, InvocationStarted, StageEnded, usage_json
 from loomfile.state.journal import RunState, StageJob, StageState, read_events, read_run
 from loomfile.state.log import read_log
@@ -24,11 +26,10 @@ EXIT_CODES = {Status.FAILED: 1, Status.WAITING: 3, Status.CANCELLED: 130}
 
 
 def find_stage(state: RunState, name: str) -> str:
-    if name in state.stages:
-        return name
-    from loomfile.model.names import unknown_stage
-
-    raise unknown_stage(name, state.names())
+    """Returns the stored name of the instance that was typed, in which an item goes by its index or its value."""
+    if (found := state.stored_name(name)) in state.stages:
+        return found
+    raise unknown_stage(name, map(state.items.shown, state.names()))
 
 
 def last_stage(state: RunState) -> str:
@@ -37,7 +38,7 @@ def last_stage(state: RunState) -> str:
     declared = [name for name in state.children("") if name in state.waits]
     waited = {name for stage in declared for name in state.waits[stage]}
     if len(last := [name for name in declared if name not in waited]) != 1:
-        raise UsageError("name a stage", f"Stages: {', '.join(state.names()[:20])}")
+        raise UsageError("name a stage", f"Stages: {', '.join(map(state.items.shown, state.names()[:20]))}")
     return last[0]
 
 
@@ -52,7 +53,9 @@ def status(project: Project, state: RunState) -> dict[str, Any]:
         state = read_run(project, state.id)
     engine, now = engine_of(project, state), time.time()
     spending = Spending(state)
-    stages = {name: _stage_status(state.stages[name], name, spending) for name in state.names()}
+    stages = {
+        name: _stage_status(state.stages[name], name, spending) | state.items.as_json(name) for name in state.names()
+    }
     for job_id in state.open_jobs:
         folder = project.job(job_id)
         if (entry := stages.get(state.jobs[job_id].stage)) and entry["status"] == Status.RUNNING:
@@ -93,6 +96,7 @@ def _stage_status(stage: StageState, name: str, spending: Spending) -> dict[str,
         why=stage.why,
         waits_until=stage.waits_until,
         round=stage.round,
+        revisions=_revisions_json(result),
         cli=result.cli,
         model=result.model,
         seconds=round(seconds, 3) or result.seconds or None,
@@ -102,6 +106,10 @@ def _stage_status(stage: StageState, name: str, spending: Spending) -> dict[str,
     if stage.status is Status.RUNNING:
         entry["seconds"] = round(time.time() - stage.since, 1)
     return entry
+
+
+def _revisions_json(result: StageEnded) -> list[dict[str, str]] | None:
+    return [revision_json(revision) for revision in result.revisions] or None
 
 
 def _ask_json(ask: Asked) -> dict[str, Any]:
@@ -117,10 +125,12 @@ def relative(state: RunState, paths: Iterable[str]) -> list[str]:
 
 
 def show(project: Project, state: RunState, name: str) -> dict[str, Any]:
-    stage = state.stages[find_stage(state, name)]
+    name = find_stage(state, name)
+    stage = state.stages[name]
     result = stage.result
     shown = {
         "stage": name,
+        **state.items.as_json(name),
         "status": stage.status,
         "reason": result.reason,
         "error": result.error or None,
@@ -140,8 +150,9 @@ def show(project: Project, state: RunState, name: str) -> dict[str, Any]:
         model=result.model,
         exit_code=result.exit_code,
         seconds=result.seconds or None,
-        item=result.item,
         by=result.by,
+        revisions=_revisions_json(result),
+        conversation=result.conversation,
     )
     if stage.ask:
         shown |= _without_none(**_ask_json(stage.ask))
@@ -154,12 +165,14 @@ def history(project: Project, most: int) -> dict[str, Any]:
 
     runs = []
     spent: dict[str, list[tuple[float, Usage]]] = defaultdict(list)
+    labels: dict[str, set[str]] = defaultdict(set)
     for run in project.run_ids()[::-1][:most]:
         events = read_events(project, run)
         if not (state := RunState(run, events)).has_started:
             continue
         for name, (seconds, usage) in state.spent.items():
             spent[name].append((seconds, usage))
+            labels[name].add(state.items.shown(name))
         # An approval is no process, so it counts neither as run nor as reused.
         results = [result for result in _results_of_last_invocation(events) if not result.by]
         with_jobs = {result.stage for result in results if _job_ids(result)}
@@ -191,6 +204,9 @@ def history(project: Project, most: int) -> dict[str, Any]:
         }
         for name, times in spent.items()
     }
+    for name, (label, *others) in labels.items():
+        if label != name and not others:  # an index that has stood for several items keeps its number
+            medians[name]["label"] = label
     return {"runs": runs, "stages": medians}
 
 
@@ -201,19 +217,29 @@ def jobs_of(project: Project, state: RunState, stage: str | None) -> list[StageJ
         job_ids[job.stage].append(job_id)
     # A fan-out may have had more items in an earlier round than it has now.
     names = [*state.names(), *(name for name in job_ids if name not in state.stages)]
+    found = [(name, state.label_of_job(job_id, name), job_id) for name in names for job_id in job_ids[name]]
     if stage is not None:
-        names = [name for name in names if name == stage or name.startswith((f"{stage}.", f"{stage}["))]
-        if not names:
-            find_stage(state, stage)
-    found = [(name, job_id) for name in names for job_id in job_ids[name]]
+        if any(_is_within(name, stage) for name in names):
+            found = [job for job in found if _is_within(job[0], stage)]
+        else:  # by value, and the item may have had another index in an earlier round
+            stage = find_stage(state, stage)
+            label, path = state.items.shown(stage), path_of(stage)
+            found = [job for job in found if _is_within(job[1], label) and _is_within(path_of(job[0]), path)]
     if stage and not found and not state.stages[stage].job_ids and state.status is not Status.RUNNING:
         stands = state.stages[stage].status
         why = "it ran no process" if stands in (Status.SUCCEEDED, Status.FAILED) else f"it is {stands}"
-        raise UsageError(f"{stage} has no logs: {why}")
+        raise UsageError(f"{state.items.shown(stage)} has no logs: {why}")
     records = dict(state.jobs)
-    if reused := {job_id for _, job_id in found} - records.keys():
+    if reused := {job_id for _, _, job_id in found} - records.keys():
         records |= _read_jobs(project, reused)
-    return [StageJob(name, job_id, records.get(job_id), job_id not in state.open_jobs) for name, job_id in found]
+    return [
+        StageJob(name, label, job_id, records.get(job_id), job_id not in state.open_jobs)
+        for name, label, job_id in found
+    ]
+
+
+def _is_within(name: str, stage: str) -> bool:
+    return name == stage or name.startswith((f"{stage}.", f"{stage}["))
 
 
 def _read_jobs(project: Project, job_ids: set[str]) -> dict[str, JobRecord]:

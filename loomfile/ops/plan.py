@@ -1,6 +1,7 @@
 """`loom plan`: the engine, with nothing run and nothing recorded."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import trio
 
@@ -9,6 +10,7 @@ from loomfile.engine.forecast import Forecast
 from loomfile.engine.invocation import walk
 from loomfile.engine.plan import Plan
 from loomfile.engine.selection import Selection
+from loomfile.model.items import ItemNames
 from loomfile.model.names import containers_of, path_of
 from loomfile.ops.preparation import Prepared, make_invocation, prepare
 from loomfile.ops.resume import Options
@@ -18,24 +20,36 @@ from loomfile.state.events import (
     Event,
     JobStarted,
     Listener,
+    StagesDeclared,
 )
 from loomfile.state.journal import Journal, RunState, read_run
 from loomfile.state.store import JobStore
 from loomfile.workspace.in_place import InPlace
 
 
-def plan(target: Target, options: Options, strategy: Plan | None = None) -> tuple[dict[str, Forecast], list[str]]:
-    """Returns what each stage would do, and the notices that `loom up` would open with."""
+class Planned(NamedTuple):
+    stages: dict[str, Forecast]
+    notes: list[str]  # that `loom up` would open with
+    items: ItemNames
+
+
+def plan(target: Target, options: Options, strategy: Plan | None = None) -> Planned:
+    """Returns what each stage would do."""
     project = target.open_project()
     project.create()
     prepared = prepare(target.load(), project, options, writer=False)
-    notes = prepared.notes + prepared.decision.notes
+    notes, items = prepared.notes + prepared.decision.notes, ItemNames()
 
     def note(event: Event) -> None:
         if isinstance(event, BaseChanged):
-            notes.append(event.why)
+            notes.append(items.in_message(event.why))
+        elif isinstance(event, StagesDeclared):
+            items.declare(event.parent, event.values)
 
-    return plan_entries(prepared, [note], strategy), notes
+    stages = plan_entries(prepared, [note], strategy)
+    if all(one.action == "reuse" for one in stages.values()):  # or else the lists may yet change
+        prepared.config.selection.require_named_items()
+    return Planned(stages, notes, items)
 
 
 def plan_entries(

@@ -47,6 +47,7 @@ def _describe(project: Project, run: str) -> dict[str, Any] | None:
     stands = status(project, state)
     del stands["stages"]
     leaves = {name: state.stages[name] for name in state.names() if not state.children(name)}
+    active = [name for name, stage in leaves.items() if stage.status in (Status.RUNNING, Status.WAITING)]
     return stands | {
         "started": state.created.time,
         "folder": str(project.pipeline.parent),
@@ -56,4 +57,5 @@ def _describe(project: Project, run: str) -> dict[str, Any] | None:
         "running": [name for name, stage in leaves.items() if stage.status is Status.RUNNING],
         "waits_until": state.waiting_for_limits(),
         "waiting": [name for name, stage in leaves.items() if stage.status is Status.WAITING],
+        "items": {name: item for name in active if (item := state.items.as_json(name))},
     }

@@ -79,6 +79,7 @@ class StagesDeclared(NamedTuple):
     parent: str
     names: Sequence[str]
     waits: Mapping[str, Sequence[str]] | None = None  # the items of a fan-out have none
+    values: Sequence[Any] | None = None  # of a fan-out's items, as `stored_value` gives them
     time: float = 0.0
 
 
@@ -141,7 +142,6 @@ class StageEnded(NamedTuple):
     conversation: str | None = None  # the CLI's id of it
     usage: Usage = Usage()
     seconds: float = 0.0
-    item: Any = None
     time: float = 0.0
 
 
@@ -296,7 +296,6 @@ def result_event(result: "StageResult") -> StageEnded:
         conversation=source.conversation,
         usage=source.usage,
         seconds=source.seconds,
-        item=result.item or None,
     )
 
 
@@ -398,7 +397,9 @@ _FORMATS: dict[type[Event], _Format] = {
         name=_Field("name"),
     ),
     BaseChanged: _Format("base", base=_snapshot("base"), base_digest=_Field("base_digest"), why=_Field("why")),
-    StagesDeclared: _Format("stages", parent=_Field("parent"), names=_Field("names"), waits=_Field("waits")),
+    StagesDeclared: _Format(
+        "stages", parent=_Field("parent"), names=_Field("names"), waits=_Field("waits"), values=_Field("values")
+    ),
     StageChanged: _Format(
         "stage",
         stage=_Field("stage"),
@@ -437,7 +438,6 @@ _FORMATS: dict[type[Event], _Format] = {
         revisions=_Field("revisions", _revisions_from_json, _revisions_to_json, omit_empty=True),
         conversation=_unless_empty("conversation"),
         seconds=_unless_empty("seconds"),
-        item=_unless_empty("item"),
         blocks=_unless_empty("blocks"),
         stage=_Field("stage"),
         status=_Field("status", Status),

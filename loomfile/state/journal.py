@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
 from loomfile.model.errors import UsageError
-from loomfile.model.job import JobRecord
+from loomfile.model.items import ItemNames
+from loomfile.model.job import JobRecord, Revision
+from loomfile.model.names import parse_name, path_of
 from loomfile.model.snapshot import Change, Snapshot
 from loomfile.model.status import Status
 from loomfile.model.text import Text
@@ -78,6 +80,7 @@ class StageJob(NamedTuple):
     """A job under the name of the instance that ran or reused it."""
 
     stage: str
+    label: str  # the instance's name as shown, with the item that the job was for
     id: str
     record: JobRecord | None  # None if `loom clean` has dropped it
     ended: bool
@@ -85,6 +88,12 @@ class StageJob(NamedTuple):
     @property
     def kind(self) -> str | None:
         return self.record.kind if self.record else None
+
+    @property
+    def by_hand(self) -> Revision | None:
+        """The revision, if a person made the job, which then has no process and no logs."""
+        revision = self.record.revision if self.record else None
+        return revision if revision and revision.is_by_hand else None
 
 
 class RunState:
@@ -96,6 +105,7 @@ class RunState:
         self.created = RunCreated(run)
         self.end = _NO_END  # of the last invocation; empty unless `has_ended`
         self.stages: dict[str, StageState] = {}
+        self.items = ItemNames()
         self.waits: dict[str, Sequence[str]] = {}  # the instances beside it that each waits for
         self.jobs: dict[str, JobRecord] = {}  # the intent of every process, by id
         self.open_jobs: set[str] = set()
@@ -116,6 +126,7 @@ class RunState:
         self.command_jobs: set[str] = set()  # the jobs made since its command was first given
         self._invocation: InvocationStarted | None = None
         self._children: dict[str, list[str]] = {}
+        self._earlier_labels: dict[str, str] = {}  # of jobs whose fan-out has had another list since, by id
         for event in events:
             self.apply(event)
 
@@ -167,6 +178,17 @@ class RunState:
 
     def children(self, parent: str) -> Sequence[str]:
         return self._children.get(parent, ())
+
+    def stored_name(self, typed: str) -> str:
+        """Returns a typed name with its items' indexes, or as it is if no stage has it. Raises for an unknown item."""
+        if typed in self.stages or "[" not in typed:
+            return typed
+        parts = parse_name(typed, set(map(path_of, self.stages)))
+        return self.items.resolve(parts) if parts else typed
+
+    def label_of_job(self, job_id: str, stage: str) -> str:
+        """Returns the shown name of the instance that a job was for, whose index may be another item's by now."""
+        return self._earlier_labels.get(job_id) or self.items.shown(stage)
 
     def cost_leaves_out(self, job_ids: Iterable[str] | None = None) -> list[str]:
         """Returns the CLIs that reported no cost for these calls, or for any of the run's."""
@@ -246,6 +268,11 @@ class RunState:
         self.spent[event.stage] = (seconds + event.seconds, usage)
 
     def _declare(self, event: StagesDeclared) -> None:
+        if (earlier := self.items.lists.get(event.parent)) and earlier.values != event.values:
+            for job in self.jobs.values():
+                if job.stage.startswith(f"{event.parent}["):
+                    self._earlier_labels[job.id] = self.label_of_job(job.id, job.stage)
+        self.items.declare(event.parent, event.values)
         for name in self.names(event.parent):
             self._children.pop(name, None)
             self.open_asks.pop(name, None)

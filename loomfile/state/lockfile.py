@@ -87,5 +87,6 @@ def _entry(stage: StageState, private: set[str], has_digests: bool) -> dict[str,
         "envelope": has_digests and result.id,
         "files": list(result.change.paths),
         "answered_by": result.by,
+        "revisions": [{"action": revision.action, "by": revision.by} for revision in result.revisions],
     }
     return {name: value for name, value in entry.items() if value}

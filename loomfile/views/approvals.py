@@ -6,6 +6,7 @@ import sys
 import termios
 
 from loomfile.model.digest import decode
+from loomfile.model.items import ItemNames
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
 from loomfile.state.events import Asked
 from loomfile.state.journal import RunState
@@ -23,12 +24,15 @@ def _diff(project: Project, ask: Asked, *options: str) -> str:
     return decode(Repo.open(project.pipeline.parent).diff_to_show(*ask.trees, *options)).rstrip()
 
 
-def describe(project: Project, ask: Asked) -> str:
+def describe(project: Project, ask: Asked, items: ItemNames) -> str:
     if ask.from_inside:
-        return f"{ask.stage} asks: {ask.question}"
-    sections = [f"From {h.stage}:\n{indented(project.blobs.cut(h.text, SHOWN_HANDOFF))}" for h in ask.handoffs or ()]
+        return f"{items.shown(ask.stage)} asks: {ask.question}"
+    sections = [
+        f"From {items.shown(h.stage)}:\n{indented(project.blobs.cut(h.text, SHOWN_HANDOFF))}"
+        for h in ask.handoffs or ()
+    ]
     if stat := _diff(project, ask, "--stat=78", "--stat-count=30"):
-        whole = project.command(f"diff {shlex.quote(ask.stage)}")
+        whole = project.command(f"diff {items.argument(ask.stage)}")
         sections.append(f"Changes so far (in full: {whole}):\n{indented(stat)}")
     else:
         sections.append("No file has changed so far.")
@@ -36,12 +40,12 @@ def describe(project: Project, ask: Asked) -> str:
         sections[-1] += f"\n{warning}"
     if ask.folder:
         sections[-1] += f"\nTry it in {ask.folder}"
-    return "\n\n".join([*sections, f"{ask.stage} asks: {ask.question.strip()}"])
+    return "\n\n".join([*sections, f"{items.shown(ask.stage)} asks: {ask.question.strip()}"])
 
 
-def how_to_answer(project: Project, ask: Asked) -> str:
+def how_to_answer(project: Project, ask: Asked, items: ItemNames) -> str:
     """Returns a command line for each possible answer, safe to paste."""
-    name = shlex.quote(ask.stage)
+    name = items.argument(ask.stage)
     plain_yes = f"approve {name}" + (" -m 'your answer'" if ask.from_inside else "")
     yeses = [f"approve {name} --choice {shlex.quote(choice)}" for choice in ask.choices] or [plain_yes]
     no = f"reject {name}" + (" -m 'what to change'" if ask.revise else "")
@@ -87,7 +91,7 @@ class TerminalAsker:
         with self._progress.paused():
             # What was typed before the question appeared was not an answer to it.
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
-            say(f"\n{describe(self._project, ask)}")
+            say(f"\n{describe(self._project, ask, self._progress.items)}")
             if ask.from_inside and not choices:
                 typed = await _read("Your answer (`no` refuses; nothing leaves it for later)")
                 return Answer(typed.lower() != "no", typed * (typed.lower() != "no"), by=this_user()) if typed else None

@@ -18,7 +18,7 @@ from loomfile.model.usage import Usage
 from loomfile.state.events import Event, InvocationStarted, JobStarted, Notice, Output, StageChanged, StageEnded
 from loomfile.state.journal import RunState, StageState
 from loomfile.views.progress import Progress
-from loomfile.views.text import COLORS, duration, first_line, safe
+from loomfile.views.text import COLORS, duration, first_line, safe, who_revised
 
 MARKS = {
     "pending": "·",
@@ -128,7 +128,7 @@ class LiveView(Progress):
     def _limits(self) -> tuple[int, ...]:
         """Returns the greatest width of each column but the last."""
         share = self._console.width // 5
-        return 1, share + 2, 9, share, 6, 13
+        return 1, 2 * share if self._state.items.lists else share + 2, 9, share, 6, 13
 
     def _fitting(self, room: int) -> tuple[list[str], Counter[str]]:
         stages, names = self._state.stages, list(self._visible(""))
@@ -152,7 +152,7 @@ class LiveView(Progress):
         usage = result.usage if result.usage != Usage() else self._state.spent.get(name, (0, Usage()))[1]
         return [
             Text(mark, color),
-            _plain("  " * (name.count(".") + name.count("[")) + name.rpartition(".")[2]),
+            _plain("  " * (name.count(".") + name.count("[")) + self._state.items.shown_in_group(name)),
             Text("reused" if result.reused and status == "succeeded" else status, color),
             _plain(agent, "dim"),
             Text(duration(seconds) if seconds else "", "dim"),
@@ -170,11 +170,12 @@ class LiveView(Progress):
                 ": ".join(filter(None, (f"round {number}" if number else "", self._doing.get(name, "").strip())))
             )
         result = stage.result
-        if stage.status is Status.SUCCEEDED and result.change.paths:
-            return _plain(", ".join(result.change.paths[:5]), "dim")
+        if stage.status is Status.SUCCEEDED and (result.change.paths or result.revisions):
+            return _plain(", ".join([*who_revised(result.revisions), *result.change.paths[:5]]), "dim")
         if stage.ask:
             return _plain(first_line(stage.ask.question))
-        return _plain(first_line(result.error or (f"by {result.by}" if result.by else "")))
+        error = self._state.items.in_message(result.error, name)
+        return _plain(first_line(error or (f"by {result.by}" if result.by else "")))
 
 
 def _plain(text: str, style: str = "") -> Text:

@@ -7,9 +7,11 @@ from typing import Any
 from loomfile.model.job import JobRecord
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
+from loomfile.state.envelope import revision_json
 from loomfile.state.journal import StageJob
 from loomfile.state.project import Project
 from loomfile.views.console import emit, say
+from loomfile.views.text import who_revised
 
 CHUNK = 1 << 16
 
@@ -76,17 +78,19 @@ def follow_logs(project: Project, polls: Iterable[Sequence[StageJob]], stage: st
     for jobs in polls:
         for job in jobs:
             if job.id not in logs:
-                if not project.job(job.id).exists():
-                    say(f"loom: the logs of {job.stage} were cleaned away")
-                logs[job.id] = JobLog(project, job.id, job.record, raw=raw)
+                if revision := job.by_hand:
+                    say(f"loom: {job.label} was {who_revised([revision])[0]}, which leaves no logs")
+                elif not project.job(job.id).exists():
+                    say(f"loom: the logs of {job.label} were cleaned away")
+                logs[job.id] = None if revision else JobLog(project, job.id, job.record, raw=raw)
             if log := logs[job.id]:
-                _print_new(log, job, named=job.stage != stage)
+                _print_new(log, job, named=stage not in (job.stage, job.label))
                 logs[job.id] = None if job.ended else log
 
 
 def _print_new(log: JobLog, job: StageJob, *, named: bool) -> None:
     for stream, chunks in log.streams(ended=job.ended):
-        words = (named and job.stage, stream.startswith("service") and stream, job.kind == "verify" and "verify")
+        words = (named and job.label, stream.startswith("service") and stream, job.kind == "verify" and "verify")
         label = " ".join(word for word in words if word)
         emit(prefixed(f"{label} | " if label else "", MASK.stream(chunks) if label else chunks))
 
@@ -107,4 +111,5 @@ def as_json(project: Project, job: StageJob, *, raw: bool) -> dict[str, Any]:
     texts = {name: b"".join(chunks).decode(errors="replace") for name, chunks in streams}
     prompt = project.job(job.id) / "prompt.md"
     asked = {"prompt": prompt.read_text(errors="replace")} if prompt.exists() else {}
-    return {"stage": job.stage, "job": job.id, "kind": job.kind, **asked, **texts}
+    revised = {"revision": revision_json(job.record.revision)} if job.record and job.record.revision else {}
+    return {"stage": job.stage, "label": job.label, "job": job.id, "kind": job.kind, **revised, **asked, **texts}

@@ -4,7 +4,6 @@ Whatever loom did not write itself stands in a code span or a code block, where 
 """
 
 import re
-import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +14,17 @@ from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.views.graph import mermaid
 from loomfile.views.outline import Spending, of_run, tally, walk
-from loomfile.views.text import committed_warning, cost, count, duration, excerpt, first_line, safe
+from loomfile.views.text import (
+    REVISED,
+    committed_warning,
+    cost,
+    count,
+    duration,
+    excerpt,
+    first_line,
+    safe,
+    who_revised,
+)
 from loomfile.workspace.repo import Repo
 
 SIGNS = {"succeeded": "✅", "failed": "❌", "rejected": "❌", "waiting": "✋", "running": "⏳", "cancelled": "🛑"}
@@ -36,7 +45,7 @@ class Block(NamedTuple):
 
 def report(project: Project, state: RunState, *, limit: int | None = None) -> str:
     """Returns the report in at most `limit` bytes. What matters most comes first, so that a cut takes the rest."""
-    sections = (_heading, _questions, _failures, _graph, _changes, _results, _table)
+    sections = (_heading, _questions, _failures, _graph, _changes, _revisions, _results, _table)
     blocks = [block for section in sections for block in section(project, state)]
     whole = "\n".join(f"{''.join(block)}\n" for block in blocks)
     if limit is None or len(whole.encode()) <= limit:
@@ -71,7 +80,7 @@ def _fenced(title: str, text: str) -> Block:
 
 
 def _quoted(project: Project, state: RunState, text: Text, limit: int, command: str, stage: str) -> str:
-    return excerpt(project.blobs.chunks(text), limit, f"loom {command} {shlex.quote(stage)} --run {state.id}")
+    return excerpt(project.blobs.chunks(text), limit, f"loom {command} {state.items.argument(stage)} --run {state.id}")
 
 
 def _heading(project: Project, state: RunState) -> Iterator[Block]:
@@ -97,7 +106,7 @@ def _questions(project: Project, state: RunState) -> Iterator[Block]:
         choices = f"\nChoices: {', '.join(ask.choices)}" if ask.choices else ""
         text = f"{ask.question}{choices}\n{committed_warning(ask.committed)}".rstrip()
         question = _quoted(project, state, text, EVIDENCE_BYTES, "show", ask.stage)
-        yield _fenced(f"### {_code(ask.stage)} asks", question)
+        yield _fenced(f"### {_code(state.items.shown(ask.stage))} asks", question)
     if more := asks[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more approval')} waiting: see the table.")
 
@@ -112,17 +121,18 @@ def _failures(project: Project, state: RunState) -> Iterator[Block]:
     for name in causes[:MOST_EXPLAINED]:
         result = state.stages[name].result
         is_script = result.exit_code is not None and not result.cli
-        parts = (result.error, result.text, result.stderr) if is_script else (result.error,)
+        label, error = _code(state.items.shown(name)), state.items.in_message(result.error, name)
+        parts = (error, result.text, result.stderr) if is_script else (error,)
         said = [_quoted(project, state, part, EVIDENCE_BYTES, "logs", name) for part in parts if part]
         allowed = "" if result.blocks else ", which `allow_failure` allows"
-        yield _fenced(f"### {_code(name)} {_standing(state, spending, name)}{allowed}", "\n\n".join(said))
+        yield _fenced(f"### {label} {_standing(state, spending, name)}{allowed}", "\n\n".join(said))
         if result.reason == Reason.REQUIRE and result.cli:  # a reviewer's objection is the run's result
             objection = _quoted(project, state, result.handoff, HANDOFF_BYTES, "show", name)
-            yield _fenced(f"### From {_code(name)}", objection)
+            yield _fenced(f"### From {label}", objection)
     if more := causes[MOST_EXPLAINED:]:
         yield Block(f"{count(len(more), 'more stage')} failed: see the table.")
     if state.end.error is not None:
-        yield _fenced("### The run has no result", state.end.error)
+        yield _fenced("### The run has no result", state.items.in_message(state.end.error))
 
 
 def _graph(project: Project, state: RunState) -> Iterator[Block]:
@@ -142,6 +152,17 @@ def _changes(project: Project, state: RunState) -> Iterator[Block]:
         yield _fenced("### Changes", stat.decode(errors="replace")) if stat else Block("No file changed.")
 
 
+def _revisions(project: Project, state: RunState) -> Iterator[Block]:
+    lines = [
+        f"- {_code(state.items.shown(name))} was {REVISED[revision.action]} {_code(revision.by)}"
+        + (f": {_code(revision.message)}" if revision.message.strip() else "")
+        for name in state.names()
+        for revision in state.stages[name].result.revisions
+    ]
+    if lines:
+        yield Block("### Revisions\n\n", "\n".join(lines))
+
+
 def _results(project: Project, state: RunState) -> Iterator[Block]:
     for name in state.finals:
         if (handoff := state.handoff_of(name)) and state.stages[name].status is Status.SUCCEEDED:
@@ -158,15 +179,15 @@ def _table(project: Project, state: RunState) -> Iterator[Block]:
     rows, spending = [], Spending(state)
     for box in walk(of_run(state)):
         stage = state.stages[box.name]
-        note = _code(first_line(safe(stage.ask.question if stage.ask else stage.result.error))) or _code(
-            ", ".join(box.notes)
-        )
+        said = stage.ask.question if stage.ask else state.items.in_message(stage.result.error, box.name)
+        notes = [first_line(safe(said)), *who_revised(stage.result.revisions)] if said else box.notes
+        note = _code(", ".join(notes))
         if stage.result.by and box.status == Status.SUCCEEDED:
             note = f"approved by {_code(stage.result.by)}"
         seconds, usage = spending.on(box.name)
         standing = f"{SIGNS.get(stage.status, '⚪')} {_standing(state, spending, box.name)}"
         spent = ", ".join(cost(usage, spending.leaves_out(box.name)))
-        cells = (_code(box.name), standing, duration(seconds) if seconds else "", spent, note)
+        cells = (_code(state.items.shown(box.name)), standing, duration(seconds) if seconds else "", spent, note)
         rows.append(f"| {' | '.join(cells)} |")
     head = "| Stage | Status | Time | Usage | Detail |\n|---|---|--:|--:|---|\n"
     if len(rows) > OPEN_ROWS:

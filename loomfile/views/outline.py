@@ -11,7 +11,7 @@ from loomfile.model.names import containers_of
 from loomfile.model.secrets import MASK
 from loomfile.model.usage import Usage
 from loomfile.state.journal import RunState
-from loomfile.views.text import count
+from loomfile.views.text import count, who_revised
 
 if TYPE_CHECKING:
     from loomfile.spec.pipeline import Graph, Node
@@ -109,9 +109,11 @@ def of_run(state: RunState) -> list[Box]:
             kind = "agent" if agent.cli else "shell" if name in jobs or result.exit_code is not None else None
         notes = [" ".join(filter(None, (agent.cli, agent.model)))]
         notes += [f"round {stage.round}"] if stage.round is not None else []
+        notes += who_revised(result.revisions)
         label = name.removeprefix(f"{parent}.") if name.startswith(f"{parent}.") else name.rpartition(".")[2]
         revise = approvals[name].revise if name in approvals else None
         revise = revise and name.removesuffix(label) + revise
+        label = state.items.shown_in_group(name) if name.endswith("]") else label
         return Box(name, label, kind, waits, list(filter(None, notes)), stage.status, revise, fans_out, inner)
 
     def inside(parent: str) -> list[Box]:

@@ -1,10 +1,10 @@
 """A run as it happens: one prefixed line for each event, and an account at the end."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from loomfile.model.items import ItemNames
 from loomfile.model.names import containers_of
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Status
@@ -24,16 +24,18 @@ from loomfile.state.events import (
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
-from loomfile.views.text import COLORS, cost, count, duration, failed_merge, first_line, indented, inert
+from loomfile.views.text import COLORS, cost, count, duration, failed_merge, first_line, indented, inert, who_revised
 
 CONTINUING = {"running": "its engine died", "waiting": "it was waiting", "pending": "stages are left"}
 SHOWN_FAILURES = 5
+WIDEST_NAME = 36
 
 
 class Progress:
     def __init__(self) -> None:
         self.began = 0.0
         self.spent = Usage()
+        self.items = ItemNames()
         self._jobs: list[str] = []  # those that have ended in this invocation
         self._calls_inside: dict[str, set[tuple[str, Usage]]] = defaultdict(set)  # of each group and fan-out
         self._ran: set[str] = set()
@@ -60,11 +62,12 @@ class Progress:
                 self._line(event, _start_line(event), bold=True)
             case StagesDeclared():
                 self._groups.add(event.parent)
-                self._width = min(28, max([self._width, *map(len, event.names)]))
+                self.items.declare(event.parent, event.values)
+                self._width = min(WIDEST_NAME, max([self._width, *map(len, map(self.items.shown, event.names))]))
             case StageChanged() if event.waits_until:
                 self._line(event, event.why or "", "yellow")
             case StageChanged() if event.why is not None:
-                self._line(event, f"running: {event.why}", "cyan")
+                self._line(event, f"running: {self.items.in_message(event.why)}", "cyan")
             case StageChanged() if event.round is not None:
                 self._line(event, f"round {event.round}", "cyan")
             case StageChanged() if event.item_count is not None:
@@ -72,7 +75,7 @@ class Progress:
             case Output():
                 self._line(event, "\n".join(event.lines), bar="|")
             case Notice():
-                self._line(event, event.message, "yellow")
+                self._line(event, self.items.in_message(event.message), "yellow")
             case Asked() if not event.answered:
                 self._line(event, f"waiting for a person ({event.why}): {first_line(event.question)}", "yellow")
             case JobEnded():
@@ -86,10 +89,15 @@ class Progress:
                     for container in containers_of(event.stage):
                         self._calls_inside[container].add((event.cli, event.usage))
                 left_out = unpriced(self._calls_inside.get(event.stage, ()))
-                self._line(event, _result_line(event, left_out), COLORS.get(event.status))
+                shown = event._replace(error=self.items.in_message(event.error, event.stage))
+                self._line(
+                    event,
+                    "; ".join([_result_line(shown, left_out), *who_revised(event.revisions)]),
+                    COLORS.get(event.status),
+                )
 
     def _line(self, event: Event, text: str, color: str | None = None, *, bar: str = " ", bold: bool = False) -> None:
-        stage = stage_of(event) or "loom"
+        stage = self.items.shown(stage_of(event) or "loom")
         prefix = paint(f"{inert(stage):<{self._width}} {bar} ", None, bold=bar == " ")
         lines = "\n".join(
             prefix + (paint(line, color, bold=bold) if bar == " " else line) for line in inert(MASK(text)).split("\n")
@@ -162,8 +170,8 @@ def _failures(project: Project, state: RunState) -> None:
     ]
     for name, result in failed[:SHOWN_FAILURES]:
         reason = _bracketed([result.reason] if result.reason else [])
-        tell("\n" + paint(inert(f"{name} {result.status}{reason}"), "red", bold=True))
-        say(indented(MASK(result.error)))
+        tell("\n" + paint(inert(f"{state.items.shown(name)} {result.status}{reason}"), "red", bold=True))
+        say(indented(MASK(state.items.in_message(result.error, name))))
         if not (result.cli or result.by or state.children(name)):
             for text in (result.text, result.stderr):
                 if end := project.blobs.tail(text, 12):
@@ -172,13 +180,14 @@ def _failures(project: Project, state: RunState) -> None:
             say(indented(result.hint))
         if project.dispatched:
             say(f"  To send it again with other options: loom dispatch --replay {state.id}")
+        argument = state.items.argument(name)
         if result.job_ids and not result.by:
-            say(f"  Its whole output: {project.command(f'logs {shlex.quote(name)}')}")
+            say(f"  Its whole output: {project.command(f'logs {argument}')}")
         if result.change.paths:
-            say(f"  Its changes: {project.command(f'diff {shlex.quote(name)}')}")
+            say(f"  Its changes: {project.command(f'diff {argument}')}")
     if more := failed[SHOWN_FAILURES:]:
         say(f"\n{count(len(more), 'more stage')} failed: see `{project.command('status')}`.")
     if state.end.reason is not None:
         reason = state.end.reason
         tell("\n" + paint(f"{failed_merge(reason)} ({reason})", "red", bold=True))
-        say(indented(f"{state.end.error}\n{state.end.hint}"))
+        say(indented(f"{state.items.in_message(state.end.error or '')}\n{state.end.hint}"))

@@ -20,7 +20,7 @@ def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
         from loomfile.views.approvals import describe, how_to_answer
 
         for ask in asks[:SHOWN_ASKS]:
-            say(f"\n{describe(project, ask)}\n{how_to_answer(project, ask)}")
+            say(f"\n{describe(project, ask, state.items)}\n{how_to_answer(project, ask, state.items)}")
         if more := asks[SHOWN_ASKS:]:
             say(f"\n{count(len(more), 'more approval')} waiting: see `{project.command('status')}`.")
         say(f"Then go on with `{project.command(state.resume_command)}`.")
@@ -34,10 +34,10 @@ def next_steps(project: Project, state: RunState, *, applying: bool) -> None:
 
 
 def handoffs(project: Project, state: RunState, names: Sequence[str]) -> None:
-    told = [(name, text) for name in names if (text := state.handoff_of(name))]
+    told = [(name, text) for name in map(state.stored_name, names) if (text := state.handoff_of(name))]
     for number, (name, text) in enumerate(told):
         if told[1:]:
-            emit([b"\n" * bool(number), f"## {name}\n\n".encode()])
+            emit([b"\n" * bool(number), f"## {state.items.shown(name)}\n\n".encode()])
         emit(project.blobs.chunks(text))
         emit([b"\n"])
 

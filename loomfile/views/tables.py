@@ -6,19 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomfile.model.durations import clock_time
+from loomfile.model.items import ItemNames
 from loomfile.state.project import Project
-from loomfile.views.text import cost, duration, first_line, table
+from loomfile.views.text import cost, duration, first_line, table, who_revised
 
 
-def status_text(project: Project, status: Mapping[str, Any]) -> str:
+def status_text(project: Project, status: Mapping[str, Any], items: ItemNames) -> str:
     rows = [
-        (name, _state(stage), duration(stage["seconds"]) if "seconds" in stage else "", _detail(stage))
+        (
+            stage.get("label", name),
+            _state(stage),
+            duration(stage["seconds"]) if "seconds" in stage else "",
+            "; ".join(filter(None, [_detail(name, stage, items), *who_revised(stage.get("revisions", ()))])),
+        )
         for name, stage in status["stages"].items()
     ]
     head = f"{'Rehearsal' if project.rehearsal else 'Run'} {status['run']}: {_run_state(status)}"
     lines = [", ".join([head, duration(status["seconds"]), *cost(status["usage"], status["cost_leaves_out"])])]
     if status["error"]:
-        lines.append(status["error"])
+        lines.append(items.in_message(status["error"]))
     if status["engine"] == "dead":
         lines.append(f"`{project.command('up')}` takes its stages over; `{project.command('down')}` stops them.")
     if (project.folder / "applying").exists() and not project.is_live():
@@ -39,7 +45,7 @@ def _state(stage: Mapping[str, Any]) -> str:
     return f"{stage['status']} ({', '.join(notes)})" if notes else str(stage["status"])
 
 
-def _detail(stage: Mapping[str, Any]) -> str:
+def _detail(name: str, stage: Mapping[str, Any], items: ItemNames) -> str:
     if answer := stage.get("answer"):
         verdict = "timed out" if answer["timed_out"] else "approved" if answer["approved"] else "rejected"
         return f"{verdict}; the next `loom up` acts on it"
@@ -49,7 +55,7 @@ def _detail(stage: Mapping[str, Any]) -> str:
         return "its process has ended"
     if "silent_seconds" in stage:
         return f"silent for {duration(stage['silent_seconds'])}"
-    if said := stage.get("question") or stage.get("error"):
+    if said := stage.get("question") or items.in_message(stage.get("error", ""), name):
         return first_line(said)[:100]
     agent = " ".join(stage[key] for key in ("cli", "model") if key in stage)
     spent = cost(stage.get("usage"), stage.get("cost_leaves_out", ()))
@@ -60,10 +66,11 @@ def runs_text(runs: Sequence[Mapping[str, Any]]) -> str:
     def row(run: Mapping[str, Any]) -> tuple[str, ...]:
         project = [f"-p {run['project']}"] if run["project"] else []
         what = " ".join([run["pipeline"] or f'"{run["name"]}"', *project, *["(rehearsal)"] * run["rehearsal"]])
-        now = [f"{name} asks" for name in run["waiting"]]
+        labels = {name: item["label"] for name, item in run["items"].items()}
+        now = [f"{labels.get(name, name)} asks" for name in run["waiting"]]
         for name in run["running"]:
-            until = run["waits_until"].get(name)
-            now.append(f"{name} waits until {clock_time(until)}" if until else name)
+            until, label = run["waits_until"].get(name), labels.get(name, name)
+            now.append(f"{label} waits until {clock_time(until)}" if until else label)
         at = ", ".join(now[:3]) + (f" and {len(now) - 3} more" if now[3:] else "")
         folder = run["folder"].replace(os.path.expanduser("~/"), "~/", 1)
         state = "interrupted" if run["engine"] == "dead" else "queued" if run["engine"] and not now else run["status"]
@@ -72,14 +79,17 @@ def runs_text(runs: Sequence[Mapping[str, Any]]) -> str:
     return table([row(run) for run in runs], ("RUN", "STATUS", "AGE", "FOLDER", "WHAT", "AT"))
 
 
-def plan_text(stages: Mapping[str, Mapping[str, Any]]) -> str:
+def plan_text(stages: Mapping[str, Mapping[str, Any]], items: ItemNames) -> str:
     def price(one: Mapping[str, Any]) -> str:
         if one["calls_agent"] is False:
             return "" if one["action"] == "reuse" else "free"
         last = ", ".join(cost(one["last_usage"], one["cost_leaves_out"]))
         return ("agent call" if one["calls_agent"] else "may call") + (f" (last: {last})" if last else "")
 
-    rows = [(name, one["action"], price(one), one["why"]) for name, one in stages.items()]
+    rows = [
+        (items.shown(name), one["action"], price(one), items.in_message(one["why"], name))
+        for name, one in stages.items()
+    ]
     return table(rows, ("STAGE", "ACTION", "COST", "WHY"))
 
 
@@ -98,7 +108,7 @@ def history_text(history: Mapping[str, Any]) -> str:
     ]
     medians = [
         (
-            name,
+            one.get("label", name),
             one["runs"],
             duration(one["seconds"]),
             ", ".join(cost({"output_tokens": round(one["tokens"] or 0), "usd": one["usd"]})),

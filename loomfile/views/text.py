@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from loomfile.model.job import Revision
 from loomfile.model.secrets import MASK
 from loomfile.model.snapshot import some_of
 from loomfile.model.text import ESCAPES
@@ -13,6 +15,7 @@ from loomfile.model.usage import Usage
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 RUNNER_COMMANDS = re.compile(r"^((?:[^\S\n]|\ufeff)*:)(?=:)|(#)(?=#\[|#vso\[)", re.MULTILINE)
+REVISED = {"revise": "revised by", "edit": "edited by", "chat": "revised in a chat by"}
 COLORS = {
     "succeeded": "green",
     "failed": "red",
@@ -54,6 +57,13 @@ def cost(usage: Usage | Mapping[str, Any] | None, leaves_out: Sequence[str] = ()
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def who_revised(revisions: Iterable[Revision | Mapping[str, str]]) -> list[str]:
+    """Returns who did what to a result, such as `edited by ann`, with each phrase once."""
+    fields = (one._asdict() if isinstance(one, Revision) else one for one in revisions)
+    phrases = Counter(f"{REVISED[one['action']]} {one['by']}" for one in fields)
+    return [phrase if times == 1 else f"{phrase} {times} times" for phrase, times in phrases.items()]
 
 
 def first_line(text: str) -> str:

@@ -15,6 +15,7 @@ from loomfile.engine.scope import Inputs
 from loomfile.engine.stages.group import standing, summed
 from loomfile.model.digest import digest
 from loomfile.model.errors import TemplateError
+from loomfile.model.items import stored_value
 from loomfile.model.result import StageResult
 from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import Mode, Status
@@ -30,11 +31,13 @@ async def run_items(stage: StageRun, run_item: RunItem) -> StageResult:
     items = stage.node.source.templates.items(stage.node.stage.for_each, stage.context)
     _count(stage, len(items))
     stage = _without_the_list(stage, items)
+    stage.config.selection.declare_items(stage.name, items)
     instances = _instances(stage, items)
     if stage.mode is not Mode.PASSIVE:
         stage.cache.retire_items(stage.instance_id, {one.instance_id for one in instances})
     stage.invocation.journal.record(StageChanged(stage.name, Status.RUNNING, item_count=len(items)))
-    stage.invocation.journal.record(StagesDeclared(stage.name, [one.name for one in instances]))
+    values = [stored_value(item) for item in items]
+    stage.invocation.journal.record(StagesDeclared(stage.name, [one.name for one in instances], values=values))
     if stage.flow.sequential:
         each, after = await _one_by_one(instances, stage.inputs, run_item)
     else:

@@ -1,6 +1,5 @@
 """What cards and notices say. Every text is masked whole, before anything cuts or escapes it."""
 
-import shlex
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ class Wording:
         self._name = name
         self._project = project
         self._state = state
+        self._items = state.items
         self._mask = mask
         self._reader = trio.CapacityLimiter(1)
 
@@ -34,7 +34,9 @@ class Wording:
     async def card(self, ask: Asked, lacking: str = "") -> Message:
         how = f"{_how_to_reply(ask)}\n{self._commands(ask)}"
         return self._message(
-            f"{ask.stage} is waiting", Status.WAITING, [lacking, *await self._shown(ask), how, self._where()]
+            f"{self._items.shown(ask.stage)} is waiting",
+            Status.WAITING,
+            [lacking, *await self._shown(ask), how, self._where()],
         )
 
     async def closed_card(self, ask: Asked, answer: Answer | None, why: str) -> Message:
@@ -46,16 +48,16 @@ class Wording:
             done = "rejected" if not answer.approved else "answered" if ask.from_inside else "approved"
             word, status = f"was {done}", Status.SUCCEEDED if answer.approved else Status.FAILED
             verdict = ": ".join(filter(None, [f"{done.capitalize()} by {answer.by}", answer.choice, answer.message]))
-        return self._message(f"{ask.stage} {word}", status, [verdict, *await self._shown(ask)])
+        return self._message(f"{self._items.shown(ask.stage)} {word}", status, [verdict, *await self._shown(ask)])
 
     def waiting(self, asks: Sequence[Asked]) -> Message:
-        title = f"{len(asks)} stages are waiting" if asks[1:] else f"{asks[0].stage} is waiting"
-        parts = _some([f"{_question(ask)}\n{self._commands(ask)}" for ask in asks], "stages")
+        title = f"{len(asks)} stages are waiting" if asks[1:] else f"{self._items.shown(asks[0].stage)} is waiting"
+        parts = _some([f"{self._question(ask)}\n{self._commands(ask)}" for ask in asks], "stages")
         return self._notice(title, Status.WAITING, parts, [ask.stage for ask in asks])
 
     def limited(self, event: StageChanged) -> Message:
         return self._notice(
-            f"{event.stage} is {event.why}",
+            f"{self._items.shown(event.stage)} is {event.why}",
             Status.WAITING,
             ["It goes on by itself."],
             [event.stage],
@@ -67,13 +69,23 @@ class Wording:
         wrong = [name for name, stage in stages.items() if stage.failed]
         statuses = [stage.status for stage in stages.values()]
         tally = ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
-        problems = [f"{name}: {stages[name].result.error or stages[name].status}" for name in wrong]
+        errors = {name: self._items.in_message(stages[name].result.error, name) for name in wrong}
+        problems = [f"{self._items.shown(name)}: {errors[name] or stages[name].status}" for name in wrong]
         partly = "Only a part of the pipeline was run." if end.partial else ""
-        parts = [end.error or "", *_some(problems, "stages"), partly, tally and f"Stages: {tally}"]
+        parts = [
+            self._items.in_message(end.error or ""),
+            *_some(problems, "stages"),
+            partly,
+            tally and f"Stages: {tally}",
+        ]
         return self._notice(f"the run {'was ' * (status is Status.CANCELLED)}{status}", status, parts, wrong)
 
     def _notice(self, title: str, status: str, parts: Sequence[str], stages: Sequence[str], **more: Any) -> Message:
         facts = {"run": self._state.id, "pipeline": self.safe(self._name), "stages": [*map(self.safe, stages)]}
+        if labels := {
+            self.safe(name): self.safe(self._items.shown(name)) for name in stages[:MOST_LISTED] if "[" in name
+        }:
+            more["labels"] = labels
         return self._message(title, status, [*parts, self._where()], **facts, **more)
 
     def _message(self, title: str, status: str, parts: Iterable[str], **facts: Any) -> Message:
@@ -83,7 +95,7 @@ class Wording:
         return f"Run {self._state.id} in {self._project.pipeline.parent}"
 
     def _commands(self, ask: Asked) -> str:
-        name = shlex.quote(ask.stage)
+        name = self._items.argument(ask.stage)
         given = f" --choice {'|'.join(ask.choices)}" if ask.choices else " -m TEXT" * ask.from_inside
         return f"At a terminal: {self._project.command(f'approve {name}{given}')}"
 
@@ -93,7 +105,7 @@ class Wording:
     def _read(self, ask: Asked) -> list[str]:
         handoffs = _some([self._handoff(each) for each in ask.handoffs or ()], "handoffs")
         return [
-            _question(ask),
+            self._question(ask),
             committed_warning(ask.committed),
             *handoffs,
             self._changes(ask.trees) if ask.trees else "",
@@ -104,7 +116,7 @@ class Wording:
             text = self._project.blobs.read(handoff.text, "the handoff")
         except (LoomError, OSError) as error:
             text = f"[not shown: {error}]"
-        return f"From {handoff.stage}:\n{text}"
+        return f"From {self._items.shown(handoff.stage)}:\n{text}"
 
     def _changes(self, trees: tuple[str, str]) -> str:
         options = ("--stat=1000", "--stat-graph-width=10", "--stat-count=20")  # wide, so that git cuts no name
@@ -114,9 +126,8 @@ class Wording:
             return f"The changes cannot be shown: {error}"
         return f"Changes so far:\n{stat.rstrip()}" if stat else "No file has changed so far."
 
-
-def _question(ask: Asked) -> str:
-    return f"{ask.stage} asks: {ask.question.strip()}"
+    def _question(self, ask: Asked) -> str:
+        return f"{self._items.shown(ask.stage)} asks: {ask.question.strip()}"
 
 
 def _some(parts: list[str], noun: str) -> list[str]:

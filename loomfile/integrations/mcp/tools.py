@@ -23,6 +23,7 @@ from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
 from loomfile.views.approvals import describe
 from loomfile.views.logs import JobLog, prefixed
+from loomfile.views.text import who_revised
 
 LONGEST_WAIT = 45  # some clients give up on a call after 60 s
 LOOK_SECONDS = 0.25
@@ -118,8 +119,8 @@ class Tools:
     async def show(self, stage: str, run: Run = None, offset: Offset = 0) -> str:
         """A stage's envelope (status, text, outputs, handoff, files changed, usage), or the question that it asks."""
         project, state = self._read(run)
-        if stage in state.open_asks:
-            return text_page(describe(project, state.open_asks[stage]), offset)
+        if ask := state.open_asks.get(inspect.find_stage(state, stage)):
+            return text_page(describe(project, ask, state.items), offset)
         return json_page(inspect.show(project, state, stage), offset)
 
     async def diff(self, run: Run = None, stage: str | None = None, stat: bool = False, offset: Offset = 0) -> str:
@@ -163,8 +164,8 @@ class Tools:
     def _answer(self, run: str | None, stage: str | None, **given: Any) -> str:
         project = self._target(run=run).live_project()
         goes_on = "The run goes on." if project.is_live() else "Call start to go on."
-        ask, _ = approvals.answer(project, stage, **given)
-        return json_page({"stage": ask.stage, "approved": given["approved"], "next": goes_on})
+        ask, label, _ = approvals.answer(project, stage, **given)
+        return json_page({"stage": ask.stage, "label": label, "approved": given["approved"], "next": goes_on})
 
 
 def _goes_on_by_itself(status: dict[str, Any]) -> bool:
@@ -174,10 +175,13 @@ def _goes_on_by_itself(status: dict[str, Any]) -> bool:
 
 def _printed(project: Project, state: RunState, stage: str | None) -> Iterator[bytes]:
     for job in inspect.jobs_of(project, state, stage):
+        if revision := job.by_hand:
+            yield encode(f"--- {job.label}: {who_revised([revision])[0]}, which leaves no logs\n")
+            continue
         if not project.job(job.id).exists():
-            yield f"--- {job.stage}: its logs were cleaned away\n".encode()
+            yield f"--- {job.label}: its logs were cleaned away\n".encode()
         for stream, chunks in JobLog(project, job.id, job.record, raw=False).streams(ended=job.ended):
-            heading = f"--- {job.stage}: {job.kind} {stream}\n".encode()
+            heading = f"--- {job.label}: {job.kind} {stream}\n".encode()
             for chunk in prefixed("", chunks):
                 yield heading + chunk
                 heading = b""

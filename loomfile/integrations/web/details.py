@@ -1,13 +1,12 @@
 """What the page shows of one stage: tabs, each a list of parts. A part is a title over a text, a diff or a table."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from loomfile.model.errors import LoomError
-from loomfile.model.job import JobRecord
+from loomfile.model.job import JobRecord, Revision
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
 from loomfile.ops.inspect import jobs_of
@@ -20,7 +19,7 @@ from loomfile.state.project import Project
 from loomfile.state.store import JobStore
 from loomfile.views.logs import JobLog
 from loomfile.views.outline import Spending
-from loomfile.views.text import committed_warning, cost, count, duration, excerpt, safe
+from loomfile.views.text import committed_warning, cost, count, duration, excerpt, safe, who_revised
 from loomfile.workspace.repo import Repo
 
 Part = dict[str, Any]
@@ -43,6 +42,11 @@ def _verdict(answer: Answer) -> Part:
     return _part(title, answer.message, "prose", status)
 
 
+def _revision(revision: Revision) -> Part:
+    [phrase] = who_revised([revision])
+    return _part(phrase[0].upper() + phrase[1:], revision.message, "prose")
+
+
 class Details:
     """Builds the side panel of a run or a stage. `limit` is the most bytes of any one text."""
 
@@ -52,7 +56,7 @@ class Details:
         self._notices: dict[str | None, list[str]] = defaultdict(list)
         for event in events:
             if isinstance(event, Notice):
-                self._notices[event.stage].append(event.message)
+                self._notices[event.stage].append(state.items.in_message(event.message))
 
     def of_run(self) -> dict[str, Any]:
         state = self._state
@@ -83,10 +87,11 @@ class Details:
             Checks=self._outputs([job for job in jobs if job.kind == "verify"]),
             Diff=self._diff("Changes", name) if stage.result.change.paths else (),
             Usage=self._usage(jobs),
+            Revisions=map(_revision, stage.result.revisions),
             Approvals=self._approvals(name),
             Notices=self._noticed(self._notices.get(name, [])),
         )
-        problem = "\n".join(filter(None, (stage.result.error, stage.result.hint)))
+        problem = "\n".join(filter(None, (self._state.items.in_message(stage.result.error, name), stage.result.hint)))
         found: dict[str, Any] = {
             "facts": self._facts(name),
             "problem": excerpt(self._project.blobs.chunks(problem), self._limit),
@@ -105,10 +110,10 @@ class Details:
 
     @cached_property
     def _jobs(self) -> dict[str, list[JobRecord]]:
-        """Each stage's jobs, reused ones too. One that has not ended is there as its intent."""
+        """Each stage's jobs, reused ones too, but for those made by hand. One that has not ended is its intent."""
         jobs = defaultdict(list)
         for job in jobs_of(self._project, self._state, None):
-            if found := self._recorded.get(job.id) or job.record:
+            if not job.by_hand and (found := self._recorded.get(job.id) or job.record):
                 jobs[job.stage].append(found._replace(stage=job.stage))  # a reused item may have had another index
         return jobs
 
@@ -117,7 +122,9 @@ class Details:
         return Repo.containing(self._project.pipeline.parent, self._state.base.tree)
 
     def _text(self, title: str, chunks: Iterable[bytes], command: str, name: str | None, form: str = "text") -> Part:
-        whole = " ".join(["loom", command, *([shlex.quote(name)] if name else []), "--run", self._state.id])
+        whole = " ".join(
+            ["loom", command, *([self._state.items.argument(name)] if name else []), "--run", self._state.id]
+        )
         return _part(title, excerpt(chunks, self._limit, whole), form)
 
     def _facts(self, name: str) -> list[str]:
@@ -128,13 +135,13 @@ class Details:
             " ".join(filter(None, (stage.result.cli, stage.result.model))),
             seconds and duration(seconds),
             *cost(usage),
-            stage.result.item and f"item: {safe(str(stage.result.item))[:200]}",
+            *who_revised(stage.result.revisions),
         ]
         return [safe(fact) for fact in facts if fact]
 
     def _envelope(self, result: StageEnded) -> Iterator[Part]:
         blobs = self._project.blobs
-        front = next(envelope(result, blobs, self._state.invocation.prefix))
+        front = next(envelope(result, blobs, self._state.invocation.prefix, self._state.items.as_json(result.stage)))
         if result.handoff:
             yield self._text("Handoff", blobs.chunks(result.handoff), "show", result.stage, "prose")
         yield self._text("Front matter", [front.removeprefix(b"---\n").removesuffix(b"---\n")], "show", result.stage)
@@ -143,7 +150,8 @@ class Details:
         chunks = self._project.blobs.chunks
         yield self._text("", chunks(ask.question), "show", ask.stage, "question")
         for handoff in ask.handoffs or ():
-            yield self._text(f"From {handoff.stage}", chunks(handoff.text), "show", handoff.stage, "prose")
+            title = f"From {self._state.items.shown(handoff.stage)}"
+            yield self._text(title, chunks(handoff.text), "show", handoff.stage, "prose")
         if ask.trees:
             yield from self._diff("Changes so far", ask.stage, ask.trees)
         if warning := committed_warning(ask.committed):

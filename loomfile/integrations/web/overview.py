@@ -45,7 +45,7 @@ def overview(project: Project, state: RunState, events: Sequence[Event]) -> dict
         notes = [f"round {rounds[box.name]}"] if box.name in rounds else box.notes
         return {
             "id": stage_id(box.name),
-            "name": safe(box.name),
+            "name": safe(state.items.shown(box.name)),
             "label": safe(box.label),
             "kind": box.kind,
             "status": box.status,
@@ -60,7 +60,11 @@ def overview(project: Project, state: RunState, events: Sequence[Event]) -> dict
 
     leaves = [box for box in walk(boxes) if not box.inner]
     asks = [
-        {"id": stage_id(name), "name": safe(name), "question": first_line(safe(ask.question))[:QUESTION_LENGTH]}
+        {
+            "id": stage_id(name),
+            "name": safe(state.items.shown(name)),
+            "question": first_line(safe(ask.question))[:QUESTION_LENGTH],
+        }
         for name, ask in state.open_asks.items()
         if not project.answer(state.id, ask.id).exists()
     ]
@@ -79,7 +83,7 @@ def _warnings(project: Project, state: RunState, *, answered: bool) -> list[str]
     warnings = {
         "This is a rehearsal. No agent was called: the replies were scripted.": project.rehearsal,
         "Not every stage is current: this run left some out, or used a stale result.": state.end.partial,
-        f"The run has no result: {state.end.error}": state.end.error is not None,
+        f"The run has no result: {state.items.in_message(state.end.error or '')}": state.end.error is not None,
         "Its engine has died. `loom up` takes its stages over.": engine == "dead" and last,
         "A newer run has taken its place, so its questions are closed.": state.open_asks and not last,
         "An answer is recorded. No engine is running, so the next `loom up` acts on it.": answered
