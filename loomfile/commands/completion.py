@@ -51,15 +51,18 @@ def _candidates(ctx: click.Context, param: click.Parameter, incomplete: str) -> 
         if "[" not in incomplete:
             return paths
         last = find_run(target.project_to_read(), target.run)
-        return _instances(last, (name for name in last.names() if path_of(name) in paths))
+        return _as_typed(last, (name for name in last.names() if path_of(name) in paths), incomplete)
     state = find_run(target.project_to_read(), target.run)
-    return _instances(state, state.open_asks if ctx.command.name in ("approve", "reject") else state.names())
+    names = state.open_asks if ctx.command.name in ("approve", "reject") else state.names()
+    if ctx.command.name in ("edit", "shell", "chat"):  # they take no group and no fan-out
+        names = [name for name in names if not state.children(name)]
+    return _as_typed(state, names, incomplete)
 
 
-def _instances(state: RunState, names: Iterable[str]) -> Iterator[str]:
-    """Yields each name by value, where that needs no quoting within the word, and by index."""
+def _as_typed(state: RunState, names: Iterable[str], incomplete: str) -> Iterator[str]:
+    """Yields each name with its items' values, or with their indexes if one of those has been typed."""
     for name in names:
-        yield from (state.items.typed(name), name)
+        yield by_value if (by_value := state.items.typed(name)).startswith(incomplete) else name
 
 
 def _written(target: Target) -> Iterator[tuple[str, dict[str, Any]]]:

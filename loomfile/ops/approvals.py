@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.names import parse_name
 from loomfile.state.answers import Answer, leave_answer, read_answer, this_user
 from loomfile.state.events import Asked
 from loomfile.state.journal import find_run
@@ -21,6 +22,13 @@ LONGEST_QUESTION = 16_000
 def refuse_inside_stage() -> None:
     if "LOOM_STAGE" in os.environ:
         raise UsageError("a stage cannot answer an approval", "Only a person can, from outside the pipeline.")
+
+
+def split_choice(typed: str, paths: Collection[str]) -> tuple[str, str | None]:
+    """Splits the `STAGE=CHOICE` of --approve. An item's value may hold `=` too, so it splits after a whole name."""
+    ends = [at for at, letter in enumerate(f"{typed}=") if letter == "="]
+    end = next((at for at in ends if parse_name(typed[:at], paths)), ends[0])
+    return typed[:end], typed[end + 1 :] or None
 
 
 class GivenAnswer(NamedTuple):

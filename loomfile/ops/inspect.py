@@ -215,6 +215,9 @@ def jobs_of(project: Project, state: RunState, stage: str | None) -> list[StageJ
     job_ids = _reused_jobs(project, state)
     for job_id, job in state.jobs.items():
         job_ids[job.stage].append(job_id)
+    for name, stage_state in state.stages.items():
+        if stage_state.result.revisions:  # an edit has no intent, so it was listed with the reused jobs
+            job_ids[name].sort(key=_in_order_made)
     # A fan-out may have had more items in an earlier round than it has now.
     names = [*state.names(), *(name for name in job_ids if name not in state.stages)]
     found = [(name, state.label_of_job(job_id, name), job_id) for name in names for job_id in job_ids[name]]
@@ -236,6 +239,11 @@ def jobs_of(project: Project, state: RunState, stage: str | None) -> list[StageJ
         StageJob(name, label, job_id, records.get(job_id), job_id not in state.open_jobs)
         for name, label, job_id in found
     ]
+
+
+def _in_order_made(job_id: str) -> tuple[str, int]:
+    run, _, number = job_id.partition("/")
+    return run, int(number)
 
 
 def _is_within(name: str, stage: str) -> bool:

@@ -10,6 +10,7 @@ from loomfile.engine.forecast import Forecast
 from loomfile.engine.invocation import walk
 from loomfile.engine.plan import Plan
 from loomfile.engine.selection import Selection
+from loomfile.model.errors import UsageError
 from loomfile.model.items import ItemNames
 from loomfile.model.names import containers_of, path_of
 from loomfile.ops.preparation import Prepared, make_invocation, prepare
@@ -47,8 +48,12 @@ def plan(target: Target, options: Options, strategy: Plan | None = None) -> Plan
             items.declare(event.parent, event.values)
 
     stages = plan_entries(prepared, [note], strategy)
-    if all(one.action == "reuse" for one in stages.values()):  # or else the lists may yet change
+    try:
         prepared.config.selection.require_named_items()
+    except UsageError as error:
+        if not any(one.action == "run" for one in stages.values()):
+            raise
+        notes.append(f"{error.message}, unless a stage that has to run changes its list")
     return Planned(stages, notes, items)
 
 

@@ -18,10 +18,10 @@ from loomfile.engine.selection import Selection
 from loomfile.executors.base import missing_ray_error
 from loomfile.model.digest import digest
 from loomfile.model.errors import LoomError, StageError, UsageError
-from loomfile.model.names import path_of, unknown_stage
+from loomfile.model.names import parse_name, path_of, path_of_parts, unknown_stage
 from loomfile.model.secrets import MASK
 from loomfile.model.status import Mode, Status
-from loomfile.ops.approvals import refuse_inside_stage
+from loomfile.ops.approvals import refuse_inside_stage, split_choice
 from loomfile.ops.inspect import EXIT_CODES
 from loomfile.ops.needed_clis import needed_clis
 from loomfile.ops.plan import plan_entries
@@ -84,6 +84,7 @@ def up(target: Target, options: Options, listeners: Sequence[Listener], asker: A
             digests = {"pipeline": pipeline.digest, "base": state.invocation.base_digest, "result": state.end.digest}
             secret_files = secret_in_side_files(prepared.workspace.repo, state)
             write_lock(project, state, digests, invocation.memos.private_parts, secret_files=secret_files)
+        prepared.config.selection.require_named_items()
         exit_code = _exit_code(state, prepared.config.selection)
         finished = Finished(project, state, list(state.finals), exit_code)
         if len(project.run_ids()) > KEPT_RUNS * 1.2:
@@ -113,10 +114,10 @@ def _connect_channels(invocation: Invocation, listeners: list[Listener]) -> Call
 def _answers_in_advance(pipeline: Pipeline, given: Sequence[str]) -> list[tuple[str, str | None]]:
     if given:
         refuse_inside_stage()
-    answers = [(stage, choice or None) for stage, _, choice in (one.partition("=") for one in given)]
+    answers = [split_choice(one, pipeline.nodes) for one in given]
     approvals = [path for path, node in pipeline.nodes.items() if node.kind == "approval"]
     for stage, _ in answers:
-        if path_of(stage) not in approvals:
+        if path_of_parts(parse_name(stage, pipeline.nodes) or ()) not in approvals:
             raise UsageError(f"--approve {stage}: no approval has that name", unknown_stage(stage, approvals).hint)
     return answers
 

@@ -1,6 +1,6 @@
 """A run as it happens: one prefixed line for each event, and an account at the end."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -160,6 +160,12 @@ def _result_line(result: StageEnded, left_out: list[str]) -> str:
     return f"succeeded in {duration(result.seconds)}" + _bracketed(details + cost(result.usage, left_out))
 
 
+def _can_be_entered(project: Project, state: RunState, name: str) -> bool:
+    """Whether it is a script or an agent of the pipeline, rather than one that loom added to settle a conflict."""
+    is_leaf = name in state.waits and not state.children(name)
+    return is_leaf and not (project.rehearsal or state.stages[name].result.by)
+
+
 def _failures(project: Project, state: RunState) -> None:
     """Prints why each stage failed, the end of its output, and what to type next."""
     failed = [
@@ -185,8 +191,17 @@ def _failures(project: Project, state: RunState) -> None:
             say(f"  Its whole output: {project.command(f'logs {argument}')}")
         if result.change.paths:
             say(f"  Its changes: {project.command(f'diff {argument}')}")
+        if _can_be_entered(project, state, name):
+            say(f"  A shell in its files: {project.command(f'shell {argument}')}")
+            if result.cli:
+                say(f"  One more turn for its agent: {project.command(f'revise {argument} -m TEXT')}")
     if more := failed[SHOWN_FAILURES:]:
         say(f"\n{count(len(more), 'more stage')} failed: see `{project.command('status')}`.")
+    agents = Counter(name.partition("[")[0] for name, result in failed if result.cli and "[" in name)
+    for fan_out, number in agents.items():
+        if number > 1 and not project.rehearsal:
+            command = project.command(f"revise {state.items.argument(fan_out)} --failed -m TEXT")
+            say(f"\nOne more turn for the {number:,} failed agents of {fan_out}: {command}")
     if state.end.reason is not None:
         reason = state.end.reason
         tell("\n" + paint(f"{failed_merge(reason)} ({reason})", "red", bold=True))

@@ -36,6 +36,14 @@ def test_names_come_from_the_file_or_from_the_run(project):
         assert not {"pydantic", "jinja2", "trio"} & set(imports)
 
 
+def test_items_complete_by_value_or_by_index(project):
+    project.pipeline("stages: {x: {for_each: [src/a.py, two words], run: 'true'}}")
+    project.loom("up")
+    assert names(project, "revise ") == names(project, "show ") == ["x", "x[src/a.py]", "x[1]"]
+    assert names(project, "edit ") == names(project, "shell x") == names(project, "up x[") == ["x[src/a.py]", "x[1]"]
+    assert names(project, "logs x[0") == ["x[0]"]
+
+
 def test_a_missing_or_broken_file_completes_to_nothing_in_silence(project):
     for text in (None, "stages: [", "stages: &all {a: {stages: *all}}"):
         if text:

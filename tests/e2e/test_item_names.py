@@ -131,6 +131,20 @@ def test_approvals_inside_items_are_named_and_answered_by_value(project):
     assert (project.statuses()["work[0].ok"], project.statuses()["work[1].ok"]) == ("succeeded", "rejected")
 
 
+def test_an_answer_in_advance_takes_a_value_with_an_equals_sign(project):
+    project.pipeline(GATES.replace("approve: Good?", "approve: Where?, choices: [a=b, c]"))
+    project.loom("up", "--approve", "work[k=v [x].y].ok=a=b", code=3)
+    assert (project.statuses()["work[0].ok"], project.show("work[1].ok")["outputs"]) == ("waiting", {"choice": "a=b"})
+
+
+def test_a_target_that_names_no_item_is_an_error(project):
+    fan_out(project, ["alpha", "twice", "twice"])
+    project.loom("up")
+    for command in (["plan"], ["up"], ["run", "--stage"]):
+        assert "Did you mean `x[alpha]`?" in project.loom(*command, "x[alpah]", code=2).stderr
+    assert "2 items of x are `twice`" in project.loom("up", "x[twice]", code=2).stderr
+
+
 def test_a_value_is_looked_up_in_today_s_list(project):
     script = "echo {{ item }} | tee -a $OUT/ran"
     fan_out(project, ["a", "b"], script)

@@ -87,6 +87,24 @@ def test_an_agent_runs_a_pipeline_but_cannot_pass_its_gate(project):
     assert (project.outside / "shipped").exists()
 
 
+def test_an_agent_revises_an_item_by_its_value(project):
+    project.pipeline("stages: {x: {for_each: [a.py, b.py], cli: fake, prompt: 'Do {{ item }}.'}}")
+    project.loom("up")
+    project.new_calls()
+
+    async def work():
+        async with serving(project) as loom:
+            assert "is not one agent" in await loom.text("revise", stage="x", message="More.", error=True)
+            run = (await loom.json("revise", stage="x[b.py]", message="--undo [[say:better]]"))["run"]
+            assert (await loom.json("status", run=run, wait=40))["status"] == "succeeded"
+            assert (await loom.json("show", stage="x[b.py]"))["text"] == "better"
+            await loom.json("revise", stage="x[a.py]", message="More.", run=run)
+            await loom.json("status", run=run, wait=40)
+
+    trio.run(work)
+    assert project.new_calls() == ["x[0]", "x[1]"]
+
+
 def test_approving_when_allowed_and_dispatching(project):
     project.pipeline("stages: {gate: {approve: 'Where?', choices: [here, there]}}")
     config = project.home / ".config/loom/config.yaml"

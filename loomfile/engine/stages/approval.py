@@ -188,7 +188,7 @@ def _answer_in_advance(stage: StageRun) -> Answer | None:
     if answer := stage.invocation.strategy.answer_in_advance(stage):
         return answer
     for name, choice in unused:
-        if name in (stage.name, stage.node.path):
+        if stage.config.selection.is_named_by(name, stage.name):
             if choice in choices or not (choices or choice):
                 unused.remove((name, choice))
                 return Answer(True, "", choice, f"{this_user()} (--approve)")

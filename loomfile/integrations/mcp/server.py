@@ -29,6 +29,7 @@ Tool = Callable[..., Awaitable[str]]
 INSTRUCTIONS = """\
 loom runs pipelines of coding agents, shell checks and approvals (loom.yaml) in git worktrees.
 `start` and `dispatch` return a run's id at once. Follow it with `status` and its `wait`, then read `show` and `diff`.
+To correct an agent's result, `revise` it rather than start again.
 When a run is waiting, tell the user its question: they answer with `loom approve` or `loom reject`.
 In a git repository the checkout changes only when they run `loom apply`."""
 STAGE_VARIABLES = ("LOOM_STAGE", "LOOM_RUN", mailbox.VARIABLE, marks.VARIABLE)
@@ -39,7 +40,7 @@ def serve(default: Target, *, allow_approve: bool) -> None:
     tools = Tools(default)
     reading: list[Tool] = [tools.validate, tools.plan, tools.list_runs, tools.status]
     reading += [tools.logs, tools.show, tools.diff]
-    acting: list[Tool] = [tools.start, tools.dispatch, tools.cancel, tools.ask]
+    acting: list[Tool] = [tools.start, tools.dispatch, tools.revise, tools.cancel, tools.ask]
     if allow_approve:
         try:
             refuse_inside_stage()

@@ -97,6 +97,24 @@ class Tools:
         words += [f"--verify={each}" for each in verify] + [f"--setup={each}" for each in setup]
         return json_page(await _loom("dispatch", *words, "-", stdin=prompt))
 
+    async def revise(
+        self,
+        stage: Annotated[str, Field(description="An agent stage, or one item of it: `migrate[src/app.py]`")],
+        message: Annotated[str, Field(description="What the agent is to change")],
+        run: Run = None,
+        failed: Annotated[bool, Field(description="Tell every agent inside the stage that has failed")] = False,
+        model: Annotated[str | None, Field(description="The model for this turn")] = None,
+        cli: Annotated[str | None, Field(description="The agent CLI for this turn")] = None,
+    ) -> str:
+        """Give a stage's agent one more turn on its own files, whether it succeeded, failed or is running.
+
+        Cheaper than changing its prompt: only what depends on the change runs again. Returns the run's id at once.
+        """
+        # No --undo: it could drop an edit that the user made by hand.
+        options = {"message": message, "run": run, "model": model, "cli": cli}
+        words = [f"--{name}={value}" for name, value in options.items() if value] + ["--failed"] * failed
+        return json_page(await _loom("revise", "--detach", *words, *_selection(self._target(), [stage], None)))
+
     async def list_runs(self, ended_too: bool = False, offset: Offset = 0) -> str:
         """List the user's running and waiting runs in every repository, newest first."""
         runs, problems = ps.list_runs(ended_too=ended_too)
