@@ -22,7 +22,7 @@ LONGEST_STORED = 500  # characters of JSON
 NAMING_FIELDS = ("name", "id", "key", "path", "file", "title")
 
 _INDEX = re.compile(r"\[(\d+)\]")
-_INSTANCE_IN_TEXT = re.compile(r"(?<![\w.\]-])[\w.-]+\[\d+\](?:\.[\w.-]+\[\d+\])*")
+_CODE_OR_INSTANCE = re.compile(r"`[^`]*`|(?<![\w.\]'-])[\w.-]+\[\d+\](?:\.[\w.-]+\[\d+\])*")
 _STARTS_WITH_INDEX = re.compile(r"\d+: ")
 _PLAIN = re.compile(r"\w[\w./@+-]*")
 
@@ -130,19 +130,22 @@ class ItemNames:
     def in_message(self, message: str, about: str | None = None) -> str:
         """Returns a message of loom's about a stage, with the instances in its first line shown by value.
 
-        Later lines may quote a program, whose `args[0]` is no instance.
+        Later lines may quote a program, whose `args[0]` is no instance. A quoted name stays too: it is part of a
+        command to paste, in which a value could be read as code.
         """
         if "[" not in message or not self.lists:
             return message
         group, _, own = (about or "").rpartition(".")
 
         def show(found: re.Match[str]) -> str:
+            if found[0].startswith("`"):
+                return found[0]
             if group and about in self.lists and found[0].startswith(f"{own}["):  # it lists its items without its group
                 return self.shown_in_group(f"{group}.{found[0]}")
             return self.shown(found[0])
 
         first, newline, rest = message.partition("\n")
-        return _INSTANCE_IN_TEXT.sub(show, first) + newline + rest
+        return _CODE_OR_INSTANCE.sub(show, first) + newline + rest
 
     def resolve(self, parts: Iterable[NamePart]) -> str:
         """Returns the stored form of a typed name. Raises if a fan-out has no such item, or several."""

@@ -142,7 +142,7 @@ def test_a_value_that_is_no_list_and_items_that_collide_are_errors(project):
     said = project.loom("up", code=1).stderr
     assert {"text": "template", "clash": "conflict"}.items() <= endings(project).items()
     assert not (project.outside / "ran").exists()
-    assert all(word in said for word in ("list", "clash[0]", "clash[1]", "README.md"))
+    assert all(word in said for word in ("list", "clash[a]", "clash[b]", "README.md"))
 
 
 @pytest.mark.parametrize("order", ["parallel: 2", "sequential: true"])

@@ -42,7 +42,7 @@ def test_every_view_names_an_item_by_its_value(project):
     project.loom("report", "--html", page := project.home / "page.html")
     views = [project.loom(command).stdout for command in ("status", "report", "logs", "history")]
     for text in (said, *views):
-        assert "migrate[src/bad.py]" in text and not re.search(r"migrate\[\d\]", text)
+        assert "migrate[src/bad.py]" in text and not re.search(r"(?<!')migrate\[\d\]", text)
     assert "migrate[src/bad.py]" in page.read_text().replace("\\/", "/")
 
 
@@ -116,6 +116,14 @@ def test_printed_commands_work_when_pasted(project):
     commands = re.findall(r"Its whole output: loom (.*)", project.loom("up", code=1).stderr)
     assert commands == ["logs 'x[src/a.py]'", "logs 'x[1]'", "logs 'x[2]'"]
     assert all(project.loom(*shlex.split(command)).stdout == "failing\n" for command in commands)
+
+
+def test_a_command_inside_a_notice_never_gets_a_value(project):
+    stage = {"for_each": ["'; touch pwned; '"], "cli": "fake", "prompt": "[[sh:touch made; false]]"}
+    project.pipeline(yaml.safe_dump({"stages": {"x": stage}}))
+    said = project.loom("up", code=1).stderr + project.loom("up", code=1).stderr
+    commands = re.findall(r"loom (?:diff|logs|shell|revise) (\S+?)[`\s]", said)
+    assert set(commands) == {"'x[0]'"}
 
 
 def test_approvals_inside_items_are_named_and_answered_by_value(project):

@@ -41,7 +41,7 @@ def test_markdown_tells_the_run_and_keeps_what_stages_said_as_code(project):
     assert "is waiting for a person" in text.splitlines()[0]
     assert "### `broken` failed (exit), which `allow_failure` allows" in text
     assert "### `gate` asks" in text
-    assert "| `each[1]` | ✅ succeeded |" in text
+    assert "| `each[1: 2]` | ✅ succeeded |" in text
     assert "app.txt | 1 +" in text
     assert "s0 --> s3" in text
     assert "hunter2" not in text
