@@ -9,7 +9,7 @@ from typing import Any
 from loomfile.model.digest import decode
 from loomfile.model.errors import UsageError
 from loomfile.model.job import JobRecord
-from loomfile.model.names import path_of, unknown_stage
+from loomfile.model.names import unknown_stage
 from loomfile.model.snapshot import from_folder
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
@@ -224,10 +224,12 @@ def jobs_of(project: Project, state: RunState, stage: str | None) -> list[StageJ
     if stage is not None:
         if any(_is_within(name, stage) for name in names):
             found = [job for job in found if _is_within(job[0], stage)]
-        else:  # by value, and the item may have had another index in an earlier round
-            stage = find_stage(state, stage)
-            label, path = state.items.shown(stage), path_of(stage)
-            found = [job for job in found if _is_within(job[1], label) and _is_within(path_of(job[0]), path)]
+        else:  # by value: in an earlier round the item may have had another index, and it may have left the list since
+            wanted = stage
+            if not any(_is_within(label, wanted) for _, label, _ in found):
+                stage = find_stage(state, stage)
+                wanted = state.items.shown(stage)
+            found = [job for job in found if _is_within(job[1], wanted)]
     if stage and not found and not state.stages[stage].job_ids and state.status is not Status.RUNNING:
         stands = state.stages[stage].status
         why = "it ran no process" if stands in (Status.SUCCEEDED, Status.FAILED) else f"it is {stands}"

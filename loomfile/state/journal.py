@@ -126,7 +126,8 @@ class RunState:
         self.command_jobs: set[str] = set()  # the jobs made since its command was first given
         self._invocation: InvocationStarted | None = None
         self._children: dict[str, list[str]] = {}
-        self._earlier_labels: dict[str, str] = {}  # of jobs whose fan-out has had another list since, by id
+        self._item_jobs: dict[str, str] = {}  # the instance in a fan-out that last made or used each job, by id
+        self._earlier_labels: dict[str, str] = {}  # of the jobs that left those when their fan-out got another list
         for event in events:
             self.apply(event)
 
@@ -188,6 +189,8 @@ class RunState:
 
     def label_of_job(self, job_id: str, stage: str) -> str:
         """Returns the shown name of the instance that a job was for, whose index may be another item's by now."""
+        if job_id in self._item_jobs:
+            return self.items.shown(self._item_jobs[job_id])
         return self._earlier_labels.get(job_id) or self.items.shown(stage)
 
     def cost_leaves_out(self, job_ids: Iterable[str] | None = None) -> list[str]:
@@ -221,6 +224,8 @@ class RunState:
                 self.used.add(job.id)
                 self.used_since_change.add(job.id)
                 self.command_jobs.add(job.id)
+                if "[" in job.stage:
+                    self._item_jobs[job.id] = job.stage
             case JobEnded():
                 self._end_job(event)
             case StageEnded():
@@ -269,9 +274,8 @@ class RunState:
 
     def _declare(self, event: StagesDeclared) -> None:
         if (earlier := self.items.lists.get(event.parent)) and earlier.values != event.values:
-            for job in self.jobs.values():
-                if job.stage.startswith(f"{event.parent}["):
-                    self._earlier_labels[job.id] = self.label_of_job(job.id, job.stage)
+            for job_id in [one for one, stage in self._item_jobs.items() if stage.startswith(f"{event.parent}[")]:
+                self._earlier_labels[job_id] = self.items.shown(self._item_jobs.pop(job_id))
         self.items.declare(event.parent, event.values)
         for name in self.names(event.parent):
             self._children.pop(name, None)
@@ -286,6 +290,8 @@ class RunState:
         if name not in self.stages:  # an agent that settles a conflict is declared by no file
             self._children.setdefault("", []).append(name)
         self.stages[name] = stage
+        if "[" in name:
+            self._item_jobs.update(dict.fromkeys(stage.job_ids, name))
         self.used.update(stage.job_ids)
         self.used_since_change.update(stage.job_ids)
         if stage.status is not Status.WAITING:

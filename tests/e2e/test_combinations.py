@@ -121,7 +121,7 @@ def test_every_kind_of_fan_out_goes_on_in_another_clone(repository):
     clone = carried(repository, repository.in_place)
     assert clone.statuses() == repository.statuses()
     assert clone.json("diff", "outer[1].inner[0]")["files"] == ["b1.txt"]
-    assert clone.loom("logs", "some").stdout == 'some[0] | {"fine": true}\nsome[2] | {"fine": 0}\n'
+    assert clone.loom("logs", "some").stdout == 'some[good] | {"fine": true}\nsome[bad] | {"fine": 0}\n'
     assert "empty has no logs: it ran no process" in clone.loom("logs", "empty", code=2).stderr
 
     clone.loom("approve")
@@ -224,11 +224,11 @@ def test_logs_hold_every_round_whether_it_ran_or_was_reused(either):
     either.pipeline(SHRINKING_LOOP)
     for _ in ("ran", "reused"):
         either.loom("up")
-        assert either.loom("logs").stdout == "loop.fan[0] | a1\nloop.fan[0] | a2\nloop.fan[1] | b1\n"
+        assert either.loom("logs").stdout == "loop.fan[a] | a1\nloop.fan[a] | a2\nloop.fan[b] | b1\n"
         assert either.loom("logs", "loop.fan[1]").stdout == "b1\n"
         stages, _ = page_of(either)
-        assert [part["text"] for part in tab(stages["loop.fan[0]"]["details"], "Transcript")] == ["a1", "a2"]
-    assert "no stage `loop.fan[2]`" in either.loom("logs", "loop.fan[2]", code=2).stderr
+        assert [part["text"] for part in tab(stages["loop.fan[a]"]["details"], "Transcript")] == ["a1", "a2"]
+    assert "loop.fan has no item `2`" in either.loom("logs", "loop.fan[2]", code=2).stderr
 
 
 def test_following_a_stage_in_a_loop_goes_on_into_the_next_round(project):
@@ -278,10 +278,10 @@ def test_a_fan_out_costs_what_this_run_spent_on_it(project):
     project.loom("up", "--var", "items=a,b")
     project.loom("up", "--var", "items=c,b,a")
     assert report_row(project, "fan")[3] == "100 tokens, $0.25"
-    assert report_row(project, "fan[2]")[1:4] == ["✅ succeeded (reused)", "", ""]
+    assert report_row(project, "fan[a]")[1:4] == ["✅ succeeded (reused)", "", ""]
 
 
-def test_the_page_names_a_moved_item_by_its_new_index(project):
+def test_the_page_names_a_moved_item_by_its_value(project):
     project.pipeline("""
         vars: {items: {type: list}}
         stages:
@@ -290,9 +290,9 @@ def test_the_page_names_a_moved_item_by_its_new_index(project):
     project.loom("up", "--var", "items=a")
     project.loom("up", "--var", "items=b,a")
     stages, _ = page_of(project)
-    [transcript] = tab(stages["fan[1]"]["details"], "Transcript")
-    assert stages["fan[1]"]["reused"]
-    assert "loom logs 'fan[1]'" in transcript["text"]
+    [transcript] = tab(stages["fan[a]"]["details"], "Transcript")
+    assert stages["fan[a]"]["reused"]
+    assert "loom logs 'fan[a]'" in transcript["text"]
 
 
 def test_gates_answered_in_this_run_are_not_reported_as_reused(project):

@@ -1,5 +1,7 @@
 """Through a random history of daily use, no line of the user's is lost and every success passes in a fresh clone.
 
+The developer also revises and edits agents' results, and undoes that. An edit costs no call, and neither does an undo.
+
 SEEDS=100 tries more seeds, and SEEDS=40-41 repeats one.
 """
 
@@ -61,6 +63,7 @@ SHAPES = {
           ok: {needs: loop, approve: Go}
     """,
 }
+AGENTS = {"branches": ["a", "b"], "items": ["work[0]", "work[1]"], "a loop with an approval": ["loop.work"]}
 
 
 class Developer:
@@ -156,16 +159,54 @@ class Developer:
         self.failed_with = set()
         return self.up() if continued else code
 
-    def check_the_result_in_a_fresh_clone(self):
+    def step_in(self):
+        """Revises or edits one agent's result in a run that has succeeded, and may undo that."""
+        stage, name = self.chance.choice(AGENTS[self.shape]), f"step-{len(self.story)}"
+        before, by_hand, breaks = self.result(), self.chance.random() < 0.6, self.chance.random() < 0.25
+        script = f"echo {'use missing' if breaks else name} > src/{name}.txt"
+        self.project.new_calls()
+        if by_hand:
+            done = self.loom("edit", stage, *self.yes, "--", "bash", "-c", script, codes=[int(breaks)])
+        else:  # the stand-in does its ticket once more, which may fail or conflict
+            done = self.loom("revise", stage, *self.yes, "-m", f"[[sh:{script}]]", codes=[1] if breaks else [0, 1])
+        assert self.project.new_calls() == ([] if by_hand else [stage]), self.told
+        if done.returncode == 0:
+            assert self.result()[f"{name}.txt"] == f"{name}\n", self.told
+            self.check_the_result_in_a_fresh_clone()
+        if done.returncode or self.chance.random() < 0.3:
+            self.loom("revise", stage, "--undo", *self.yes)
+            assert (self.result(), self.project.new_calls()) == (before, []), self.told
+        else:
+            self.check_that_up_changes_nothing()
+
+    def check_that_up_changes_nothing(self):
+        before = self.result()
+        self.project.new_calls()
+        self.up()
+        assert (self.result(), self.project.new_calls()) == (before, []), self.told
+
+    def fresh_clone(self):
         """The checkout's files with `loom diff` applied, less all that git ignores."""
         project, fresh = self.project, self.project.home / f"fresh-{len(self.story)}"
         shutil.copytree(project.root, fresh, ignore=shutil.ignore_patterns(".git", ".loom"))
-        script = "git init -q; git apply --allow-empty; git add -A; git clean -fdxq; bash -e check.sh"
-        options = {"cwd": fresh, "env": project.env | {"TARGET": self.target}, "text": True, "capture_output": True}
-        done = subprocess.run(["bash", "-ec", script], input=self.loom("diff").stdout, **options)
+        self.run_in(
+            fresh, "git init -q; git apply --allow-empty; git add -A; git clean -fdxq", self.loom("diff").stdout
+        )
+        return fresh
+
+    def result(self):
+        return {file.name: file.read_text() for file in (self.fresh_clone() / "src").iterdir()}
+
+    def run_in(self, folder, script, stdin=""):
+        env = self.project.env | {"TARGET": self.target}
+        done = subprocess.run(["bash", "-ec", script], input=stdin, cwd=folder, env=env, text=True, capture_output=True)
         assert done.returncode == 0, f"{self.told}\n{done.stderr}"
 
+    def check_the_result_in_a_fresh_clone(self):
+        self.run_in(self.fresh_clone(), "bash -e check.sh")
+
     def apply(self):
+        """Returns whether the checkout now has the result."""
         before, shown = self.lines_now(), self.project.json("diff")["files"]
         done = self.loom("apply", "--json", codes=(0, 1))
         if done.returncode:
@@ -175,6 +216,8 @@ class Developer:
             if self.chance.random() < 0.2:
                 self.loom("apply", "--undo")
                 assert self.lines_now() == before, self.told
+                return False
+        return done.returncode == 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -188,12 +231,14 @@ def test_nothing_is_lost_and_every_success_is_true(project, seed):
     ]
     for _ in range(DAYS):
         if developer.up() == 0:
-            developer.project.new_calls()
-            developer.up()
-            assert developer.project.new_calls() == [], developer.told
-            if chance.random() < 0.3:
+            developer.check_that_up_changes_nothing()
+            for _ in range(chance.choice([0, 1, 1, 2])):
+                developer.step_in()
+            if has_edited := chance.random() < 0.3:
                 developer.edit()
-            developer.apply()
+            if developer.apply() and not has_edited and chance.random() < 0.4:
+                developer.step_in()
+                developer.apply()
         for step in chance.sample(between_runs, 2):
             developer.story.append(step.__name__)
             step()

@@ -179,6 +179,8 @@ def test_logs_follow_an_item_whose_index_changes_between_rounds(project):
             stages:
               x: {for_each: "['a', 'b'] if round == 1 else ['b']", run: "echo {{ item }}{{ round }}"}
     """)
-    project.loom("up")
-    assert sorted(project.loom("logs", "loop.x[b]").stdout.split()) == ["b1", "b2"]
-    assert "loop.x[a] | a1" in project.loom("logs").stdout
+    for _ in ("ran", "reused"):
+        project.loom("up")
+        assert sorted(project.loom("logs", "loop.x[b]").stdout.split()) == ["b1", "b2"]
+        assert "loop.x[a] | a1" in project.loom("logs").stdout
+        assert project.loom("logs", "loop.x[a]").stdout == "a1\n"
