@@ -268,6 +268,10 @@ class StageRun:
         self.progress.jobs[job.id] = job
         self.cache.use(job)
 
+    def forget_jobs(self) -> None:
+        """Notes that its result rests on none of the jobs so far."""
+        self.progress.jobs.clear()
+
     def reset_budget(self) -> None:
         """Gives it its whole `timeout`."""
         self.progress.budget = TimeBudget(self.settings.timeout)

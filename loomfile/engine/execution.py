@@ -124,8 +124,11 @@ async def materialize(stage: StageRun, executor: Executor, snapshot: Snapshot) -
     return await executor.materialize(snapshot, branch, executor.relocate(setup))
 
 
-async def _materialize_own_work(stage: StageRun, executor: Executor, so_far: Change) -> Snapshot:
+async def _materialize_own_work(stage: StageRun, executor: Executor, so_far: Change, parent: str | None) -> Snapshot:
     """Puts an agent's files so far in the folder. They may be half done, and it can mend them only if it is called."""
+    last = stage.cache.store.jobs.get(parent or "")
+    if last and last.outcome.reason and last.change.after == so_far.after and await executor.go_on_from(last.id):
+        return so_far.after
     try:
         return await materialize(stage, executor, so_far.after)
     except StageError as error:
@@ -194,7 +197,7 @@ class Live(Strategy):
         stage.start(f"{launch.why}; on {executor.host}" if executor.host else launch.why)
         with _hinting(stage, Reason.SETUP):
             if launch.so_far:
-                before = await _materialize_own_work(stage, executor, launch.so_far)
+                before = await _materialize_own_work(stage, executor, launch.so_far, launch.call.parent)
             else:
                 before = await materialize(stage, executor, spec.files.snapshot)
         with _hinting(stage, Reason.WORKSPACE):

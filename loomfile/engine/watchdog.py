@@ -1,5 +1,7 @@
 """Finds the agent calls that have to be stopped: those that have gone silent, and all once the budget is spent."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import trio
@@ -31,6 +33,15 @@ class Watchdog:
     def __init__(self, state: RunState, limits: Limits) -> None:
         self._state, self._limits = state, limits
         self._running: dict[str, Usage] = {}  # what each call has used so far, until the journal has it
+        self.calls = 0  # that are running, or waiting for room
+
+    @contextmanager
+    def counting_call(self) -> Iterator[None]:
+        self.calls += 1
+        try:
+            yield
+        finally:
+            self.calls -= 1
 
     @property
     def spent(self) -> Usage:

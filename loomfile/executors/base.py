@@ -110,6 +110,9 @@ class Executor(Protocol):
     async def materialize(self, snapshot: Snapshot, branch: str, setup: Setup | None) -> Snapshot:
         """Puts the snapshot in the workdir, on that branch, and runs setup if it is due. Returns what a stage finds."""
 
+    async def go_on_from(self, job_id: str) -> bool:
+        """Whether the workdir is just as that job left it, ignored files too. If so, it needs no `materialize`."""
+
     async def working_folder(self, cwd: str | None) -> Path:
         """Returns the folder that a stage's `cwd` names. Raises StageError if the stage cannot use it."""
 

@@ -99,6 +99,9 @@ class LocalExecutor:
                 workdir.mark_dirty()
         return await machine.offload(partial(workdir.enter, snapshot, branch))
 
+    async def go_on_from(self, job_id: str) -> bool:
+        return self.workdir.go_on(self.machine.project.job(job_id))
+
     async def _offload_saying(self, function: Callable[[Say], T]) -> T:
         notices: list[str] = []
         result = await self.machine.offload(partial(function, notices.append))

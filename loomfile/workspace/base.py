@@ -47,6 +47,9 @@ class WorkDir(Protocol):
     def enter(self, snapshot: Snapshot, branch: str) -> Snapshot:
         """Puts these files there, if it is a worktree, with HEAD on that branch. Returns what a stage will find."""
 
+    def go_on(self, owner: Path) -> bool:
+        """Whether it is just as the job with that folder left it. If so, it is ready for another."""
+
     def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         """Returns what has changed since `before`. `writes` is given for an agent: the ignored files that travel."""
 

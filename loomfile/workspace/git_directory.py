@@ -54,6 +54,14 @@ class GitDirectory:
         self._give_unpushed_large_files(snapshot)
         self._held, self._head, self._stamps = wanted, head, dict(_stamps(self._path))
 
+    def go_on(self) -> None:
+        """Makes it usable again after `read`, with any merge or rebase that was under way."""
+        template = self._template()
+        (self._path / "config").write_bytes(template.config(self._entry.state.get("settings", ())))
+        for lock in (*self._path.glob("*.lock"), *self._path.glob("refs/**/*.lock")):  # of a git that was killed
+            lock.unlink()
+        self._stamps = {}
+
     def _rebuild(self, snapshot: Snapshot, boundary: list[str]) -> None:
         entry, template = self._entry, self._template()
         if self._path.is_symlink() or not self._path.is_dir():

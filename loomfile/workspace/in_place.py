@@ -167,6 +167,9 @@ class InPlace(Workspace):
     def enter(self, snapshot: Snapshot, branch: str) -> Snapshot:
         return self.current(snapshot)
 
+    def go_on(self, owner: Path) -> bool:
+        return False  # `enter` resets nothing here
+
     def capture(self, before: Snapshot, label: str, artifacts: Globs | None, writes: Globs | None, say: Say) -> Change:
         now = self.checkout()
         changed = self.repo.differences(before.tree, now.tree)

@@ -9,7 +9,7 @@ from loomfile.workspace.folders import remove
 from loomfile.workspace.git import Git
 from loomfile.workspace.repo import Repo
 
-_OWN_NAMES = frozenset({"index", "claim", "lock", "state.json", "loom.git", "loom.hooks", "loom.build"})
+_OWN_NAMES = frozenset({"index", "claim", "left", "lock", "state.json", "loom.git", "loom.hooks", "loom.build"})
 
 
 class PoolEntry:
@@ -58,9 +58,19 @@ class PoolEntry:
         self.state = {}
 
     def claim(self, owner: Path | None) -> None:
-        (self.folder / "claim").unlink(missing_ok=True)
+        """Claims it for a job's folder. A claim that ends is kept as `left`, until the files are put back."""
+        claim = self.folder / "claim"
         if owner:
-            (self.folder / "claim").symlink_to(owner)
+            claim.unlink(missing_ok=True)
+            claim.symlink_to(owner)
+        elif claim.is_symlink():
+            claim.replace(self.folder / "left")
+
+    def was_left_by(self, owner: Path) -> bool:
+        return (self.folder / "left").resolve() == owner.resolve()
+
+    def forget_last_job(self) -> None:
+        (self.folder / "left").unlink(missing_ok=True)
 
     def is_claimed_by(self, owner: Path) -> bool:
         """Whether the job with that folder has the claim, which it may have made before the repository moved."""

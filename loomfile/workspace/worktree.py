@@ -64,6 +64,7 @@ class Worktree:
 
     def enter(self, snapshot: Snapshot, branch: str) -> Snapshot:
         held, self.snapshot = self.snapshot, None
+        self.entry.forget_last_job()
         try:
             if held is None or _files_of(held) != _files_of(snapshot):
                 self._materialize(snapshot)
@@ -74,6 +75,16 @@ class Worktree:
             self._materialize_git(snapshot, branch)
         self.snapshot = snapshot
         return snapshot
+
+    def go_on(self, owner: Path) -> bool:
+        entry, wanted = self.entry, self.provisions
+        is_alike = (entry.state.get("copy"), entry.state.get("setup")) == (wanted.copy, wanted.setup)
+        if not (is_alike and entry.was_left_by(owner) and entry.is_intact() and (entry.git_dir / "HEAD").exists()):
+            return False
+        self.mark_dirty()
+        entry.forget_last_job()
+        self._git_directory.go_on()
+        return True
 
     def _materialize_git(self, snapshot: Snapshot, branch: str) -> None:
         self._git_directory.materialize(snapshot, branch)

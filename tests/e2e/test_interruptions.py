@@ -238,3 +238,57 @@ def test_the_worktree_of_an_interrupted_call_is_kept_for_it(project):
     project.loom("up", "-j1")
     failed, other, resumed = project.calls()
     assert failed["cwd"] == resumed["cwd"] != other["cwd"]
+
+
+def test_a_later_round_goes_on_with_a_checkout_that_has_moved(project):
+    claude(project, "touch first", "say working; touch half; fail 529 Overloaded", "touch rest")
+    project.pipeline(BUILD.format("retry: 0, verify: ls rest"))
+    project.loom("up", code=1)
+    project.write("NEWS", "more\n")
+    project.commit()
+    project.loom("up")
+    assert project.json("diff")["files"] == ["first", "half", "rest"]
+
+
+def test_in_place_a_round_that_was_cut_off_is_finished_and_checked(folder):
+    claude(folder, "touch first", "say working; echo true > test.sh; fail 529 Overloaded")
+    folder.write("test.sh", "false")
+    folder.pipeline(BUILD.format("retry: 0, verify: sh test.sh, writes: first"))
+    folder.loom("up", code=1)
+    folder.loom("up", code=1)
+    assert folder.show("build")["reason"] == "writes"
+
+
+@pytest.mark.parametrize("keys", ["", "always: true"])
+def test_a_redo_that_was_cut_off_is_finished_by_the_next_run(project, keys):
+    claude(project, "touch old", "say working; touch half; fail 529 Overloaded", "touch rest")
+    project.pipeline(BUILD.format(f"retry: 0, {keys}"))
+    project.loom("up")
+    project.loom("run", "--stage", "build", code=1)
+    project.loom("up")
+    assert (sessions(project)[-1], project.json("diff")["files"]) == ("session-2", ["half", "rest"])
+
+
+def test_a_call_finds_its_ignored_files_and_its_merge_as_it_left_them(project):
+    merging = "git merge -q other >&2; touch scratch; say working; fail 529 Overloaded"
+    claude(project, merging, "echo both > README.md; cp scratch seen; git add -A; git commit -qm merged")
+    project.write(".gitignore", "scratch\n")
+    project.pipeline(BUILD.format("retry: 0, verify: git merge-base --is-ancestor other HEAD && ls seen, rounds: 1"))
+    project.commit()
+    for branch in (["-b", "other"], ["main"]):
+        project.git("checkout", "-q", *branch)
+        project.write("README.md", branch[-1])
+        project.commit()
+    project.loom("up", code=1)
+    project.loom("up")
+
+
+def test_calls_side_by_side_share_a_budget_in_dollars_and_go_on_while_any_is_left(project):
+    at_cap = '{"type": "result", "subtype": "error_max_budget_usd", "is_error": true, "total_cost_usd": 1}'
+    first = f"""echo "$@" >> $OUT/argv; until [ $(wc -l < $OUT/argv) -ge 2 ]; do sleep 0.02; done
+        if [ $LOOM_STAGE = 'build[0]' ]; then say working; echo '{at_cap}'; exit 1; fi"""
+    claude(project, first)
+    project.pipeline("budget: {usd: 2}\n" + BUILD.format("for_each: [a, b]"))
+    project.loom("up")
+    assert (project.outside / "argv").read_text().count("--max-budget-usd=1.000000") == 2
+    assert sorted(sessions(project)) == ["new", "new", "session-1"]

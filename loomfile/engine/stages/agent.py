@@ -68,6 +68,9 @@ class Conversation:
         if reply and self.why:
             return await self._stale(reply)
         reply = revisions.with_edits(stage, self.spec, reply)
+        if reply and interruptions.overtakes(stage, self.spec, reply):
+            stage.forget_jobs()
+            reply = None
         interrupted = [] if reply else interruptions.last_interrupted(stage, self.spec, None)
         last = reply or next(iter(interrupted), None)
         revisions.note_left_behind(stage, stage.cache.store.conversation(last) if last else ())
@@ -99,6 +102,8 @@ class Conversation:
                 failure = error
             else:
                 stage.cache.move(reply, Move.PASS, self.checks_key)
+                if self._passes_over_a_turn(reply):
+                    stage.say("its reply passes its checks now, so the later turn that was cut off is not used")
                 return self._success(reply)
             try:
                 following = await self._next_reply(reply, failure)
@@ -128,6 +133,10 @@ class Conversation:
         earlier = reply and (self._reply_before(reply) if reply.outcome.reason else reply)
         self.round = 0
         return await (self._ask(earlier, "") if earlier else self._first_reply())
+
+    def _passes_over_a_turn(self, reply: JobRecord) -> bool:
+        """Whether a reply that has just been checked again has an interrupted turn after it."""
+        return bool(self.stage.progress.will_run and interruptions.last_interrupted(self.stage, self.spec, reply))
 
     def _failure(self, error: StageError, reply: JobRecord) -> StageResult:
         error.hint = f"{error.hint} {interruptions.what_is_kept(self.stage, reply)}".strip()
@@ -198,12 +207,14 @@ class Conversation:
             return await self._ask(reply, error.evidence)
         if not reply.outcome.reason and not isinstance(error, CheckFailure):
             return None  # the check is at fault, not the reply
-        if reply.outcome.in_doubt or not await self.caller.get_around(error):
+        has_spent_its_share = error.reason is Reason.BUDGET and reply.outcome.usage.usd and self.caller.has_budget()
+        if not has_spent_its_share and (reply.outcome.in_doubt or not await self.caller.get_around(error)):
             if not await retry(stage, error, self.attempt):
                 return None
             self.attempt += 1
         earlier = self._reply_before(reply)
-        if earlier and self.messages:  # that one would pass its checks again, with the message unanswered
+        # That one might pass its checks again, with a message unanswered or with files that are half changed.
+        if earlier and (self.messages or interruptions.overtakes(stage, self.spec, earlier)):
             return await self._ask(earlier, "")
         return earlier or await self._first_reply()
 

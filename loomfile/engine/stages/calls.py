@@ -113,7 +113,8 @@ class Caller:
 
         outline = self._launch(spec, request, None, False, None if self._obstacle_to_fork() else self._source_turn)
         launch = outline._replace(with_cli=with_cli)
-        reply = await run_job(self.stage, spec, launch)
+        with self.stage.invocation.runner.watchdog.counting_call():
+            reply = await run_job(self.stage, spec, launch)
         if self._is_real:
             self._note_blind_budget(reply)
             self._limits.note(self._index, reply)
@@ -319,8 +320,13 @@ class Caller:
         return IDLE_TIMEOUT if given is None and self.cli.reads_like else given
 
     def _usd_left(self) -> float | None:
-        limit, spent = self.stage.config.limits.usd, self.stage.invocation.runner.watchdog.spent.usd
-        return None if limit is None else limit - (spent or 0)
+        """Returns this call's share of the budget. Cost is known only at a call's end, so none may count on it all."""
+        limit, runner = self.stage.config.limits.usd, self.stage.invocation.runner
+        at_once = max(1, min(runner.watchdog.calls, runner.limiter.most))
+        return None if limit is None else (limit - (runner.watchdog.spent.usd or 0)) / at_once
+
+    def has_budget(self) -> bool:
+        return not overspent(self.stage.config.limits, self.stage.invocation.runner.watchdog.spent)
 
     def _check_budget(self) -> None:
         """Raises if the run has spent its `budget`."""
@@ -335,6 +341,11 @@ class Caller:
                 missing = "cost" if key == "usd" else key
                 notice = f"{reply.call.cli} reports no {missing}, so budget.{key} does not count its calls"
                 self.stage.invocation.journal.notice_once(notice)
+        if limits.usd is not None and usage.usd is None and usage.tokens and reply.outcome.reason:
+            self.stage.invocation.journal.notice_once(
+                f"{reply.call.cli} gives no cost for a call that is cut off, so budget.usd counts it only once it "
+                "goes on; budget.tokens counts it at once"
+            )
 
     def _ticket_in_doubt(self, spec: JobSpec, request: Request) -> str | None:
         """Returns the ticket of a call that may be going on elsewhere. Under it, the call is found again."""

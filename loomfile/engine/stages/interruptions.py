@@ -5,7 +5,7 @@ import shlex
 from loomfile.cache.job_cache import JobSpec
 from loomfile.engine.context import StageRun
 from loomfile.model.job import JobRecord
-from loomfile.model.status import Reason
+from loomfile.model.status import Mode, Reason
 
 # After these, the recorded files are not those that the conversation speaks of.
 WITHOUT_ITS_FILES = (Reason.WORKSPACE, Reason.DENIED, Reason.CLUSTER)
@@ -20,11 +20,13 @@ def last_interrupted(stage: StageRun, spec: JobSpec, after: JobRecord | None) ->
     jobs = cache.rules.candidates(spec.kind, cache.store.of_instance(spec.instance_id))
     if not any(job.outcome.reason for job in jobs):
         return []
-    last = next((job for job in jobs if not cache.stale_reason(job, spec, lenient=cache.policy.keep)), None)
+    place = {job.id: index for index, job in enumerate(jobs)}
+    jobs = sorted(jobs, key=lambda job: place.get(job.logs or "", place[job.id]))  # a kept reply is as old as it was
+    last = next((job for job in jobs if _is_current(stage, spec, job)), None)
     if last is None or not last.outcome.reason or last.outcome.in_doubt:
         return []
     before = cache.store.conversation(last)[::-1]
-    if after and not {after.id, after.logs} & {job.logs or job.id for job in before}:
+    if after and not _follows(stage, last, after):
         return []
     reply = next((job for job in before if not job.outcome.reason), None)
     failed = [
@@ -37,6 +39,29 @@ def last_interrupted(stage: StageRun, spec: JobSpec, after: JobRecord | None) ->
         stage.say_once("the changes of its interrupted call no longer apply, so it starts without them")
         return []
     return [job for job in rebased if job]
+
+
+def _is_current(stage: StageRun, spec: JobSpec, job: JobRecord) -> bool:
+    if job.outcome.reason and "after" in job.key:  # an `always` stage runs again after each failure, its own too
+        spec = spec._replace(key={**spec.key, "after": job.key["after"]})
+    return not stage.cache.stale_reason(job, spec, lenient=stage.cache.policy.keep)
+
+
+def _follows(stage: StageRun, job: JobRecord, reply: JobRecord) -> bool:
+    return (reply.logs or reply.id) in {one.logs or one.id for one in stage.cache.store.conversation(job)}
+
+
+def overtakes(stage: StageRun, spec: JobSpec, reply: JobRecord) -> bool:
+    """Whether an interrupted call has to be finished before this earlier reply can be the result.
+
+    That holds for one that began afresh, as `loom run --stage` asks, and in place for one whose changes lie on the
+    reply's. Otherwise the reply may pass today's checks as it is, for nothing.
+    """
+    if reply.outcome.reason or stage.mode not in (Mode.NORMAL, Mode.FRESH):
+        return False
+    if not (failed := last_interrupted(stage, spec, None)):
+        return False
+    return not _follows(stage, failed[0], reply) or (not stage.workspace.needs_apply and _has_written(failed[0], reply))
 
 
 def _has_written(job: JobRecord, reply: JobRecord | None) -> bool:

@@ -19,6 +19,7 @@ NEW_TASK = (
     "That task is over, and the instructions that were given for it no longer apply. "
     "Files may have changed since you saw them. Here is your next task."
 )
+AFTER_A_CUT = "Commands that were running have ended. Look again at `git status` and at any ignored file that you need."
 WHOLE_ANSWER = "Then give your whole final answer again: only your last reply is handed on."
 
 
@@ -90,9 +91,7 @@ def after_interruption(stage: StageRun, call: JobRecord, request: str, *, rememb
         ]
         sections += [in_place, words and f"Its last words were:\n\n{words}"]
     sections.append(request and f"This has yet to be dealt with:\n\n{request}")
-    sections.append(
-        f"Go on from there, and do not redo what is done. A command that was running has ended. {WHOLE_ANSWER}"
-    )
+    sections.append(f"Go on from there, and do not redo what is done. {AFTER_A_CUT} {WHOLE_ANSWER}")
     return _ending(stage, list(filter(None, sections)))
 
 

@@ -125,6 +125,9 @@ class RayExecutor:
         await self._call("on_executor", "materialize", snapshot, branch, setup)
         return snapshot
 
+    async def go_on_from(self, job_id: str) -> bool:
+        return False  # a node removes a job's folder once the job is recorded
+
     async def working_folder(self, cwd: str | None) -> Path:
         return Path(await self._call("on_executor", "working_folder", cwd))
 
