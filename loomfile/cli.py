@@ -20,7 +20,7 @@ SECTIONS = {
     "Running": ("plan", "up", "run", "down", "dispatch"),
     "Watching": ("status", "attach", "logs", "show", "history", "ps", "report", "ui"),
     "Deciding": ("approve", "reject", "ask"),
-    "Stepping in": ("revise", "edit", "shell"),
+    "Stepping in": ("revise", "edit", "shell", "chat"),
     "Results": ("diff", "apply", "check", "clean", "export", "import"),
     "Agents as users": ("mcp", "skill"),
 }

@@ -159,8 +159,11 @@ class Terminal(Protocol):
     def chat(self, call: Call) -> Launch:
         """Returns how to open `call.session` for a person, with the call's permissions. Its prompt is not used."""
 
-    def transcript(self, call: Call) -> Transcript | None:
-        """Returns `call.session` as it stands, or None if the CLI does not have it."""
+    def home(self, call: Call) -> Path:
+        """Returns the CLI's own folder, under which it keeps conversations."""
+
+    def transcript(self, disk: Disk, home: Path, session: str) -> Transcript | None:
+        """Returns a conversation as it stands, or None if the CLI does not have it."""
 
 
 class Circumstances(NamedTuple):

@@ -5,10 +5,11 @@ import os
 import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar
 
 from loomfile.agents import claude_sandbox, sandboxes, transcripts
-from loomfile.agents.adapter import Billing, Call, Launch, Reader, Sandbox, Schema, Terminal, Transcript
+from loomfile.agents.adapter import Billing, Call, Disk, Launch, Reader, Sandbox, Schema, Terminal, Transcript
 from loomfile.agents.base import (
     BREAKS_STREAM,
     FIXED_TOOLS,
@@ -94,8 +95,11 @@ class Claude(Builtin):
     def chat(self, call: Call) -> Launch:
         return self._start(call, [])
 
-    def transcript(self, call: Call) -> Transcript | None:
-        return transcripts.of_claude(call.disk, UserSettings(call).folder, call.session or "")
+    def home(self, call: Call) -> Path:
+        return UserSettings(call).folder
+
+    def transcript(self, disk: Disk, home: Path, session: str) -> Transcript | None:
+        return transcripts.of_claude(disk, home, session)
 
     def _start(self, call: Call, mode: list[str]) -> Launch:
         """Returns all of a launch but the prompt. `mode` holds the flags that make it headless, if it is."""

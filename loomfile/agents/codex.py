@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from loomfile.agents import sandboxes, transcripts
-from loomfile.agents.adapter import Billing, Call, Launch, Reader, Reply, Sandbox, Schema, Terminal, Transcript
+from loomfile.agents.adapter import Billing, Call, Disk, Launch, Reader, Reply, Sandbox, Schema, Terminal, Transcript
 from loomfile.agents.base import (
     BREAKS_STREAM,
     MAX_ARGUMENT_BYTES,
@@ -131,8 +132,11 @@ class Codex(Builtin):
         ]
         return settings._replace(argv=tuple(argv), notices=(*settings.notices, *notices))
 
-    def transcript(self, call: Call) -> Transcript | None:
-        return transcripts.of_codex(call.disk, codex_home(call), call.session or "")
+    def home(self, call: Call) -> Path:
+        return codex_home(call)
+
+    def transcript(self, disk: Disk, home: Path, session: str) -> Transcript | None:
+        return transcripts.of_codex(disk, home, session)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader(earlier, schema if schema and strict(schema) else None)

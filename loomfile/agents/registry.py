@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from loomfile.agents.adapter import Adapter, Billing, Call, Launch, Reader, Sandbox, Schema, Terminal, Transcript
+from loomfile.agents.adapter import Adapter, Billing, Call, Disk, Launch, Reader, Sandbox, Schema, Terminal, Transcript
 from loomfile.agents.custom import TextReader
 from loomfile.model.usage import Usage
 
@@ -77,8 +78,11 @@ class _RenamedTerminal(NamedTuple):
     def chat(self, call: Call) -> Launch:
         return _started_by(self.command, self.terminal.chat(call))
 
-    def transcript(self, call: Call) -> Transcript | None:
-        return self.terminal.transcript(call)
+    def home(self, call: Call) -> Path:
+        return self.terminal.home(call)
+
+    def transcript(self, disk: Disk, home: Path, session: str) -> Transcript | None:
+        return self.terminal.transcript(disk, home, session)
 
 
 def _started_by(command: tuple[str, ...], launch: Launch) -> Launch:

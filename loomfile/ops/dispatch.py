@@ -149,7 +149,9 @@ def _last_turn(project: Project, state: RunState, say: Say) -> JobRecord | None:
     """Returns the turn on which the run's conversation ended, if it ended in one agent stage that has one."""
     store = JobStore(project.results)
     job_ids = state.stages[state.finals[0]].result.job_ids if len(state.finals) == 1 else ()
-    if (turn := turns.last_turn(store, job_ids)) and turns.has_gone_on(store, turn):
+    if not ((turn := turns.last_turn(store, job_ids)) and turn.outcome.conversation):
+        return None
+    if turns.has_gone_on(store, turn):
         say(f"loom: the conversation of run {state.id} has gone on since, so the task starts from the handoff")
         return None
     return turn

@@ -31,7 +31,7 @@ from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.state.requests import Action, RevisionRequest, leave_request, read_requests
 from loomfile.state.store import JobStore
-from loomfile.state.visits import Visit, begin_visit, end_visit
+from loomfile.state.visits import ChatStart, Visit, begin_visit, end_visit
 from loomfile.workspace.base import Say
 
 
@@ -133,7 +133,13 @@ Decide = Callable[[RevisionRequest, int], RevisionRequest | None]  # given the c
 
 
 def visit(
-    place: Place, action: Action, command: Callable[[JobPaths], Command], decide: Decide, *, guarded: bool = False
+    place: Place,
+    action: Action,
+    command: Callable[[JobPaths], Command],
+    decide: Decide,
+    *,
+    guarded: bool = False,
+    chat: ChatStart | None = None,
 ) -> tuple[RevisionRequest | None, int]:
     """Runs the command at the terminal. Returns the request that `decide` has left, and the exit code.
 
@@ -146,7 +152,7 @@ def visit(
             nursery.start_soon(keeper.serve)
             with closing(keeper):
                 try:
-                    return await _visit(place, action, command, decide, guarded)
+                    return await _visit(place, action, command, decide, guarded, chat)
                 except StageError as error:
                     return error
                 finally:
@@ -159,7 +165,12 @@ def visit(
 
 
 async def _visit(
-    place: Place, action: Action, command: Callable[[JobPaths], Command], decide: Decide, guarded: bool
+    place: Place,
+    action: Action,
+    command: Callable[[JobPaths], Command],
+    decide: Decide,
+    guarded: bool,
+    chat: ChatStart | None,
 ) -> tuple[RevisionRequest | None, int]:
     project, stage, job = place.project, place.stage, place.job
     runner, workspace = stage.invocation.runner, stage.workspace
@@ -176,7 +187,7 @@ async def _visit(
     request = RevisionRequest.new(
         action, place.state.id, stage.name, instance_id, parent=parent, change=Change.none(files)
     )
-    record = Visit(request, job_id, str(workdir.root), stage.settings.artifacts, stage.writes)
+    record = Visit(request, job_id, str(workdir.root), stage.settings.artifacts, stage.writes, chat)
     with begin_visit(project, record) as lock:
         try:
             await executor.prepare(exec_request(stage, job_id, command(paths), cwd)._replace(guarded=guarded), math.inf)

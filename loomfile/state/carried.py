@@ -12,10 +12,9 @@ TURN_FILE = "earlier.json"  # in a dispatched task's folder
 
 
 def last_turn(store: JobStore, job_ids: Sequence[str]) -> JobRecord | None:
-    """Returns the last agent's job among these, if it left a conversation."""
+    """Returns the last agent's job among these."""
     jobs = (store.jobs[job_id] for job_id in reversed(job_ids) if job_id in store.jobs)
-    last = next((job for job in jobs if job.kind == "agent"), None)
-    return last if last and last.outcome.conversation else None
+    return next((job for job in jobs if job.kind == "agent"), None)
 
 
 def has_gone_on(store: JobStore, turn: JobRecord) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from loomfile.model.job import Revision
 from loomfile.model.snapshot import Change
+from loomfile.model.usage import Usage
 from loomfile.state.answers import this_user
 from loomfile.state.log import write_whole
 from loomfile.state.project import Project
@@ -27,6 +28,7 @@ class RevisionRequest(NamedTuple):
     parent: str | None = None  # the job whose files were edited
     change: Change | None = None  # from those files to the edited ones
     text: str | None = None  # the agent's last reply in a chat
+    totals: Usage = Usage()  # of the conversation after that chat, if its CLI stored them
     undoes: str = ""  # the id of a revision
 
     @classmethod
@@ -45,7 +47,8 @@ class RevisionRequest(NamedTuple):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "RevisionRequest":
-        return cls(**data)._replace(change=data["change"] and Change.from_json(data["change"]))
+        change = data["change"] and Change.from_json(data["change"])
+        return cls(**data)._replace(change=change, totals=Usage(*data.get("totals", ())))
 
 
 def leave_request(project: Project, request: RevisionRequest) -> None:

@@ -12,12 +12,22 @@ from loomfile.state.project import Project
 from loomfile.state.requests import RevisionRequest
 
 
+class ChatStart(NamedTuple):
+    """Where a conversation is kept, and how it stood when a chat began."""
+
+    adapter: str
+    home: str
+    session: str
+    message_count: int
+
+
 class Visit(NamedTuple):
     request: RevisionRequest  # as it will be left, but that its change is still empty
     job_id: str  # of the folder that claims the worktree
     workdir: str
     artifacts: Sequence[str]  # globs
     writes: Sequence[str]
+    chat: ChatStart | None = None
 
     def file(self, project: Project) -> Path:
         return project.requests / f"{self.request.id}.visit"
@@ -51,7 +61,8 @@ def read_visits(project: Project) -> Iterator[Visit]:
     for file in sorted(project.requests.glob("*.visit")):
         with suppress(FileNotFoundError):
             data = json.loads(file.read_bytes())
-            yield Visit(**data | {"request": RevisionRequest.from_json(data["request"])})
+            chat = ChatStart(*data["chat"]) if data.get("chat") else None
+            yield Visit(**data | {"request": RevisionRequest.from_json(data["request"]), "chat": chat})
 
 
 def abandoned_visits(project: Project) -> Iterator[Visit]:

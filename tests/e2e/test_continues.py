@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.clones import clone_of
 from tests.e2e.test_spending import install
 
 # Speaks as Claude Code does. A conversation is a file in $OUT with a line for each turn, and a turn costs 10 tokens.
@@ -117,9 +118,42 @@ def test_a_fallback_to_another_cli_gets_the_handoff(project):
     assert "The plan." in project.calls()[1]["prompt"]
 
 
+def test_a_revision_reaches_the_fork_and_one_that_was_undone_does_not(project):
+    project.pipeline(PLAN_AND_BUILD)
+    project.loom("up")
+    project.loom("revise", "plan", "-m", "Think again.")
+    assert known(project)[2:] == [("plan", "plan"), ("build", "plan plan")]
+    project.new_calls()
+    project.loom("revise", "plan", "--undo")
+    assert project.new_calls() == []
+    project.edit("Build.", "Build well.")
+    assert "(it has gone on since that result)" in project.loom("up").stderr
+    assert known(project)[-1] == ("build", "")
+
+
+def test_a_hand_edit_leaves_the_conversation_to_continue(project):
+    project.pipeline(PLAN_AND_BUILD)
+    project.loom("up")
+    project.loom("edit", "plan", "--", "touch", "notes")
+    assert known(project)[2:] == [("build", "plan")]
+
+
+def test_an_imported_run_is_reused(project):
+    project.pipeline(PLAN_AND_BUILD)
+    project.commit()
+    project.loom("up")
+    project.loom("export", project.outside / "run.tar")
+    clone = clone_of(project)
+    clone.loom("import", project.outside / "run.tar")
+    assert clone.actions() == {"plan": "reuse", "build": "reuse"}
+    install(clone, "claude", CLAUDE)
+    clone.edit("Build.", "Build well.")
+    assert "so it starts from the handoff" in clone.loom("up").stderr
+
+
 def test_a_skipped_stage_leaves_no_conversation(project):
     project.pipeline(PLAN_AND_BUILD.replace("plan: {", "plan: {if: 'false', "))
-    assert "conversation of plan (it left none)" in project.loom("up").stderr
+    assert "conversation of plan (there is none here)" in project.loom("up").stderr
     assert known(project) == [("build", "")]
 
 

@@ -5,22 +5,20 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loomfile.agents.adapter import Call, Disk
 from loomfile.cache.job_cache import JobSpec
 from loomfile.cache.states import Move
-from loomfile.engine import handoffs
 from loomfile.engine.api_keys import key_notices
 from loomfile.engine.clis import Cli
 from loomfile.engine.context import JobPaths, Launch, StageRun
 from loomfile.engine.disks import LocalDisk, NodeDisk
 from loomfile.engine.execution import run_job
-from loomfile.engine.stages import forks, prompts
+from loomfile.engine.stages import call_settings, forks, prompts
 from loomfile.engine.usage_limits import UsageLimits
 from loomfile.engine.watchdog import TO_GO_ON, overspent
 from loomfile.executors.base import Command, Executor
-from loomfile.model.digest import encode
 from loomfile.model.errors import StageError, TemplateError
 from loomfile.model.job import AgentCall, JobRecord, Revision
 from loomfile.model.status import Reason
@@ -58,7 +56,7 @@ class Caller:
         self._fork_of: JobRecord | None = None  # the turn of another stage that the last call started from
         self._is_real = not stage.invocation.strategy.scripted(stage.name)
         for cli, choice in zip(self._clis, self.choices, strict=True):
-            for key, objection in cli.adapter.objections(self._asked_of(choice)):
+            for key, objection in cli.adapter.objections(call_settings.asked_of(stage, choice)):
                 raise TemplateError(f"`{key}` with {cli.name}: {objection}")
 
     @property
@@ -111,7 +109,7 @@ class Caller:
             self._fork_of = None if resume else self._turn_to_fork()
             return self._launch(spec, request, version, resume, self._fork_of)
 
-        outline = self._launch(spec, request, None, False, None if self._obstacle_to_fork() else self._source_turn)
+        outline = self._launch(spec, request, None, False, self._source and self._source.turn_for(self.cli))
         launch = outline._replace(with_cli=with_cli)
         with self.stage.invocation.runner.watchdog.counting_call():
             reply = await run_job(self.stage, spec, launch)
@@ -119,12 +117,6 @@ class Caller:
             self._note_blind_budget(reply)
             self._limits.note(self._index, reply)
         return reply
-
-    def _asked_of(self, choice: Choice) -> dict[str, Any]:
-        settings = self.stage.settings
-        asked = {"model": choice.model, "effort": choice.effort, "system": settings.system}
-        asked_too = {"permissions": settings.permissions, "allow": settings.allow, "flags": choice.flags}
-        return {name: value for name, value in {**asked, **asked_too}.items() if value}
 
     async def _executor_with_cli(self, earlier: JobRecord | None) -> Executor:
         """Returns an executor that can run the CLI, getting around one that is missing or at its limit."""
@@ -150,7 +142,7 @@ class Caller:
         ask = partial(executor.query, env=stage.backend.variables(stage.env))
         root = executor.root if executor.location else repo.root
         self._disk = NodeDisk(root, repo.root) if executor.location else LocalDisk()
-        outline = self._outline(executor, root, root / repo.prefix / (stage.cwd or ""))
+        outline = self._outline(executor, root)
         if isinstance(self._disk, NodeDisk):
             await self._disk.fetch(partial(adapter.launch, outline), ask)
         sandbox = adapter.sandbox(outline)
@@ -161,21 +153,9 @@ class Caller:
             stage.invocation.journal.notice_once(notice)
         return None
 
-    def _outline(self, executor: Executor, root: Path, cwd: Path) -> Call:
-        """Returns a call with all that is known before its job has a folder and a prompt."""
-        stage = self.stage
-        inherited = executor.homes if executor.location else stage.config.env
-        env = {**inherited, **stage.backend.variables(stage.env)}
-        return Call(
-            "",
-            cwd,
-            cwd,
-            root=root,
-            env={name: value for name, value in env.items() if name not in stage.withheld},
-            disk=self._disk,
-            sandbox=stage.settings.sandbox is not False,
-            **self._asked_of(self.choices[self._index]),
-        )
+    def _outline(self, executor: Executor, root: Path) -> Call:
+        inherited = executor.homes if executor.location else self.stage.config.env
+        return call_settings.outline(self.stage, self.choices[self._index], inherited, self._disk, root)
 
     async def _version(self, executor: Executor) -> str | None:
         stage, versions = self.stage, self.stage.invocation.memos.versions
@@ -195,30 +175,17 @@ class Caller:
             return False
         return True
 
-    @property
-    def _source_turn(self) -> JobRecord | None:
-        return self._source.job if self._source else None
-
     def _turn_on_cluster(self) -> JobRecord | None:
         """Returns the turn to fork if it ran on a cluster, where only its own node has the conversation."""
-        turn = self._source_turn
+        turn = self._source and self._source.turn_for(self.cli)
         return turn if turn and turn.placement.remote else None
-
-    def _obstacle_to_fork(self) -> str:
-        """Says why the CLI cannot have the conversation that the stage continues, if there is a reason."""
-        if self._source is None:
-            return ""
-        if (turn := self._source.job) and turn.call.cli != self.cli.name:
-            return f"it is {turn.call.cli}'s, and this call is to {self.cli.name}"
-        return self._source.obstacle or ("" if self.cli.adapter.forks else f"{self.cli.name} cannot fork one")
 
     def _turn_to_fork(self) -> JobRecord | None:
         """Returns the turn that a new conversation starts from. If it has to do without, a notice says why."""
-        if self._source and (obstacle := self._obstacle_to_fork()):
+        if self._source and (obstacle := self._source.obstacle_for(self.cli)):
             lacking = f"it cannot continue the conversation of {self._source.name} ({obstacle})"
             self.stage.say_once(f"{lacking}, so it starts from the handoff")
-            return None
-        return self._source_turn
+        return self._source and self._source.turn_for(self.cli)
 
     def _launch(
         self, spec: JobSpec, request: Request, version: str | None, resume: bool, fork_of: JobRecord | None
@@ -259,31 +226,22 @@ class Caller:
     ) -> Command:
         stage, settings, executor = self.stage, self.stage.settings, paths.executor
         self._check_budget()  # again, since others have spent while it queued
-        stage.blobs.folder.mkdir(exist_ok=True)
-        inputs = handoffs.inputs_folder(stage)  # some CLIs refuse a folder that is not there yet
         # An agent may ask only if it has been told how, and only then is its sandbox opened for that.
         mailbox = Mailbox.of(paths.folder).folder if "loom ask" in f"{settings.prompt} {settings.system}" else None
         if mailbox and settings.permissions == "read-only" and self.cli.reads_like:
             stage.say_once("a read-only agent cannot run `loom ask`: add `permissions: edit`; `writes` still holds")
         assert facts.ticket
-        call = self._outline(executor, executor.root, paths.cwd)._replace(
+        call = call_settings.placed(stage, self._outline(executor, executor.root), paths)
+        call = call._replace(
             prompt=prompt,
-            scratch=paths.folder,
             schema=settings.outputs.schema if settings.outputs else None,
             session=facts.session,
             fork_of=fork_of,
-            commands=(*(script.shown.strip() for script in settings.verify), *["loom ask"] * bool(mailbox)),
+            commands=(*call.commands, *["loom ask"] * bool(mailbox)),
             mailbox=mailbox,
-            readable=tuple(dict.fromkeys([stage.blobs.folder, stage.blobs.shown_folder, inputs.parent])),
-            checkout=paths.site.checkout,
-            git_dir=paths.site.git_dir,
-            writable=paths.site.writable,
-            ports=tuple(paths.site.ports.values()),
-            artifacts=tuple(stage.workspace.globs(settings.artifacts).patterns),
             ticket=facts.ticket,
             repeated=repeated,
             abandoned=tuple(self._abandoned(facts.ticket)),
-            own_files=tuple(sorted(stage.workspace.own)),
             usd_left=self._usd_left(),
         )
         call = executor.relocate(call)
@@ -291,18 +249,8 @@ class Caller:
         for notice in launch.notices:
             stage.invocation.journal.notice_once(notice, stage.node.path)
         stdin = "prompt.md" if launch.stdin == call.prompt else "stdin"
-        texts = {stdin: launch.stdin, **launch.files, "prompt.md": call.prompt}
-        files = {name: encode(text) for name, text in texts.items()}
-        return Command(
-            launch.argv,
-            files,
-            stdin,
-            launch.env,
-            is_cli=True,
-            has_mailbox=bool(mailbox),
-            own_sandbox=launch.own_sandbox,
-            git_excludes=launch.git_excludes,
-        )
+        files = {stdin: launch.stdin, **launch.files, "prompt.md": call.prompt}
+        return call_settings.as_command(launch._replace(files=files))._replace(stdin=stdin, has_mailbox=bool(mailbox))
 
     def _prompt(self, request: Request, resume: bool) -> str:
         stage = self.stage

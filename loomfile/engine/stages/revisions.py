@@ -6,14 +6,19 @@ approval has no conversation, so its edits are laid over its files each time.
 
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
+from loomfile.agents.stream import since
 from loomfile.cache import keys
 from loomfile.cache.job_cache import JobSpec
 from loomfile.cache.states import JobState, Move
 from loomfile.engine import edits
 from loomfile.engine.context import StageRun
+from loomfile.engine.stages import checks
 from loomfile.model.job import JobRecord, Outcome
 from loomfile.model.snapshot import Change, some_of
+from loomfile.spec.replies import read_last_value
+from loomfile.state.events import JobEnded
 from loomfile.state.requests import Action, RevisionRequest
 
 INPUTS_CHANGED = "the stage's inputs have changed"
@@ -83,22 +88,41 @@ def _followed_by(stage: StageRun, change: Change, edit: Change) -> Change | None
 
 
 def _record_turn(stage: StageRun, spec: JobSpec, edited: JobRecord, request: RevisionRequest) -> JobRecord:
-    said = edited.outcome
+    said, call = edited.outcome, edited.call._replace(parent=edited.id, ticket=None)
     outcome = Outcome(said.text, structured=said.structured, conversation=said.conversation)
     if request.text is not None:
-        outcome = outcome._replace(text=stage.blobs.put(request.text), structured=None)
+        kept = _outputs_to_keep(stage, edited, request.text)
+        outcome = outcome._replace(text=stage.blobs.put(request.text), structured=kept)
+    if any(request.totals):
+        outcome = outcome._replace(usage=since(call.totals, request.totals))
+        call = call._replace(totals=request.totals)
     job = edited._replace(
         key=stage.cache.rules.with_files(spec.key, spec.files),
         key_version=keys.VERSION,
         logs=None,
-        call=edited.call._replace(parent=edited.id, ticket=None),
+        call=call,
         outcome=outcome,
         revision=request.revision,
     )
     job = stage.invocation.runner.record_without_process(job)
+    if any(outcome.usage):  # so that the run's totals and its budget count a chat
+        stage.invocation.journal.record(JobEnded(job.id, job.stage, job.kind, 0.0, outcome.usage))
     for one in stage.cache.store.conversation(job):
         stage.use(one)
     return job
+
+
+def _outputs_to_keep(stage: StageRun, edited: JobRecord, text: str) -> Any:
+    """Returns the outputs that stood before a chat, if its last reply gives none."""
+    wanted = stage.settings.outputs
+    if wanted is None or edited.outcome.reason or not read_last_value(text, wanted).fault:
+        return None
+    try:
+        outputs, _ = checks.typed_outputs(stage, edited)
+    except checks.CheckFailure:
+        return None
+    stage.say("the last reply of the chat holds no JSON, so its outputs stay as they were")
+    return outputs
 
 
 def _announce(stage: StageRun, edit: JobRecord) -> None:
