@@ -87,13 +87,17 @@ class JobCache:
                 why = self.stale_reason(job, spec, lenient=lenient) or self._why_tried_again(job, spec)
                 if not why and (rebased := self.rebased(job, spec)):
                     return Lookup(rebased, kept=self._kept(job, spec, by_option=lenient))
-                whys.append(why or self._why_not_rebased(job, spec))
+                if not self._is_undone(job):
+                    whys.append(why or self._why_not_rebased(job, spec))
         why = whys[0] if whys else "it has not run before"
         takes_stale = spec.mode is Mode.RECORDED and spec.kind != "verify"  # an old check says nothing of new files
         stale = self.last_success(spec) if takes_stale else None
         if stale and self.rules.files_changed(self.store.jobs[stale.id], spec.files):
             self.rules.note_stale(stale)
         return Lookup(stale, why)
+
+    def _is_undone(self, job: JobRecord) -> bool:
+        return self.state(job) is JobState.RETIRED and any(one.revision for one in self.store.conversation(job))
 
     def last_success(self, spec: JobSpec) -> JobRecord | None:
         """Returns the instance's last successful job of that kind, current or not, if its change still applies."""

@@ -303,7 +303,7 @@ def _tell_of_gaps(state: RunState, say: Say) -> None:
     failed = [name for name in state.names() if state.stages[name].failed]
     around = {container for name in failed for container in containers_of(name)}
     if state.status is not Status.SUCCEEDED and (failed := [name for name in failed if name not in around]):
-        say(f"This is without the stages that failed: {some_of(failed, 10)}")
+        say(f"This is without the stages that failed: {some_of([state.items.shown(name) for name in failed], 10)}")
     if state.end.unchecked:
         say("Its stages passed their checks one by one; the merge of their changes has not passed them.")
 

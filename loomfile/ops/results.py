@@ -1,6 +1,5 @@
 """A run's file changes and artifacts, for `loom diff`, `loom show` and the page."""
 
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,8 +83,9 @@ def diff(project: Project, state: RunState, stage: str | None, *, from_base: boo
     if state.status is not Status.SUCCEEDED:
         notes.append(f"the run has not succeeded ({state.status}); these are its changes so far")
         if left_out := _unfinished_with_changes(project, state):
-            shown = project.command(f"diff {shlex.quote(left_out[0])}")
-            notes.append(f"the unfinished changes of {some_of(left_out)} are kept apart; see `{shown}`")
+            shown = project.command(f"diff {state.items.argument(left_out[0])}")
+            names = some_of([state.items.shown(name) for name in left_out])
+            notes.append(f"the unfinished changes of {names} are kept apart; see `{shown}`")
     if from_base or state.invocation.in_place:
         return Diff(repo, trees, notes)
     old, new, refusal, _ = preview(project, state, repo)

@@ -55,7 +55,9 @@ def revise(
     for one in names:
         job = last_job(state, store, one)
         if job is None and state.stages[one].status not in (Status.RUNNING, Status.FAILED, Status.CANCELLED):
-            raise UsageError(f"{one} has not run: it is {state.stages[one].status}", "Change its prompt instead.")
+            raise UsageError(
+                f"{state.items.shown(one)} has not run: it is {state.stages[one].status}", "Change its prompt instead."
+            )
         instance_id = job.instance_id if job else ""
         requests.append(
             RevisionRequest.new("revise", state.id, one, instance_id, message=message, cli=cli, model=model)
@@ -71,17 +73,19 @@ def _agents_meant(pipeline: Pipeline, state: RunState, name: str, *, failed: boo
         is_fan_out = node is not None and node.stage.for_each is not None and not one.endswith("]")
         return node is not None and node.kind == "agent" and not is_fan_out
 
+    shown = state.items.shown(name)
     inside = [one for one in (name, *state.names(name)) if is_agent(one)]
     if failed:
         if not (inside := [one for one in inside if state.stages[one].failed]):
-            raise UsageError(f"no agent in {name} has failed")
+            raise UsageError(f"no agent in {shown} has failed")
         return inside
     if inside == [name]:
         return inside
     if inside:
-        raise UsageError(f"{name} is not one agent", f"Name one of {some_of(inside, 10)}, or add --failed.")
+        names = some_of([state.items.shown(one) for one in inside], 10)
+        raise UsageError(f"{shown} is not one agent", f"Name one of {names}, or add --failed.")
     raise UsageError(
-        f"{name} is no agent", "Change its files with `loom edit`, or run it again with `loom run --stage`."
+        f"{shown} is no agent", "Change its files with `loom edit`, or run it again with `loom run --stage`."
     )
 
 
@@ -115,7 +119,7 @@ def undo(target: Target, written: str) -> list[RevisionRequest]:
     made = {job.revision.id: job.instance_id.removesuffix("/edits") for job in jobs if job.revision}
     made |= {one.id: one.instance_id for one in pending if one.action not in ("undo", "save")}
     if not (last := max(made.keys() - undone, default=None)):
-        raise UsageError(f"{name} has no revision to undo")
+        raise UsageError(f"{state.items.shown(name)} has no revision to undo")
     request = RevisionRequest.new("undo", state.id, name, made[last], undoes=last)
     leave_request(project, request)
     return [request]

@@ -26,7 +26,12 @@ from loomfile.state.project import Project
 from loomfile.views.console import paint, say, tell
 from loomfile.views.text import COLORS, cost, count, duration, failed_merge, first_line, indented, inert, who_revised
 
-CONTINUING = {"running": "its engine died", "waiting": "it was waiting", "pending": "stages are left"}
+CONTINUING = {
+    "running": "its engine died",
+    "pending": "stages are left",
+    "failed": "it failed",
+    "succeeded": "it had succeeded",
+}
 SHOWN_FAILURES = 5
 WIDEST_NAME = 36
 
@@ -136,7 +141,7 @@ class Progress:
 def _start_line(event: InvocationStarted) -> str:
     run = f"{'rehearsal' if event.rehearsal else 'run'} {event.run}"
     if was := event.previous_status:
-        run = f"continuing {run} ({CONTINUING.get(was, f'it {was}' if was == 'failed' else f'it was {was}')})"
+        run = f"continuing {run} ({CONTINUING.get(was, f'it was {was}')})"
     scripted = "; REHEARSAL: agent replies are scripted" if event.rehearsal else ""
     return f"{run}, {'in place' if event.in_place else 'in worktrees'}{scripted}"
 

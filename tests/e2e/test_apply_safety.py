@@ -191,7 +191,7 @@ def test_unfinished_takes_the_items_that_succeeded(project, order, taken):
     project.pipeline(FAN_OUT + order)
     project.loom("up", code=1)
     assert project.json("diff")["files"] == taken
-    assert "without the stages that failed: each[1]" in project.loom("apply", "--unfinished").stderr
+    assert "without the stages that failed: each[b]" in project.loom("apply", "--unfinished").stderr
     assert sorted(path.name for path in project.root.glob("*.txt")) == taken
 
 

@@ -158,6 +158,7 @@ def test_undo_drops_the_last_revision_for_nothing(project):
     for expected in ("edited", "nearly"):
         project.loom("revise", "build", "--undo")
         assert (project.show("review")["text"], project.new_calls()) == (expected, [])
+    assert "prompt changed" in project.loom("plan", "--var", "task=Another.").stdout
     assert "no revision to undo" in project.loom("revise", "build", "--undo", code=2).stderr
 
 

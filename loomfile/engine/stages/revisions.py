@@ -186,6 +186,5 @@ def laid_over(stage: StageRun, change: Change, result_id: str) -> Change:
 def how_to_mend(stage: StageRun) -> str:
     """Returns the hint for an edit that fails a check."""
     name, command = shlex.quote(stage.name), stage.config.project.command
-    ask = f"ask the agent with `{command(f'revise {name} -m TEXT')}`, " * (stage.node.kind == "agent")
     edit, undo = command(f"edit {name}"), command(f"revise {name} --undo")
-    return f"The edit is kept, and no agent was called. Mend it with `{edit}`, {ask}or drop it with `{undo}`."
+    return f"The edit is kept, and no agent was called. Mend it with `{edit}`, or drop it with `{undo}`."
