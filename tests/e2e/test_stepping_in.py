@@ -10,6 +10,7 @@ import pytest
 from tests.e2e.clones import clone_of
 from tests.e2e.project import until
 from tests.e2e.test_interruptions import claude, sessions
+from tests.e2e.test_live_view import Terminal
 
 CHAIN = """
     vars: {task: {description: What to do}}
@@ -148,6 +149,20 @@ def test_shell_has_the_stages_surroundings_and_keeps_nothing(project):
     assert project.loom("shell", "test", "--before", *look).stdout.split()[0] == "hello"
     assert "has not succeeded" in edit(project, "test", "true", code=2).stderr
     assert project.read("local.cfg") == "copied\n" and project.git("status", "--short", "README.md") == ""
+
+
+@pytest.mark.parametrize(("answer", "expected"), [("y", "by hand"), ("n", "nearly")])
+def test_at_a_terminal_shell_outlasts_ctrl_c_and_offers_to_keep_changes(project, answer, expected):
+    built(project)
+    terminal = Terminal(project, "shell", "build", SHELL="sh", PS1="ready>")
+    terminal.row("ready>")
+    terminal.process.sendline("sh -c 'echo by hand > f.txt; echo wait$((1 + 1)); exec sleep 60'")
+    terminal.row("wait2")
+    terminal.process.sendintr()
+    terminal.process.sendline("exit 0")
+    terminal.row("You changed f.txt")
+    terminal.process.sendline(answer)
+    assert (terminal.finish(), project.show("review")["text"]) == (0, expected)
 
 
 def test_undo_drops_the_last_revision_for_nothing(project):
