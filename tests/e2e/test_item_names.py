@@ -7,6 +7,8 @@ import shlex
 import pytest
 import yaml
 
+from tests.e2e.runner import Runner, commands
+
 SECRET = "hunter2-correct-horse-battery"
 MIGRATE = """
 stages:
@@ -113,17 +115,25 @@ def test_no_part_of_a_secret_in_an_item_is_shown_or_stored(project):
 
 def test_printed_commands_work_when_pasted(project):
     fan_out(project, ["src/a.py", "$(touch pwned) `x` 'q'", "--run"], "echo failing; exit 1")
-    commands = re.findall(r"Its whole output: loom (.*)", project.loom("up", code=1).stderr)
-    assert commands == ["logs 'x[src/a.py]'", "logs 'x[1]'", "logs 'x[2]'"]
-    assert all(project.loom(*shlex.split(command)).stdout == "failing\n" for command in commands)
+    printed = re.findall(r"Its whole output: loom (.*)", project.loom("up", code=1).stderr)
+    assert printed == ["logs 'x[src/a.py]'", "logs 'x[1]'", "logs 'x[2]'"]
+    assert all(project.loom(*shlex.split(command)).stdout == "failing\n" for command in printed)
 
 
 def test_a_command_inside_a_notice_never_gets_a_value(project):
     stage = {"for_each": ["'; touch pwned; '"], "cli": "fake", "prompt": "[[sh:touch made; false]]"}
     project.pipeline(yaml.safe_dump({"stages": {"x": stage}}))
     said = project.loom("up", code=1).stderr + project.loom("up", code=1).stderr
-    commands = re.findall(r"loom (?:diff|logs|shell|revise) (\S+?)[`\s]", said)
-    assert set(commands) == {"'x[0]'"}
+    printed = re.findall(r"loom (?:diff|logs|shell|revise) (\S+?)[`\s]", said)
+    assert set(printed) == {"'x[0]'"}
+
+
+def test_a_value_gives_a_ci_runner_no_command(project):
+    Runner(project)
+    fan_out(project, ["a\n::add-mask::b ##[warning]c"], "echo printed; false")
+    given = commands(project.loom("up", code=1).stderr)
+    assert [line.split("::")[1].split()[0] for line in given] == ["group", "endgroup", "error"]
+    assert given[0].startswith("::group::x[a ::add-mask::b #") and "##[" not in "".join(given)
 
 
 def test_approvals_inside_items_are_named_and_answered_by_value(project):

@@ -72,3 +72,16 @@ def test_dead_channels_are_reported_without_their_urls_and_the_others_still_send
         assert trouble in said
     assert "private-part" not in said
     assert "the run succeeded" in slack.card().text
+
+
+def test_a_notice_names_an_item_by_its_value_and_lists_it_by_its_index(folder, slack):
+    folder.env["MINE"] = f"{slack.url}/hook/own"
+    folder.pipeline("""
+        notify: {own: {type: webhook, url: "{{ env.MINE }}"}}
+        stages:
+          gate: {for_each: [src/a.py], approve: Ship it?}
+    """)
+    folder.loom("up", code=3)
+    [hook] = slack.hooks
+    assert (hook.body["stages"], hook.body["labels"]) == (["gate[0]"], {"gate[0]": "gate[src/a.py]"})
+    assert "gate[src/a.py] is waiting" in hook.body["text"] and "loom approve 'gate[src/a.py]'" in hook.body["text"]
