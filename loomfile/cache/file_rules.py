@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from loomfile.cache.keys import TOLD, Key, files_changed
+from loomfile.cache.later_work import LaterWork
 from loomfile.model.job import JobKind, JobRecord
 from loomfile.model.snapshot import Change, Snapshot, some_of
 from loomfile.state.store import JobStore
@@ -68,6 +69,10 @@ class FileRules(ABC):
 
     def trusts(self, job: JobRecord) -> bool:
         """Whether the job stands for this run although its files have changed."""
+        return False
+
+    def is_built_on(self, job: JobRecord, files: FileInputs) -> bool:
+        """Whether it is a script that would see later stages' work if it ran again on the changed checkout."""
         return False
 
     def edited_since(self, answer: JobRecord) -> list[str]:
@@ -204,10 +209,19 @@ class InPlaceRules(FileRules):
     """A job is current on the files that its run left, since later stages rewrite what earlier ones read."""
 
     def __init__(
-        self, store: JobStore, workspace: Workspace, carried: Iterable[str] = (), edited: bool = False
+        self,
+        store: JobStore,
+        workspace: Workspace,
+        carried: Iterable[str] = (),
+        edited: bool = False,
+        later_work: LaterWork | None = None,
     ) -> None:
-        """`carried` are the jobs of the run so far. `edited` says that the user changed files while it waited."""
+        """`carried` are the jobs of the run so far. `edited` says that the user changed files while it waited.
+
+        `later_work` is given once the checkout has changed under the run.
+        """
         super().__init__(store, workspace)
+        self._later_work = later_work
         self._trusted = set(carried)
         self._stale: set[str] = set()
         self._rewritten: set[str] = set()  # the files that this invocation's stages have changed
@@ -255,6 +269,17 @@ class InPlaceRules(FileRules):
 
     def trusts(self, job: JobRecord) -> bool:
         return job.id in self._trusted
+
+    def is_built_on(self, job: JobRecord, files: FileInputs) -> bool:
+        if self._later_work is None or job.kind not in ("shell", "verify") or self._missing_artifact(job):
+            return False
+        if job.change.paths and self._why_changes_are_void(job, files, self._changed_since(job, files)):
+            return False
+        return self._later_work.has_built_on(job, files.snapshot, files.reads)
+
+    def _changed_since(self, job: JobRecord, files: FileInputs) -> list[str]:
+        snapshots = (then := self._then(job), job.change.before, job.change.after)
+        return self._changed(then, files.snapshot, None) if all(map(self.workspace.pins.holds, snapshots)) else []
 
     def can_record_again(self) -> bool:
         return False

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loomfile.cache import keys, version_1
 from loomfile.cache.environment import Environment
-from loomfile.cache.file_rules import FileInputs, FileRules
+from loomfile.cache.file_rules import COPIED, FileInputs, FileRules
 from loomfile.cache.keys import Key, differences, files_changed
 from loomfile.cache.states import JobState, Move, has_passed, is_reported, judged_by, make_move, state_of
 from loomfile.model.job import JobKind, JobRecord
@@ -129,8 +129,11 @@ class JobCache:
         if job.call.fallback and job.call.fallback not in spec.fallbacks:
             return f"its reply is from {job.call.fallback}, which is no longer a fallback"
         if any(self.store.marked("kept", one) == TO_REDO for one in self.store.conversation(job)):
-            return "its reply was kept on changed files, and --restart redoes it"
+            what = "reply" if job.kind == "agent" else "result"
+            return f"its {what} was kept on changed files, and --restart redoes it"
         why = self._inputs_changed(job, spec, lenient=lenient)
+        if why and self._is_built_on(job, spec):
+            return ""
         if why and self._is_carried(job) and self._only_files_differ(job, spec):
             return "" if lenient else self.rules.outdated_by_move(job, spec.files)
         return why
@@ -150,6 +153,25 @@ class JobCache:
         is_used = self._is_this_runs(job) or any(one in self.policy.of_this_run for one in (job.id, job.logs or ""))
         return self.policy.moved and job.kind == "agent" and is_used
 
+    def _is_built_on(self, job: JobRecord, spec: JobSpec) -> bool:
+        """Whether it is a script that stands on a changed checkout, since it cannot be given its files again."""
+        if not self.policy.moved or job.change.before.history != spec.files.snapshot.history:
+            return False
+        of_the_checkout = ["head", "linked files", "submodules", "prompt files", COPIED]
+        is_alike = not differences(self.store.key_of(job), spec.key, of_the_checkout)
+        return is_alike and self.rules.is_built_on(job, spec.files)
+
+    def _kept_script(self, job: JobRecord, spec: JobSpec) -> str:
+        """Returns what to say of a script that stands because later stages built on it, and notes that it does."""
+        if not (self.policy.moved and (why := self._inputs_changed(job, spec))):
+            return ""
+        then = self.store.key_of(job)
+        key = {part: value for part, value in spec.key.items() if part not in keys.NEW_RUN_PARTS}
+        self.store.mark("key", [job], key | {part: then[part] for part in keys.NEW_RUN_PARTS if part in then})
+        self.store.mark("kept", [job])
+        what = "its `verify`" if job.kind == "verify" else "it"
+        return f"{what} does not run again although {why}: its files now hold later stages' work"
+
     def _only_files_differ(self, job: JobRecord, spec: JobSpec) -> bool:
         """Whether the agent would be told the same today, and find the same changes by the agents before it."""
         then = self.store.key_of(job)
@@ -164,6 +186,8 @@ class JobCache:
 
     def _kept(self, job: JobRecord, spec: JobSpec, *, by_option: bool) -> str:
         """Returns what to say of a job that is used although its inputs have changed, and notes that it is."""
+        if job.kind != "agent":
+            return self._kept_script(job, spec)
         if not (by_option or self._is_carried(job)):
             return ""
         why = self._inputs_changed(job, spec)

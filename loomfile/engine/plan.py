@@ -34,7 +34,7 @@ class Plan(Live):
         self.calls = Calls()
         self._open = {job.instance_id: job for job in open_jobs}
         self._taken_over: dict[str, CallsAgent] = {}  # by instance id
-        self._kept: set[str] = set()  # the stages whose replies are kept on changed files
+        self._kept: set[str] = set()  # the stages whose results are kept on changed files
         self._may_differ: set[str] = set()  # the stages that may not give their recorded result, even if checks pass
         self._assumed: set[tuple[object, str]] = set()  # jobs whose last result has stood in for a new one
 
@@ -157,7 +157,8 @@ class Plan(Live):
         if stage.assumed or not result.ended:
             return PlanEntry("maybe", f"it depends on {', '.join(sorted(stage.assumed)[:3]) or 'its needs'}")
         if result.ok and stage.name in self._kept:
-            return PlanEntry("reuse", "its reply is kept on the changed files")
+            what = "reply" if node.kind == "agent" else "result"
+            return PlanEntry("reuse", f"its {what} is kept on the changed files")
         return PlanEntry("reuse", "it is current" if result.ok else f"{result.status}: {result.error}")
 
 

@@ -7,6 +7,7 @@ from loomfile.cache import version_1
 from loomfile.cache.environment import Environment
 from loomfile.cache.file_rules import FileRules, InPlaceRules, WorktreeRules
 from loomfile.cache.job_cache import JobCache, Origin, Policy
+from loomfile.cache.later_work import LaterWork
 from loomfile.engine.approvals import Approvals, Askers
 from loomfile.engine.config import RunConfig
 from loomfile.engine.context import Invocation, Strategy, Walk
@@ -148,10 +149,11 @@ def _worktree_keys(config: RunConfig) -> list[str]:
 def _cache(prepared: Prepared, state: RunState, store: JobStore) -> JobCache:
     config, options, decision, workspace = prepared.config, prepared.options, prepared.decision, prepared.workspace
     rules: FileRules = WorktreeRules(store, workspace)
-    if isinstance(workspace, InPlace):
-        rules = _in_place_rules(decision, state, store, workspace)
-    force = options.force or prepared.rehearsal is not None or state.created.force
     moved = decision.edited or state.checkout_change_count > 0
+    if isinstance(workspace, InPlace):
+        later_work = _later_work(config.pipeline, state, store, workspace) if moved else None
+        rules = _in_place_rules(decision, state, store, workspace, later_work)
+    force = options.force or prepared.rehearsal is not None or state.created.force
     since_move = frozenset(() if decision.edited else state.used_since_change)
     policy = Policy(state.id, state.used, force, decision.keep or state.created.keep, moved, since_move)
     environment = Environment(
@@ -167,12 +169,20 @@ def _cache(prepared: Prepared, state: RunState, store: JobStore) -> JobCache:
     return cache
 
 
-def _in_place_rules(decision: ResumeDecision, state: RunState, store: JobStore, workspace: InPlace) -> InPlaceRules:
+def _later_work(pipeline: Pipeline, state: RunState, store: JobStore, workspace: InPlace) -> LaterWork:
+    fan_outs = [node for node in pipeline.nodes.values() if node.stage.for_each is not None]
+    lists = {f"{node.path.removesuffix(node.name)}{name}" for node in fan_outs for name in node.item_sources}
+    return LaterWork(store, workspace, state.used, [state.jobs[one] for one in sorted(state.open_jobs)], lists)
+
+
+def _in_place_rules(
+    decision: ResumeDecision, state: RunState, store: JobStore, workspace: InPlace, later_work: LaterWork | None
+) -> InPlaceRules:
     if not decision.continues:
         return InPlaceRules(store, workspace, state.open_jobs)
     if decision.left is None:
-        return InPlaceRules(store, workspace, state.used_since_change, decision.edited)
-    rules = InPlaceRules(store, workspace)
+        return InPlaceRules(store, workspace, state.used_since_change, decision.edited, later_work)
+    rules = InPlaceRules(store, workspace, later_work=later_work)
     jobs = {**state.jobs, **store.jobs}
     rules.note_left([jobs[job_id] for job_id in state.used_since_change if job_id in jobs], decision.left)
     return rules
