@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from loomfile.cache.job_cache import JobSpec
+from loomfile.cache.states import JobState
 from loomfile.engine.approvals import PlanEntry
 from loomfile.engine.config import RunConfig
 from loomfile.engine.context import Deferred, JobPaths, Launch, StageRun
@@ -68,14 +69,12 @@ class Plan(Live):
         return job
 
     def _note_job(self, stage: StageRun, spec: JobSpec) -> None:
-        """Notes whether the job calls an agent, or may lead to a call. A check is taken to end as it last did."""
+        """Notes whether the job calls an agent, or may lead to a call. A check that passed is taken to pass again."""
         if spec.kind == "agent":
             self.calls.note(stage.name, stage.instance_id, self._taken_over.get(spec.instance_id, True))
-        elif stage.node.kind == "agent" and not stage.helper:
-            last = stage.cache.store.latest(spec.instance_id)
-            if last and last.outcome.reason and not stage.cache.stale_reason(last, spec):
-                self.calls.note(stage.name, stage.instance_id, None)
-                self._may_differ.add(stage.name)
+        elif stage.node.kind == "agent" and not stage.helper and _may_fail(stage, spec):
+            self.calls.note(stage.name, stage.instance_id, None)
+            self._may_differ.add(stage.name)
         if spec.kind != "verify":
             self._may_differ.update((stage.name, *containers_of(stage.name)))
 
@@ -160,6 +159,20 @@ class Plan(Live):
             what = "reply" if node.kind == "agent" else "result"
             return PlanEntry("reuse", f"its {what} is kept on the changed files")
         return PlanEntry("reuse", "it is current" if result.ok else f"{result.status}: {result.error}")
+
+
+def _may_fail(stage: StageRun, check: JobSpec) -> bool:
+    """Whether the check has failed on these files, or is of a reply that has yet to pass or has a turn unfinished."""
+    store = stage.cache.store
+    last = store.latest(check.instance_id)
+    if last and last.outcome.reason and not stage.cache.stale_reason(last, check):
+        return True
+    replies = [job for job in stage.progress.jobs.values() if job.kind == "agent"]
+    if not replies:
+        return False
+    turn = store.latest(stage.instance_id)
+    is_cut_off = turn is not None and bool(turn.outcome.reason) and turn.call.parent is not None
+    return is_cut_off or stage.cache.state(replies[-1]) is not JobState.PASSED
 
 
 class DryRun(Plan):

@@ -72,3 +72,11 @@ def test_a_groups_total_names_the_cli_that_it_leaves_out(priced):
     ended = next(line for line in priced.loom("up").stderr.splitlines() if line.split()[:2] == ["both", "succeeded"])
     assert "$0.25, not counting calls of fake" in ended
     assert priced.json("status")["stages"]["both"]["cost_leaves_out"] == ["fake"]
+
+
+@pytest.mark.parametrize("prompt", ["hi", "[[2:sh:touch half; exit 1]]"])
+def test_a_reply_that_has_never_passed_may_lead_to_a_call_on_a_changed_checkout(project, prompt):
+    project.pipeline(f"stages: {{build: {{cli: fake, prompt: '{prompt}', verify: test -e never, rounds: 2}}}}\n")
+    project.loom("up", code=1)
+    project.write("README.md", "edited\n")
+    assert calls(project) == {"build": None}
