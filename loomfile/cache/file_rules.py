@@ -16,7 +16,7 @@ from loomfile.model.snapshot import Change, Snapshot, some_of
 from loomfile.state.store import JobStore
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.losses import lost_work
-from loomfile.workspace.replay import replay_commits
+from loomfile.workspace.replay import Replayed, holds_deleted_work, replay_commits, uses_git
 from loomfile.workspace.scan import is_looms_own
 
 COPIED = "ignored files"  # the part of a key that has those of `workspace.copy`
@@ -79,9 +79,12 @@ class FileRules(ABC):
         """Returns the files that have changed under an approval's answer, in a way that its key does not show."""
         return []
 
-    def on_todays_head(self, change: Change, snapshot: Snapshot) -> Change | None:
-        """Returns a kept reply's change with its commits made on today's HEAD, or None if they do not apply."""
-        return change
+    def on_todays_head(self, change: Change, snapshot: Snapshot, *, is_carried: bool) -> Replayed | None:
+        """Returns the change with its commits made for today's checkout, or None if they do not apply.
+
+        Only a reply that its run has carried to a changed checkout moves to another HEAD.
+        """
+        return Replayed(change)
 
     def can_record_again(self) -> bool:
         """Whether a reply that is kept can be recorded on today's files."""
@@ -175,11 +178,16 @@ class WorktreeRules(FileRules):
     def _why_changes_are_void(self, job: JobRecord, files: FileInputs, changed: Sequence[str]) -> str:
         return self._undoes_commits(job, files.snapshot.head)
 
-    def on_todays_head(self, change: Change, snapshot: Snapshot) -> Change | None:
-        if change.before.head in (change.after.head, snapshot.head):
-            return change
-        is_held = self.workspace.pins.holds(change.before) and self.workspace.pins.holds(change.after)
-        return replay_commits(self.workspace.repo, change, snapshot) if is_held else None
+    def on_todays_head(self, change: Change, snapshot: Snapshot, *, is_carried: bool) -> Replayed | None:
+        repo, pins, before = self.workspace.repo, self.workspace.pins, change.before
+        if not uses_git(change) or (before.tree, before.head) == (snapshot.tree, snapshot.head):
+            return Replayed(change)
+        if not (pins.holds(before) and pins.holds(change.after)):
+            return None
+        may_move = before.head in (change.after.head, snapshot.head)
+        if is_carried or (may_move and holds_deleted_work(repo, change, snapshot)):
+            return replay_commits(repo, change, snapshot)
+        return Replayed(change)
 
     def _last_current_on(self, job: JobRecord) -> Snapshot:
         return job.change.before
@@ -273,13 +281,12 @@ class InPlaceRules(FileRules):
     def is_built_on(self, job: JobRecord, files: FileInputs) -> bool:
         if self._later_work is None or job.kind not in ("shell", "verify") or self._missing_artifact(job):
             return False
-        if job.change.paths and self._why_changes_are_void(job, files, self._changed_since(job, files)):
+        then = self._then(job)
+        if not all(map(self.workspace.pins.holds, (then, job.change.after))):
             return False
-        return self._later_work.has_built_on(job, files.snapshot, files.reads)
-
-    def _changed_since(self, job: JobRecord, files: FileInputs) -> list[str]:
-        snapshots = (then := self._then(job), job.change.before, job.change.after)
-        return self._changed(then, files.snapshot, None) if all(map(self.workspace.pins.holds, snapshots)) else []
+        edited = self._changed(then, files.snapshot, None)
+        is_undone = bool(job.change.paths and self._why_changes_are_void(job, files, edited))
+        return not is_undone and self._later_work.has_built_on(job, files.snapshot, files.reads, edited)
 
     def can_record_again(self) -> bool:
         return False

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from enum import Flag, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from loomfile.cache import keys, version_1
@@ -11,11 +12,12 @@ from loomfile.cache.file_rules import COPIED, FileInputs, FileRules
 from loomfile.cache.keys import Key, differences, files_changed
 from loomfile.cache.states import JobState, Move, has_passed, is_reported, judged_by, make_move, state_of
 from loomfile.model.job import JobKind, JobRecord
-from loomfile.model.snapshot import Change, Snapshot
+from loomfile.model.snapshot import Snapshot
 from loomfile.model.status import VERDICTS, Mode, Reason
 
 REFUSALS = (Reason.QUOTA, Reason.AUTH, Reason.SERVER, Reason.BUDGET, Reason.MISSING)
 TO_REDO = "redo"  # the value of the mark `kept`, once --restart has been given
+MISSING_FILES = "missing files in "  # followed by a run's id, among the reasons to stop that hold once
 
 
 class JobSpec(NamedTuple):
@@ -80,13 +82,13 @@ class JobCache:
         """Returns a current job, or the reason that there is none."""
         jobs = self.rules.candidates(spec.kind, self.store.of_instance(spec.instance_id))
         if spec.kind == "agent":
-            self.rules.note_first_copies((job for job in jobs if job.run == self.policy.run), spec.key)
+            self.rules.note_first_copies(filter(self._outlasts_first_copies, jobs), spec.key)
         whys = []
         for lenient in (False, True) if self.policy.keep and spec.kind == "agent" else (False,):
             for job in jobs:
                 why = self.stale_reason(job, spec, lenient=lenient) or self._why_tried_again(job, spec)
                 if not why and (rebased := self.rebased(job, spec)):
-                    return Lookup(rebased, kept=self._kept(job, spec, by_option=lenient))
+                    return Lookup(rebased, kept=self._kept(job, rebased, spec, by_option=lenient))
                 if not self._is_undone(job):
                     whys.append(why or self._why_not_rebased(job, spec))
         why = whys[0] if whys else "it has not run before"
@@ -98,6 +100,18 @@ class JobCache:
 
     def _is_undone(self, job: JobRecord) -> bool:
         return self.state(job) is JobState.RETIRED and any(one.revision for one in self.store.conversation(job))
+
+    def _outlasts_first_copies(self, reply: JobRecord) -> bool:
+        """Whether the reply is one that this run rests on, or dates from when loom suggested `workspace.copy`."""
+        return self._is_used(reply) or any(run >= reply.run for run in self._runs_missing_files)
+
+    @cached_property
+    def _runs_missing_files(self) -> list[str]:
+        return [one.removeprefix(MISSING_FILES) for one in self.store.exhausted if one.startswith(MISSING_FILES)]
+
+    def note_missing_files(self) -> None:
+        """Notes that this run has suggested lines for `workspace`. Adding them is to outdate no reply so far."""
+        self.report_now(MISSING_FILES + self.policy.run)
 
     def last_success(self, spec: JobSpec) -> JobRecord | None:
         """Returns the instance's last successful job of that kind, current or not, if its change still applies."""
@@ -150,8 +164,11 @@ class JobCache:
 
     def _is_carried(self, job: JobRecord) -> bool:
         """Whether it is an agent's job that this run has taken along to a changed checkout."""
-        is_used = self._is_this_runs(job) or any(one in self.policy.of_this_run for one in (job.id, job.logs or ""))
-        return self.policy.moved and job.kind == "agent" and is_used
+        return self.policy.moved and job.kind == "agent" and self._is_used(job)
+
+    def _is_used(self, job: JobRecord) -> bool:
+        """Whether this run has made or reused the job."""
+        return self._is_this_runs(job) or any(one in self.policy.of_this_run for one in (job.id, job.logs or ""))
 
     def _is_built_on(self, job: JobRecord, spec: JobSpec) -> bool:
         """Whether it is a script that stands on a changed checkout, since it cannot be given its files again."""
@@ -184,7 +201,7 @@ class JobCache:
         ignored += ["prompt", "system", *(part for part in then if part.startswith(keys.NEED))]
         return not differences(then, spec.key, ignored) and then.get(keys.TOLD) == spec.files.told()
 
-    def _kept(self, job: JobRecord, spec: JobSpec, *, by_option: bool) -> str:
+    def _kept(self, job: JobRecord, rebased: JobRecord, spec: JobSpec, *, by_option: bool) -> str:
         """Returns what to say of a job that is used although its inputs have changed, and notes that it is."""
         if job.kind != "agent":
             return self._kept_script(job, spec)
@@ -193,6 +210,8 @@ class JobCache:
         why = self._inputs_changed(job, spec)
         if not why and self.rules.can_record_again() and _commits_on_another_head(job, spec):
             why = "HEAD changed"
+        elif not why and job.change.before.head != job.change.after.head != rebased.change.after.head:
+            why = "a file that it committed changed"
         if why and not self.rules.can_record_again():
             self.store.mark("key", [job], self.rules.with_files(spec.key, spec.files))
             self.store.mark("kept", [job])
@@ -247,11 +266,12 @@ class JobCache:
 
     def rebased(self, job: JobRecord, spec: JobSpec) -> JobRecord | None:
         """Returns the job with its change on today's files, or None if that no longer applies."""
-        change: Change | None = job.change
-        if self._is_carried(job):
-            change = self.rules.on_todays_head(job.change, spec.files.snapshot)
-        change = change and self.rules.workspace.rebase(change, spec.files.snapshot, spec.stage)
-        return None if change is None else job._replace(change=change, key=self.store.key_of(job))
+        replayed = self.rules.on_todays_head(job.change, spec.files.snapshot, is_carried=self._is_carried(job))
+        if not (replayed and (change := self.rules.workspace.rebase(replayed.change, spec.files.snapshot, spec.stage))):
+            return None
+        if replayed.notices:
+            job = job.with_outcome(notices=tuple(dict.fromkeys([*job.outcome.notices, *replayed.notices])))
+        return job._replace(change=change, key=self.store.key_of(job))
 
     def _why_not_rebased(self, job: JobRecord, spec: JobSpec) -> str:
         if _commits_on_another_head(job, spec):

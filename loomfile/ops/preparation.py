@@ -29,6 +29,7 @@ from loomfile.state.project import Project
 from loomfile.state.requests import read_requests
 from loomfile.state.store import JobStore
 from loomfile.state.visits import abandoned_visits
+from loomfile.templates.syntax import is_template
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.copies import secrets_in_files
 from loomfile.workspace.in_place import InPlace, Unscanned
@@ -172,7 +173,10 @@ def _cache(prepared: Prepared, state: RunState, store: JobStore) -> JobCache:
 def _later_work(pipeline: Pipeline, state: RunState, store: JobStore, workspace: InPlace) -> LaterWork:
     fan_outs = [node for node in pipeline.nodes.values() if node.stage.for_each is not None]
     lists = {f"{node.path.removesuffix(node.name)}{name}" for node in fan_outs for name in node.item_sources}
-    return LaterWork(store, workspace, state.used, [state.jobs[one] for one in sorted(state.open_jobs)], lists)
+    written = {path: node.written.get("run") for path, node in pipeline.nodes.items()}
+    scripts = {path: run for path, run in written.items() if isinstance(run, str) and not is_template(run)}
+    open_jobs = [state.jobs[one] for one in sorted(state.open_jobs)]
+    return LaterWork(store, workspace, state.used, open_jobs, lists, scripts)
 
 
 def _in_place_rules(

@@ -153,6 +153,18 @@ def test_providing_them_after_a_reply_outdates_no_reply(installed):
     assert installed.new_calls() == ["fix"]
 
 
+@pytest.mark.parametrize("is_tolerated", [False, True])
+def test_the_hint_is_shown_once_and_outdates_no_reply_of_an_earlier_run(installed, is_tolerated):
+    plan = "  plan: {cli: fake, prompt: hi, reads: ['**'], writes: []}\n"
+    installed.pipeline(f"stages:\n{plan}")
+    installed.loom("up")
+    installed.pipeline(fix("cat .env", more=f"needs: plan, for_each: [1], allow_failure: {is_tolerated}") + plan)
+    assert installed.loom("up", code=int(not is_tolerated)).stderr.count('copy: [".env", "node_modules"]') == 1
+    installed.write("loom.yaml", installed.read("loom.yaml") + "workspace: {copy: [.env, node_modules]}\n")
+    installed.loom("up")
+    assert installed.new_calls() == ["fix[0]", "plan"]
+
+
 LIMITED = """
     clis: {limited: {command: [bash, -c, 'test -e $OUT/reset || { echo usage limit reached >&2; exit 1; }; echo ok']}}
     stages: {work: {cli: limited, prompt: hi, retry: {times: 2, delay: DELAY}}}

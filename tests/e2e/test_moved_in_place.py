@@ -31,10 +31,8 @@ def test_it_runs_again_once_the_later_work_is_undone(folder):
 
 def test_it_stands_in_a_waiting_run_and_when_it_uses_git(project):
     project.write("app", "TODO\n")
-    stages = LINT.replace("grep", "git grep")
-    project.pipeline(
-        f"workspace: {{mode: in-place}}\ndefaults: {{cli: fake}}\nstages:{stages}\n  gate: {{needs: fix, approve: Ok}}\n"
-    )
+    stages = LINT.replace("grep", "git grep") + "\n  gate: {needs: fix, approve: Ok}\n"
+    project.pipeline(f"workspace: {{mode: in-place}}\ndefaults: {{cli: fake}}\nstages:{stages}")
     project.commit()
     assert paid(project, code=3) == ["fix"]
     project.write("README.md", "edited\n")

@@ -53,8 +53,8 @@ async def _decide(stage: StageRun, unedited: StageRun) -> StageResult:
     open_ask = shown.carry_over(stage, key, committed)
     earlier = next((job for job in store.of_instance(stage.instance_id) if store.key_of(job) == key), None)
     earlier = earlier and earlier._replace(key=key)
-    edited = shown.edited_since(stage, earlier) if earlier and earlier.run == state.id else []
-    if earlier and not edited and not cache.why_disallowed(earlier, stage.mode):
+    lapsed = shown.why_lapsed(stage, earlier) if earlier and earlier.run == state.id else ""
+    if earlier and not lapsed and not cache.why_disallowed(earlier, stage.mode):
         approved = earlier.decision.approved
         if cache.is_from(earlier.id, Origin.MADE) or (approved and earlier.run == state.id):
             return _verdict(stage, earlier)
@@ -63,7 +63,7 @@ async def _decide(stage: StageRun, unedited: StageRun) -> StageResult:
             cached_approvals = stage.inputs.cached_approvals | {stage.instance_id}
             return _verdict(stage, earlier).with_control(cached_approvals=cached_approvals)
 
-    why = keys.files_changed(edited) if edited else _why_ask(stage, key)
+    why = lapsed or _why_ask(stage, key)
     entry = approvals.must_ask.get(stage.instance_id) or PlanEntry("run", why)
     ask_id = open_ask or _ask_id(stage, key)
     if old_key and (old_id := _ask_id(stage, old_key)) in approvals.carried:

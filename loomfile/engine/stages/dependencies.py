@@ -37,7 +37,11 @@ async def require(stage: StageRun, why: str) -> None:
         return
     if stage.cache.report_now(_verdict(missing)):
         message = f"its worktree lacks {_named(stage, missing)}, and before any change {failure.message}"
-        raise StageError(Reason.WORKSPACE, f"no agent was called: {message}", _hint(stage, missing))
+        hint = _hint(stage, missing)
+        stage.cache.note_missing_files()
+        if stage.tolerated:  # the run's summary leaves out such a failure, and with it the hint
+            stage.invocation.journal.notice_once(f"it lacks {_named(stage, missing)}: {hint}", stage.node.path)
+        raise StageError(Reason.WORKSPACE, f"no agent was called: {message}", hint)
 
 
 def _verdict(missing: Sequence[str]) -> str:
