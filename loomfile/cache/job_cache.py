@@ -89,7 +89,7 @@ class JobCache:
                 why = self.stale_reason(job, spec, lenient=lenient) or self._why_tried_again(job, spec)
                 if not why and (rebased := self.rebased(job, spec)):
                     return Lookup(rebased, kept=self._kept(job, rebased, spec, by_option=lenient))
-                if not self._is_undone(job):
+                if not self.is_undone(job):
                     whys.append(why or self._why_not_rebased(job, spec))
         why = whys[0] if whys else "it has not run before"
         takes_stale = spec.mode is Mode.RECORDED and spec.kind != "verify"  # an old check says nothing of new files
@@ -98,7 +98,7 @@ class JobCache:
             self.rules.note_stale(stale)
         return Lookup(stale, why)
 
-    def _is_undone(self, job: JobRecord) -> bool:
+    def is_undone(self, job: JobRecord) -> bool:
         return self.state(job) is JobState.RETIRED and any(one.revision for one in self.store.conversation(job))
 
     def _outlasts_first_copies(self, reply: JobRecord) -> bool:

@@ -56,7 +56,7 @@ def _print_edits(project: Project, state: RunState, stage: str | None, *, stat: 
     with suppress(UsageError):  # it may have left the pipeline since it was edited
         stage = find_stage(state, stage)
     options = ("--stat",) if stat else ()
-    patches = [(about, one.repo.diff_to_show(*one.trees, *options)) for about, one in edits(project, stage)]
+    patches = [(about, one.repo.diff_to_show(*one.trees, *options)) for about, one in edits(project, state, stage)]
     if as_json:
         emit_json({"edits": [{"about": about, "diff": patch.decode(errors="replace")} for about, patch in patches]})
         return

@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 def status(target: Target, as_json: bool) -> None:
     """Show how the last run and each of its stages stand."""
     from loomfile.ops import inspect
-    from loomfile.views.console import emit_json, emit_text
+    from loomfile.views.console import emit_json, emit_text, say
 
     project, state = read(target)
+    if note := inspect.note_on_waiting_revisions(project, state):
+        say(f"loom: {note}")
     if as_json:
         emit_json(inspect.status(project, state))
     else:

@@ -1,5 +1,6 @@
 """The record of each edit that a person makes to a stage's files, which is kept whether or not a result uses it."""
 
+import os
 import shlex
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
@@ -8,11 +9,11 @@ from pathlib import Path
 from loomfile.cache import keys
 from loomfile.engine.jobs import JobRunner
 from loomfile.model.errors import StageError
-from loomfile.model.job import JobRecord
+from loomfile.model.job import JobRecord, Revision
 from loomfile.model.names import path_of
 from loomfile.model.snapshot import some_of
 from loomfile.state.events import Asked
-from loomfile.state.requests import RevisionRequest
+from loomfile.state.requests import RevisionRequest, leave_request
 from loomfile.state.store import JobStore
 from loomfile.state.visits import read_visits
 
@@ -35,15 +36,24 @@ def record_edit(runner: JobRunner, request: RevisionRequest, key: Mapping[str, s
     return runner.record_without_process(job)
 
 
-def leave_behind(runner: JobRunner, edit: JobRecord, why: str) -> None:
-    """Says, once, that an edit is in no result, and where it can be seen."""
-    store = runner.cache.store
-    if edit.revision and not store.marked(LEFT_BEHIND, edit):
-        store.mark(LEFT_BEHIND, [edit])
-        files = some_of([runner.workspace.from_folder(path) for path in edit.change.paths]) or "its commits"
-        show = runner.project.command(f"diff {shlex.quote(edit.stage)} --edits")
-        said = f"{edit.revision.by}'s edit of {files} is left behind, since {why}. `{show}` shows it"
-        runner.journal.notice(said, edit.stage)
+def whose(revision: Revision) -> str:
+    return f"{revision.by}'s {revision.action if revision.is_by_hand else 'message'}"
+
+
+def leave_behind(runner: JobRunner, job: JobRecord, why: str) -> None:
+    """Says, once, that an edit or an answered message is in no result, and what it was."""
+    store, revision = runner.cache.store, job.revision
+    if revision is None or store.marked(LEFT_BEHIND, job):
+        return
+    store.mark(LEFT_BEHIND, [job])
+    said = f"{whose(revision)} is left behind, since {why}"
+    if revision.message:
+        said += f". `loom revise` can give it again: {revision.message}"
+    elif job.change.paths:
+        files = some_of([runner.workspace.from_folder(path) for path in job.change.paths])
+        show = runner.project.command(f"diff {shlex.quote(job.stage)} --edits")
+        said = f"{whose(revision)} of {files} is left behind, since {why}. `{show}` shows it"
+    runner.journal.notice(said, job.stage)
 
 
 def give_up(runner: JobRunner, requests: Iterable[RevisionRequest], why: str) -> None:
@@ -60,9 +70,7 @@ def edits_in_folder(runner: JobRunner, run: str, ask: Asked, by: str | None = No
     marker, workspace = runner.project.ask_marker(run, ask.id), runner.workspace
     if not (ask.folder and ask.snapshot and marker.exists()):
         return None
-    folder = Path(ask.folder)
-    depth = workspace.repo.prefix.count("/")
-    workdir = workspace.resume(str(folder.parents[depth - 1] if depth else folder))
+    workdir = workspace.resume(str(_root_of(runner, ask.folder)))
     if not workdir.is_claimed_by(marker):
         return None
     try:
@@ -74,6 +82,22 @@ def edits_in_folder(runner: JobRunner, run: str, ask: Asked, by: str | None = No
         return None
     request = RevisionRequest.new("edit", run, ask.stage, ask.instance_id, change=change)
     return request._replace(by=by or request.by)
+
+
+def was_edited_after_answer(runner: JobRunner, run: str, ask: Asked, paths: Iterable[str]) -> bool:
+    """Whether one of these files in an approval's folder has changed since the answer was given."""
+    assert ask.folder
+    answered, root = runner.project.answer(run, ask.id).stat().st_mtime_ns, _root_of(runner, ask.folder)
+    for path in map(root.joinpath, paths):
+        nearest = next(one for one in (path, *path.parents) if os.path.lexists(one))  # a deletion changes its folder
+        if nearest.lstat().st_ctime_ns > answered:
+            return True
+    return False
+
+
+def _root_of(runner: JobRunner, folder: str) -> Path:
+    depth = runner.workspace.repo.prefix.count("/")
+    return Path(folder).parents[depth - 1] if depth else Path(folder)
 
 
 def _say(runner: JobRunner, stage: str, message: str) -> None:
@@ -92,4 +116,14 @@ def keep_edits_of(runner: JobRunner, run: str, asks: Iterable[Asked]) -> None:
     """Keeps what was changed in the folders of approvals that will get no answer."""
     for ask in asks:
         give_up(runner, filter(None, [edits_in_folder(runner, run, ask)]), "its question was not answered")
+        runner.project.ask_marker(run, ask.id).unlink(missing_ok=True)
+
+
+def keep_edits_for_later(runner: JobRunner, run: str, asks: Iterable[Asked]) -> None:
+    """Leaves what was changed in the folders of these approvals as requests, for when the run comes to them again."""
+    for ask in asks:
+        if request := edits_in_folder(runner, run, ask):
+            assert request.change
+            runner.workspace.pins.add([request.change.before, request.change.after])
+            leave_request(runner.project, request)
         runner.project.ask_marker(run, ask.id).unlink(missing_ok=True)

@@ -153,6 +153,8 @@ def _close(invocation: Invocation, outcome: RunEnded) -> None:
     workspace.pins.add([*invocation.memos.snapshots, *([result] if result else [])])
     invocation.cache.finish(result, is_whole=outcome.status is Status.SUCCEEDED and not outcome.partial)
     waiting = () if outcome.status is Status.CANCELLED else state.open_asks.values()
+    if outcome.status is Status.FAILED:
+        edits.keep_edits_for_later(invocation.runner, state.id, [a for a in state.asks.values() if a not in waiting])
     edits.free_worktrees(invocation.runner, state.id, state.asks.values(), waiting)
     if outcome.status is Status.SUCCEEDED and not outcome.partial:
         unused = list(invocation.requests.pending.values())

@@ -26,6 +26,7 @@ class Writer(Generic[S]):
         self.earlier = earlier  # the last writers of its inputs
         self.checked_by = checked_by  # the stages whose `verify` stands for it after a merge
         self.writes = writes
+        self.passed_by: dict[str, S] = {}  # the scripts that have succeeded on its files and left them alone, by name
 
 
 class Lineage(Generic[S]):

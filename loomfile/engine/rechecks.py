@@ -55,20 +55,35 @@ def beyond(stages: Sequence[StageRun], passed: Sequence[StageRun]) -> list[Stage
 def _as_job_of(joining: StageRun, stages: Sequence[StageRun], snapshot: Snapshot, failure_stands: bool) -> StageRun:
     """Returns a stage that runs these stages' `verify`, with their environment, under the joining stage's name."""
     first, owner = stages[0], joining.instance_id if joining.helper else ""
-    progress = Progress(Lease(joining.invocation.runner, first.name))
-    progress.budget = TimeBudget(sum(stage.settings.timeout or 0 for stage in stages))
     settings = replace(first.settings, verify=distinct_scripts(stages))
+    helper = Helper(settings, notice=f"running the `verify` of {listed(stages)} on the merged files")
+    instance_id = f"merge-{digest([owner, *sorted(stage.instance_id for stage in stages)])}"
+    check = as_helper(joining, first, snapshot, instance_id, helper, failure_stands=failure_stands)
+    check.progress.budget = TimeBudget(sum(stage.settings.timeout or 0 for stage in stages))
+    return check
+
+
+def as_helper(
+    owner: StageRun,
+    stage: StageRun,
+    snapshot: Snapshot,
+    instance_id: str,
+    helper: Helper,
+    *,
+    failure_stands: bool = False,
+) -> StageRun:
+    """Returns the stage on other files, with its own environment, under the owner's name."""
     return replace(
-        first,
-        scope=first.scope._replace(budgets=joining.scope.budgets, tolerated=failure_stands),
-        inputs=first.inputs._replace(snapshot=snapshot, cached_approvals=joining.inputs.cached_approvals),
-        name=joining.name,
-        instance_id=f"merge-{digest([owner, *sorted(stage.instance_id for stage in stages)])}",
-        mode=Mode.PASSIVE if joining.mode is Mode.PASSIVE else Mode.NORMAL,
-        progress=progress,
-        flow=first.flow._replace(always=joining.always, allow_failure=False),
+        stage,
+        scope=stage.scope._replace(budgets=owner.scope.budgets, tolerated=failure_stands),
+        inputs=stage.inputs._replace(snapshot=snapshot, cached_approvals=owner.inputs.cached_approvals),
+        name=owner.name,
+        instance_id=instance_id,
+        mode=Mode.PASSIVE if owner.mode is Mode.PASSIVE else Mode.NORMAL,
+        progress=Progress(Lease(owner.invocation.runner, stage.name)),
+        flow=stage.flow._replace(always=owner.always, allow_failure=False),
         rejections=(),
-        helper=Helper(settings, notice=f"running the `verify` of {listed(stages)} on the merged files"),
+        helper=helper,
     )
 
 

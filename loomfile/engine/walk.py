@@ -224,6 +224,8 @@ def _note_writer(stage: StageRun, result: StageResult) -> None:
     earlier = lineage.last_writers(stage.inputs.snapshot)
     if not (result.change.paths and stage.workspace.keeps_changes(merge=settings.merge)):
         lineage.set(result.snapshot, earlier)
+        for writer in earlier if stage.node.kind == "shell" else ():
+            writer.passed_by[stage.name] = stage
         return
     checked_by = [stage] if settings.verify and settings.recheck else []
     if stage.node.kind != "agent":  # it has no `verify`, and a formatter is not to hide the agent's

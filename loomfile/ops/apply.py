@@ -19,6 +19,7 @@ from loomfile.state.applied import Applied, add_applied, read_applied, read_appl
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
+from loomfile.state.visits import waiting_revisions
 from loomfile.workspace import checkout
 from loomfile.workspace.base import Say
 from loomfile.workspace.git_template import read_refs
@@ -137,6 +138,11 @@ def apply(
                 f"run {state.id} has not succeeded: it is {state.status}",
                 f"Finish it with `{project.command('up')}`{partly}.",
             )
+        if waiting := waiting_revisions(project, state.id, state.used):
+            lacks = f"the result lacks an edit or a message for {state.items.shown(waiting[0].stage)}"
+            if not (force or unfinished):
+                raise LoomError(lacks, f"`{project.command('up')}` takes it up. --force applies the result without it.")
+            say(f"Note that {lacks}.")
         result = result_of(project, state)
         repo = Repo.containing(project.pipeline.parent, state.origin.tree, result.tree)
         replies = [job_id for job_id in replies_in(state, store) if not store.marked("applied", store.jobs[job_id])]

@@ -6,21 +6,28 @@ from loomfile.agents.registry import builtin
 from loomfile.engine.disks import LocalDisk
 from loomfile.model.errors import StageError
 from loomfile.model.status import Reason
+from loomfile.state.journal import last_run
 from loomfile.state.project import Project
 from loomfile.state.requests import RevisionRequest, leave_request
 from loomfile.state.visits import ChatStart, Visit, abandoned_visits, end_visit
 from loomfile.workspace.base import Say, WorkDir, Workspace
 
 
-def changes_of(visit: Visit, workspace: Workspace, workdir: WorkDir, say: Say) -> RevisionRequest:
+def changes_of(project: Project, visit: Visit, workspace: Workspace, workdir: WorkDir, say: Say) -> RevisionRequest:
     """Returns the visit's request with what has been changed, and what was said in a chat."""
     request = visit.request
     assert request.change
     artifacts = workspace.globs(visit.artifacts) if visit.artifacts else None
     change = workdir.capture(request.change.before, request.stage, artifacts, workspace.globs(visit.writes), say)
     workspace.pins.add([change.before, change.after])
-    request = request._replace(change=change)
+    request = _for_last_run(project, request._replace(change=change))
     return _with_reply(request, visit.chat, say) if visit.chat else request
+
+
+def _for_last_run(project: Project, request: RevisionRequest) -> RevisionRequest:
+    """Returns a visit's request for a run that has begun meanwhile, if that has reused the visited result."""
+    last = last_run(project)
+    return request._replace(run=last.id) if last and request.parent in last.used else request
 
 
 def _with_reply(request: RevisionRequest, start: ChatStart, say: Say) -> RevisionRequest:
@@ -50,7 +57,7 @@ def collect_abandoned(project: Project, workspace: Workspace, say: Say) -> None:
         try:
             if not workdir.is_claimed_by(project.job(visit.job_id)):
                 raise StageError(Reason.WORKSPACE, "its worktree was removed")
-            request = changes_of(visit, workspace, workdir, say)
+            request = changes_of(project, visit, workspace, workdir, say)
         except StageError as error:
             say(f"{what} was cut off, and cannot be collected: {error.message}")
         else:

@@ -1,15 +1,16 @@
 """Reading runs. Everything here comes from journals, so it works beside a live engine and with a broken file."""
 
+import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from loomfile.model.digest import decode
 from loomfile.model.errors import UsageError
 from loomfile.model.job import JobRecord
-from loomfile.model.names import unknown_stage
+from loomfile.model.names import path_of, unknown_stage
 from loomfile.model.snapshot import from_folder
 from loomfile.model.status import Status
 from loomfile.model.usage import Usage
@@ -20,9 +21,12 @@ from loomfile.state.events import Asked, Event, InvocationStarted, StageEnded, u
 from loomfile.state.journal import RunState, StageJob, StageState, read_events, read_run
 from loomfile.state.log import read_log
 from loomfile.state.project import Project
+from loomfile.state.store import JobStore
+from loomfile.state.visits import waiting_revisions
 from loomfile.views.outline import Spending
 
 EXIT_CODES = {Status.FAILED: 1, Status.WAITING: 3, Status.CANCELLED: 130}
+_ITEM = re.compile(r"\[.*?\]")
 
 
 def find_stage(state: RunState, name: str) -> str:
@@ -30,6 +34,26 @@ def find_stage(state: RunState, name: str) -> str:
     if (found := state.stored_name(name)) in state.stages:
         return found
     raise unknown_stage(name, map(state.items.shown, state.names()))
+
+
+def is_of_stage(state: RunState, store: JobStore, name: str) -> Callable[[JobRecord], bool]:
+    """Returns the test of whether a job is that instance's, in any round. An item may have had another index."""
+    shown = state.stages.get(name)
+    jobs = (store.jobs.get(job_id) for job_id in (shown.result.job_ids if shown else ()))
+    known = next((job for job in jobs if job and job.node == path_of(name)), None)
+    if known is None:
+        return lambda job: job.stage == name
+    items = _ITEM.findall(known.instance_id)
+    return lambda job: job.node == known.node and _ITEM.findall(job.instance_id) == items
+
+
+def note_on_waiting_revisions(project: Project, state: RunState) -> str:
+    """Says which stages have a revision that no engine is carrying out, if any."""
+    waiting = waiting_revisions(project, state.id, state.used)
+    if not waiting or project.is_live():
+        return ""
+    names = ", ".join(dict.fromkeys(state.items.shown(one.stage) for one in waiting))
+    return f"an edit or a message for {names} is not in the result yet; `{project.command('up')}` takes it up"
 
 
 def last_stage(state: RunState) -> str:

@@ -26,9 +26,8 @@ from loomfile.process.runner import Keeper
 from loomfile.spec.pipeline import Pipeline
 from loomfile.state.journal import Journal, RunState, last_run
 from loomfile.state.project import Project
-from loomfile.state.requests import read_requests
 from loomfile.state.store import JobStore
-from loomfile.state.visits import abandoned_visits
+from loomfile.state.visits import waiting_revisions
 from loomfile.templates.syntax import is_template
 from loomfile.workspace.base import Workspace
 from loomfile.workspace.copies import secrets_in_files
@@ -63,7 +62,7 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
     if writer:
         keeper.prestart()
     rehearsal, last = _rehearsal(pipeline, options), last_run(project)
-    if last and _has_requests(project, last):
+    if last and waiting_revisions(project, last.id, last.used):
         options = replace(options, revising=True)
     variables = choose_variables(pipeline, last, options, config.env)
     config = config.with_vars(variables.values)
@@ -84,12 +83,6 @@ def prepare(pipeline: Pipeline, project: Project, options: Options, *, writer: b
         if config.workspace.copy and not workspace.named_by_copy:
             notes.append("workspace.copy matches no ignored file")
     return Prepared(config, options, variables, keeper, workspace, last, decision, rehearsal, notes, collected)
-
-
-def _has_requests(project: Project, last: RunState) -> bool:
-    """Whether a person has asked to revise the run, or was doing so when loom was killed."""
-    requests = (*read_requests(project), *(visit.request for visit in abandoned_visits(project)))
-    return any(request.run == last.id and request.action != "save" for request in requests)
 
 
 def make_invocation(

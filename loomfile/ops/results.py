@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.names import path_of
 from loomfile.model.snapshot import Change, some_of
 from loomfile.model.status import Status
 from loomfile.ops.apply import preview, result_of
-from loomfile.ops.inspect import find_stage
+from loomfile.ops.inspect import find_stage, is_of_stage, note_on_waiting_revisions
 from loomfile.state.journal import RunState
 from loomfile.state.project import Project
 from loomfile.state.store import JobStore
@@ -58,19 +57,21 @@ class Diff(NamedTuple):
     notes: list[str]
 
 
-def edits(project: Project, stage: str) -> list[tuple[str, Diff]]:
+def edits(project: Project, state: RunState, stage: str) -> list[tuple[str, Diff]]:
     """Returns each edit that a person has made to a stage in any run, with a line on who made it and how it stands."""
     store, found = JobStore(project.results), []
+    is_its = is_of_stage(state, store, stage)
     for job in store.jobs.values():
-        if job.kind == "edit" and job.revision and stage in (job.stage, path_of(job.stage)):
+        if job.kind == "edit" and job.revision and (job.node == stage or is_its(job)):
             trees = job.change.before.tree, job.change.after.tree
             stands = (
                 ", undone" if store.marked("retired", job) else ", left behind" * bool(store.marked("left behind", job))
             )
-            heading = f"{job.revision.by}'s {job.revision.action} of {job.stage} in run {job.run}{stands}"
+            shown = state.items.shown(stage) if is_its(job) else job.stage
+            heading = f"{job.revision.by}'s {job.revision.action} of {shown} in run {job.run}{stands}"
             found.append((heading, Diff(Repo.containing(project.pipeline.parent, *trees), trees, [])))
     if not found:
-        raise LoomError(f"nobody has edited {stage}")
+        raise LoomError(f"nobody has edited {state.items.shown(stage)}")
     return found
 
 
@@ -78,6 +79,7 @@ def diff(project: Project, state: RunState, stage: str | None, *, from_base: boo
     """Returns what `loom apply` would do to the checkout, or what a run or a stage changed."""
     trees = trees_to_compare(project, state, stage)
     repo, notes = Repo.containing(project.pipeline.parent, *trees), list[str]()
+    notes += filter(None, [note_on_waiting_revisions(project, state)])
     if stage is not None:
         return Diff(repo, trees, notes)
     if state.status is not Status.SUCCEEDED:

@@ -194,7 +194,9 @@ def _continued_in_place(
     decision = ResumeDecision(last, Start(last.base), last.origin, last.invocation.base_digest, [], options.keep)
     if not changed:
         return decision
-    if options.revising:  # the change is the person's edit, which is to outdate no reply before it
+    failed = (stage.result.revisions for stage in last.stages.values() if stage.failed)
+    if options.revising or any(made and made[-1].is_by_hand for made in failed):
+        # The change is the person's edit, or mends it, and is to outdate no reply before it.
         return decision._replace(keep=True, edited=True, left=then)
     if last.status is Status.WAITING:
         stand = "replies stand, but checks run again and open approvals ask again (--restart takes up the change)"

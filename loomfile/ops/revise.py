@@ -1,16 +1,18 @@
 """`loom revise`: leaving a message, or an undo, for the engine to carry out."""
 
+import re
 import time
 from collections.abc import Sequence
 
 from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
+from loomfile.engine.edits import LEFT_BEHIND
 from loomfile.model.errors import LoomError, UsageError
 from loomfile.model.job import JobRecord
 from loomfile.model.names import path_of
 from loomfile.model.snapshot import some_of
 from loomfile.model.status import Status
-from loomfile.ops.inspect import find_stage
+from loomfile.ops.inspect import find_stage, is_of_stage
 from loomfile.ops.target import Target
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.variables import bind_vars
@@ -20,6 +22,7 @@ from loomfile.state.requests import RevisionRequest, is_heard, leave_request, re
 from loomfile.state.store import JobStore
 
 LOOK_SECONDS = 0.05
+_REJECTIONS = re.compile(r"~\d+")  # in an instance id
 
 
 def last_real_run(target: Target) -> tuple[Project, RunState]:
@@ -112,17 +115,32 @@ def undo(target: Target, written: str) -> list[RevisionRequest]:
     project, state = last_real_run(target)
     name, store = find_stage(state, written), JobStore(project.results)
     if state.invocation.in_place:
-        raise UsageError("in place, nothing is rolled back", "Put the files back yourself, and run `loom up`.")
+        raise UsageError("in place, nothing is rolled back", "Put the files back yourself, under `loom edit`.")
     pending = [one for one in read_requests(project) if one.stage == name and one.run == state.id]
     undone = {one.undoes for one in pending}
-    jobs = (store.jobs[job_id] for job_id in state.stages[name].result.job_ids if job_id in store.jobs)
-    made = {job.revision.id: job.instance_id.removesuffix("/edits") for job in jobs if job.revision}
+    made = _revisions_in_use(state, store, name)
     made |= {one.id: one.instance_id for one in pending if one.action not in ("undo", "save")}
     if not (last := max(made.keys() - undone, default=None)):
         raise UsageError(f"{state.items.shown(name)} has no revision to undo")
+    job = last_job(state, store, name)
+    if job and made[last] and _REJECTIONS.findall(job.instance_id) != _REJECTIONS.findall(made[last]):
+        problem = f"{state.items.shown(name)} has been sent back since its last revision, and that work rests on it"
+        raise UsageError(problem, "Change the result with `loom edit` or `loom revise -m`.")
     request = RevisionRequest.new("undo", state.id, name, made[last], undoes=last)
     leave_request(project, request)
     return [request]
+
+
+def _revisions_in_use(state: RunState, store: JobStore, name: str) -> dict[str, str]:
+    """Returns the instance id of each revision that the run has used for a stage, in whichever round, by its id."""
+    used = (store.jobs[job_id] for job_id in state.used if job_id in store.jobs)
+    jobs = filter(is_of_stage(state, store, name), used)
+    left = {job.revision for job in store.jobs.values() if job.revision and store.marked(LEFT_BEHIND, job)}
+    return {
+        job.revision.id: job.instance_id.removesuffix("/edits")
+        for job in jobs
+        if job.revision and job.revision not in left and not store.marked("retired", job)
+    }
 
 
 def hand_to_live_engine(project: Project, requests: Sequence[RevisionRequest]) -> bool:

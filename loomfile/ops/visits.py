@@ -12,6 +12,7 @@ import trio
 from loomfile.engine.context import JobPaths, StageRun
 from loomfile.engine.execution import exec_request, materialize, private_branch
 from loomfile.engine.plan import Plan
+from loomfile.engine.stages.agent import Conversation
 from loomfile.executors.base import Command
 from loomfile.executors.local import LocalExecutor
 from loomfile.model.errors import StageError, UsageError
@@ -64,7 +65,10 @@ def find_place(target: Target, written: str, say: Say, *, before: bool = False) 
     project, state = last_real_run(target)
     name = find_stage(state, written)
     if inner := [one for one in state.names(name) if not state.children(one)]:
-        raise UsageError(f"{name} is made of other stages", f"Name one of {some_of(inner, 10)}.")
+        raise UsageError(
+            f"{state.items.shown(name)} is made of other stages",
+            f"Name one of {some_of(list(map(state.items.shown, inner)), 10)}.",
+        )
     prepared = prepare(target.load(), project, Options(revising=True), writer=False)
     if prepared.decision.continues is None:
         raise UsageError(f"{prepared.decision.notes[0]}", f"Run `{project.command('up')}` first.")
@@ -98,7 +102,7 @@ def _change_of(project: Project, state: RunState, name: str, job: JobRecord | No
     elif job:
         change = job.change
     else:
-        raise UsageError(f"{name} has no files: it is {shown.status}")
+        raise UsageError(f"{state.items.shown(name)} has no files: it is {shown.status}")
     edits = (one for one in read_requests(project) if one.stage == name and one.action in ("edit", "chat"))
     pending = [one.change for one in edits if one.change and one.run == state.id]
     return change._replace(after=pending[-1].after) if pending else change
@@ -110,10 +114,22 @@ def _why_not_kept(project: Project, state: RunState, stage: StageRun, job: JobRe
     if is_open or (status is Status.RUNNING and engine_of(project, state) == "live"):
         return "it is running"
     if kind == "agent":
-        return "" if job else "it has no reply"
+        return _why_outdated(stage, job) if job else "it has no reply"
     if state.invocation.in_place:
         return "it is no agent, and in place your edits are in the folder already"
-    return "a script that has not succeeded has no result" if kind == "shell" and status is not Status.SUCCEEDED else ""
+    if kind == "shell" and not (status is Status.SUCCEEDED and job and job.change.paths):
+        writers = stage.invocation.walk.lineage.last_writers(stage.inputs.snapshot)
+        names = " or ".join(state.items.shown(writer.result.stage) for writer in writers)
+        return "this script has made no files" + f"; edit {names}, and it runs again" * bool(names)
+    return ""
+
+
+def _why_outdated(stage: StageRun, job: JobRecord) -> str:
+    cache = stage.cache
+    if stage.instance_id != job.instance_id:  # of another round
+        return ""
+    why = cache.stale_reason(job, Conversation(stage).spec, lenient=cache.policy.keep)
+    return why and f"the next `loom up` calls its agent afresh ({why})"
 
 
 def shell_command(argv: Sequence[str]) -> Callable[[JobPaths], Command]:
@@ -195,7 +211,8 @@ async def _visit(
             code = await executor.run_at_terminal(lock)
         finally:
             await executor.stop_services()
-        changed = await runner.backends.machine.offload(partial(changes_of, record, workspace, workdir, place.say))
+        collect = partial(changes_of, project, record, workspace, workdir, place.say)
+        changed = await runner.backends.machine.offload(collect)
         if kept := decide(changed, code):
             leave_request(project, kept)
         end_visit(project, record)

@@ -1,7 +1,7 @@
 """A person's stay in a stage's worktree, on disk, so that their edits can be collected if loom is killed."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loomfile.process import locks
 from loomfile.state.log import write_whole
 from loomfile.state.project import Project
-from loomfile.state.requests import RevisionRequest
+from loomfile.state.requests import RevisionRequest, read_requests
 
 
 class ChatStart(NamedTuple):
@@ -71,3 +71,11 @@ def abandoned_visits(project: Project) -> Iterator[Visit]:
         with suppress(FileNotFoundError), visit.file(project).with_suffix(".lock").open("rb") as lock:
             if locks.try_lock(lock) and visit.file(project).exists():
                 yield visit
+
+
+def waiting_revisions(project: Project, run: str, used: Container[str]) -> list[RevisionRequest]:
+    """Returns what people have asked of a run that has used these jobs, or were doing when loom was killed."""
+    cut_off = (visit.request for visit in abandoned_visits(project))
+    mine = [one for one in read_requests(project) if one.run == run]
+    mine += [one for one in cut_off if one.run == run or one.parent in used]
+    return [one for one in mine if one.action != "save"]

@@ -73,7 +73,8 @@ class Conversation:
             reply = None
         interrupted = [] if reply else interruptions.last_interrupted(stage, self.spec, None)
         last = reply or next(iter(interrupted), None)
-        revisions.note_left_behind(stage, stage.cache.store.conversation(last) if last else ())
+        if left := revisions.note_left_behind(stage, stage.cache.store.conversation(last) if last else ()):
+            self.why = f"{self.why}; {left}"
         self.messages = revisions.pending_messages(stage)
         if self.messages:
             try:

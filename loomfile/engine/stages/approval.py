@@ -11,7 +11,7 @@ from loomfile.engine.approvals import PlanEntry
 from loomfile.engine.context import StageRun
 from loomfile.engine.execution import materialize
 from loomfile.engine.keying import declared_parts, make_key, untimed_id, version_1_key
-from loomfile.engine.stages import edited, revisions, shown
+from loomfile.engine.stages import edited, retests, revisions, shown
 from loomfile.executors.local import LocalExecutor
 from loomfile.model.digest import digest
 from loomfile.model.errors import StageError
@@ -34,11 +34,13 @@ async def run_approval(stage: StageRun) -> StageResult:
         if change != unedited:
             try:
                 await edited.check(stage, change)
+                await retests.retest(stage, change.after)
             except StageError as error:
                 return replace(stage.failure(error), change=change)
         result = await _decide(stage.on(change.after), stage)
         # An answer that came with new edits counts once they are checked. An agent that it sends back goes first.
-        if len(edits.edits_of(store, stage.instance_id)) == edit_count or not result.ok:
+        has_new_edits = len(edits.edits_of(store, stage.instance_id)) > edit_count
+        if not (has_new_edits and result.status in (Status.SUCCEEDED, Status.WAITING)):
             return result if change == unedited else replace(result, change=change)
 
 
@@ -145,6 +147,8 @@ async def _ask(
     )
     if was_waiting and not carried:
         stage.say("what it shows has changed since it asked, so it asks again; no earlier answer counts")
+    if _keep_edits_of_earlier_questions(unedited, ask_id):
+        return None
     if not approvals.answer_to(ask_id) and (in_advance := _answer_in_advance(stage)):
         approvals.give_answer(ask_id, in_advance)
     is_answered = approvals.answer_to(ask_id) is not None
@@ -173,14 +177,35 @@ async def _ask(
         await approvals.wait_for_answer(ask, at_terminal=stage.mode is not Mode.PASSIVE, until_idle=True)
     if not (answer := approvals.answer_to(ask_id)):
         return None
-    if request := edits.edits_in_folder(invocation.runner, invocation.journal.state.id, ask, answer.by):
-        edit = edits.record_edit(invocation.runner, request, revisions.edit_key(unedited, ""))
-        files = some_of([stage.workspace.from_folder(path) for path in edit.change.paths], 10)
-        stage.say(f"the changes to {files} in the folder to try it in are kept as its own")
-        stage.use(edit)
-        stage = stage.on(revisions.laid_over(unedited, Change.none(unedited.inputs.snapshot), "").after)
-        key, _ = _keys(stage, committed)
+    run = invocation.journal.state.id
+    if edit := _keep_edits(unedited, ask, answer.by):
+        if answer.approved and edits.was_edited_after_answer(invocation.runner, run, ask, edit.change.paths):
+            stage.say("some were made after the yes, so it asks again")
+        else:
+            stage = stage.on(revisions.laid_over(unedited, Change.none(unedited.inputs.snapshot), "").after)
+            key, _ = _keys(stage, committed)
     return _record(stage, key, ask_id, answer)
+
+
+def _keep_edits(unedited: StageRun, ask: Asked, by: str | None = None) -> JobRecord | None:
+    """Records what was changed in the folder of a question as the approval's own change."""
+    runner = unedited.invocation.runner
+    if not (request := edits.edits_in_folder(runner, runner.journal.state.id, ask, by)):
+        return None
+    edit = edits.record_edit(runner, request, revisions.edit_key(unedited, ""))
+    files = some_of([unedited.workspace.from_folder(path) for path in edit.change.paths], 10)
+    unedited.say(f"the changes to {files} in the folder to try it in are kept as its own")
+    unedited.use(edit)
+    return edit
+
+
+def _keep_edits_of_earlier_questions(unedited: StageRun, ask_id: str) -> bool:
+    """Keeps the edits in the folders of the questions that this one replaces, and returns whether there were any."""
+    state, were_any = unedited.invocation.journal.state, False
+    for old in [ask for ask in state.asks.values() if ask.instance_id == unedited.instance_id and ask.id != ask_id]:
+        were_any |= _keep_edits(unedited, old) is not None
+        unedited.config.project.ask_marker(state.id, old.id).unlink(missing_ok=True)
+    return were_any
 
 
 def _answer_in_advance(stage: StageRun) -> Answer | None:

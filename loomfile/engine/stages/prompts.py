@@ -19,6 +19,10 @@ NEW_TASK = (
     "That task is over, and the instructions that were given for it no longer apply. "
     "Files may have changed since you saw them. Here is your next task."
 )
+TURNS_UNDONE = (
+    "A person has undone their last request: it no longer holds, and your changes for it are gone. "
+    "Look again at the files."
+)
 AFTER_A_CUT = "Commands that were running have ended. Look again at `git status` and at any ignored file that you need."
 WHOLE_ANSWER = "Then give your whole final answer again: only your last reply is handed on."
 
@@ -66,7 +70,17 @@ def follow_up(stage: StageRun, request: str, earlier: JobRecord) -> str:
     """Returns the prompt for a conversation that goes on."""
     was_edited = earlier.revision and earlier.revision.action == "edit"
     edited = ["A person has edited your files since your last reply. Keep their changes."] if was_edited else []
-    return _ending(stage, [*edited, request, f"Deal with that. {WHOLE_ANSWER}"])
+    undone = [TURNS_UNDONE] if _ends_on_undone_turn(stage, earlier) else []
+    return _ending(stage, [*undone, *edited, request, f"Deal with that. {WHOLE_ANSWER}"])
+
+
+def _ends_on_undone_turn(stage: StageRun, reply: JobRecord) -> bool:
+    """Whether the last turn that the CLI remembers of the reply's conversation has been undone."""
+    for job in stage.cache.store.of_instance(reply.instance_id):
+        is_turn = not (job.logs or job.outcome.false_start or (job.revision and job.revision.action == "edit"))
+        if is_turn and job.outcome.conversation == reply.outcome.conversation:
+            return stage.cache.is_undone(job)
+    return False
 
 
 def follow_up_anew(stage: StageRun, request: str, earlier: JobRecord) -> str:

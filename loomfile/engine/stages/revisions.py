@@ -131,18 +131,30 @@ def _announce(stage: StageRun, edit: JobRecord) -> None:
     stage.start(f"{edit.revision.by}'s {edit.revision.action}{f' of {files}' if files else ''} becomes its result")
 
 
-def note_left_behind(stage: StageRun, used: Sequence[JobRecord]) -> None:
-    """Names the instance's edits that these jobs do not hold, unless they were undone or applied."""
-    store = stage.cache.store
-    if not (made := _live_edits(stage)):
-        return
+def note_left_behind(stage: StageRun, used: Sequence[JobRecord]) -> str:
+    """Gives notice of the instance's revisions that these jobs do not hold, unless they were undone or applied.
+
+    Returns a few words on them, for the reason that the stage runs.
+    """
+    store, runner = stage.cache.store, stage.invocation.runner
+    by_hand = _live_edits(stage) if stage.workspace.needs_apply else []  # in place they stay in the folder
+    if not (made := [*by_hand, *_answered_messages(stage)]):
+        return ""
     held = {job.revision for job in used}
-    store.mark(edits.LEFT_BEHIND, (edit for edit in made if edit.revision in held), None)
+    store.mark(edits.LEFT_BEHIND, (job for job in made if job.revision in held), None)
     held.update(job.revision for job in store.of_instance(stage.instance_id) if store.marked("applied", job))
-    for edit in made:
-        if edit.revision not in held and edit.change.before != edit.change.after:
-            why = stage.cache.why_disallowed(edit, stage.mode)
-            edits.leave_behind(stage.invocation.runner, edit, f"it runs afresh ({why})" if why else INPUTS_CHANGED)
+    left = [job for job in made if job.revision not in held and not store.marked(edits.LEFT_BEHIND, job)]
+    for job in left:
+        why = stage.cache.why_disallowed(job, stage.mode)
+        edits.leave_behind(runner, job, f"it runs afresh ({why})" if why else INPUTS_CHANGED)
+    what = dict.fromkeys(edits.whose(job.revision) for job in left if job.revision)
+    return f"this leaves {' and '.join(what)} behind" if what else ""
+
+
+def _answered_messages(stage: StageRun) -> list[JobRecord]:
+    cache = stage.cache
+    replies = (job for job in cache.store.of_instance(stage.instance_id) if job.revision and job.revision.message)
+    return [job for job in replies if not (job.logs or job.outcome.reason or cache.is_undone(job))]
 
 
 def _live_edits(stage: StageRun) -> list[JobRecord]:
@@ -187,4 +199,5 @@ def how_to_mend(stage: StageRun) -> str:
     """Returns the hint for an edit that fails a check."""
     name, command = shlex.quote(stage.name), stage.config.project.command
     edit, undo = command(f"edit {name}"), command(f"revise {name} --undo")
-    return f"The edit is kept, and no agent was called. Mend it with `{edit}`, or drop it with `{undo}`."
+    drop = f", or drop it with `{undo}`" * stage.workspace.needs_apply
+    return f"The edit is kept, and no agent was called. Mend it with `{edit}`{drop}."
