@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def chat(target: Target, stage: str, **given: Any) -> int:
     """Talk to a stage's agent in its own interface, and go on with the run."""
     from loomfile.ops import chat as chatting
-    from loomfile.ops.visits import find_place
+    from loomfile.ops.places import find_place
     from loomfile.views.console import say
 
     if not (os.isatty(0) and os.isatty(1)):

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 @going_on_options
 def edit(target: Target, stage: str, argv: tuple[str, ...], **given: Any) -> int:
     """Change a stage's result by hand, in your shell or with COMMAND, and go on with the run."""
-    from loomfile.ops.visits import changed_files, find_place, shell_command, visit
+    from loomfile.ops.places import find_place
+    from loomfile.ops.visits import changed_files, shell_command, visit
     from loomfile.views.console import say
 
     place = find_place(target, stage, say)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 @run_option
 def shell(target: Target, stage: str, argv: tuple[str, ...], before: bool) -> int:
     """Look at a stage's files, in your shell or with COMMAND. Nothing is kept unless you say so."""
-    from loomfile.ops.visits import changed_files, find_place, shell_command, visit
+    from loomfile.ops.places import find_place
+    from loomfile.ops.visits import changed_files, shell_command, visit
     from loomfile.views.console import say
 
     place = find_place(target, stage, say, before=before)

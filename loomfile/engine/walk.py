@@ -33,6 +33,7 @@ from loomfile.state.events import (
 )
 
 LOST_EXECUTOR_RETRIES = 2
+STOPPED = "it is stopped, since a stage before it runs again"
 KINDS: dict[str, Callable[[StageRun], Awaitable[StageResult]]] = {
     "agent": lambda stage: _run_leaf(stage, run_agent),
     "shell": lambda stage: _run_leaf(stage, run_shell),
@@ -86,6 +87,8 @@ async def run_graph(invocation: Invocation, scope: Scope) -> tuple[Scope, list[S
                     ready = [name for name in ready if name not in undone] + again
                     for name in undone:
                         with invocation.runner.guarded():
+                            if name in running and scope.graph.nodes[name].kind != "approval":
+                                invocation.journal.notice(STOPPED, scope.instance(name))
                             invocation.journal.record(StageChanged(scope.instance(name), Status.PENDING))
                         if name in running:
                             running[name].cancel()

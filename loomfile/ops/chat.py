@@ -12,7 +12,8 @@ from loomfile.executors.base import Command
 from loomfile.model.errors import UsageError
 from loomfile.model.job import JobRecord
 from loomfile.ops.collecting import has_changes
-from loomfile.ops.visits import Place, visit
+from loomfile.ops.places import Place
+from loomfile.ops.visits import visit
 from loomfile.spec.settings import Choice
 from loomfile.state.requests import RevisionRequest
 from loomfile.state.visits import ChatStart

@@ -8,40 +8,21 @@ from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
 from loomfile.engine.edits import LEFT_BEHIND
 from loomfile.model.errors import LoomError, UsageError
-from loomfile.model.job import JobRecord
 from loomfile.model.names import path_of
 from loomfile.model.snapshot import some_of
 from loomfile.model.status import Status
 from loomfile.ops.inspect import find_stage, is_of_stage
+from loomfile.ops.places import last_job, last_real_run, plan_stages, why_outdated
 from loomfile.ops.target import Target
 from loomfile.spec.pipeline import Pipeline
 from loomfile.spec.variables import bind_vars
-from loomfile.state.journal import RunState, find_run
+from loomfile.state.journal import RunState
 from loomfile.state.project import WAKE, Project
 from loomfile.state.requests import RevisionRequest, is_heard, leave_request, read_requests
 from loomfile.state.store import JobStore
 
 LOOK_SECONDS = 0.05
 _REJECTIONS = re.compile(r"~\d+")  # in an instance id
-
-
-def last_real_run(target: Target) -> tuple[Project, RunState]:
-    project = target.live_project()
-    state = find_run(project, None)
-    if project.rehearsal:
-        raise UsageError("there is only a rehearsal, whose replies were scripted", "Run `loom up` first.")
-    return project, state
-
-
-def last_job(state: RunState, store: JobStore, name: str) -> JobRecord | None:
-    """Returns the job that a stage's result rests on or, while it has none, the last that it began."""
-    kinds = ("agent", "shell")
-    of_result = (store.jobs.get(job_id) for job_id in reversed(state.stages[name].result.job_ids))
-    if job := next((job for job in of_result if job and job.kind in kinds), None):
-        # A result names a kept reply by its logs. The copy has today's files.
-        return next(one for one in store.of_instance(job.instance_id) if job.id in (one.id, one.logs))
-    begun = (job for job in reversed(state.jobs.values()) if job.stage == name and job.kind in kinds)
-    return next((store.jobs.get(job.id, job) for job in begun), None)
 
 
 def revise(
@@ -54,9 +35,13 @@ def revise(
     name, store = find_stage(state, written), JobStore(project.results)
     names = _agents_meant(pipeline, state, name, failed=failed)
     _check_choice(pipeline, project, state, path_of(names[0]), cli, model)
+    planned = {} if project.is_live() else plan_stages(target, project, lambda said: None)
     requests = []
     for one in names:
         job = last_job(state, store, one)
+        if job and one in planned and (why := why_outdated(planned[one], job)):
+            hint = f"Take that change back to go on with this result, or run `{project.command('up')}`."
+            raise UsageError(f"{state.items.shown(one)} cannot be revised: {why}", hint)
         if job is None and state.stages[one].status not in (Status.RUNNING, Status.FAILED, Status.CANCELLED):
             raise UsageError(
                 f"{state.items.shown(one)} has not run: it is {state.stages[one].status}", "Change its prompt instead."
@@ -114,14 +99,14 @@ def undo(target: Target, written: str) -> list[RevisionRequest]:
     """Leaves the request to drop a stage's last revision, which may be one that has yet to be carried out."""
     project, state = last_real_run(target)
     name, store = find_stage(state, written), JobStore(project.results)
-    if state.invocation.in_place:
-        raise UsageError("in place, nothing is rolled back", "Put the files back yourself, under `loom edit`.")
     pending = [one for one in read_requests(project) if one.stage == name and one.run == state.id]
     undone = {one.undoes for one in pending}
     made = _revisions_in_use(state, store, name)
     made |= {one.id: one.instance_id for one in pending if one.action not in ("undo", "save")}
-    if not (last := max(made.keys() - undone, default=None)):
+    if not (last := next((one for one in reversed(made) if one not in undone), None)):
         raise UsageError(f"{state.items.shown(name)} has no revision to undo")
+    if state.invocation.in_place and not any(one.id == last and one.message for one in pending):
+        raise UsageError("in place, nothing is rolled back", "Put the files back yourself, under `loom edit`.")
     job = last_job(state, store, name)
     if job and made[last] and _REJECTIONS.findall(job.instance_id) != _REJECTIONS.findall(made[last]):
         problem = f"{state.items.shown(name)} has been sent back since its last revision, and that work rests on it"
@@ -132,8 +117,8 @@ def undo(target: Target, written: str) -> list[RevisionRequest]:
 
 
 def _revisions_in_use(state: RunState, store: JobStore, name: str) -> dict[str, str]:
-    """Returns the instance id of each revision that the run has used for a stage, in whichever round, by its id."""
-    used = (store.jobs[job_id] for job_id in state.used if job_id in store.jobs)
+    """Returns the stage's revisions in any round of the run, oldest first: the instance's id by the revision's."""
+    used = (job for job in store.jobs.values() if job.id in state.used)
     jobs = filter(is_of_stage(state, store, name), used)
     left = {job.revision for job in store.jobs.values() if job.revision and store.marked(LEFT_BEHIND, job)}
     return {

@@ -39,7 +39,7 @@ def describe(project: Project, ask: Asked, items: ItemNames) -> str:
     if warning := committed_warning(ask.committed):
         sections[-1] += f"\n{warning}"
     if ask.folder:
-        sections[-1] += f"\nTry it in {ask.folder}"
+        sections[-1] += f"\nTry it in {ask.folder}\nWhat you change or add there is kept."
     return "\n\n".join([*sections, f"{items.shown(ask.stage)} asks: {ask.question.strip()}"])
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -351,3 +352,121 @@ def test_a_message_outlasts_a_killed_loom(project):
     (project.outside / "go").touch()
     project.loom("up")
     assert (project.new_calls(), project.show("review")["text"]) == (["build", "review"], "revised")
+
+
+@pytest.mark.parametrize("command", [("edit", "build", "--", "touch", "mine"), ("revise", "build", "-m", "More.")])
+def test_a_result_whose_inputs_have_changed_is_refused_before_any_work(project, command):
+    built(project)
+    project.pipeline(CHAIN.replace("nearly", "almost"))
+    assert "prompt changed" in project.loom(*command, code=2).stderr
+    assert project.new_calls() == []
+
+
+def test_plan_and_up_name_a_message_that_is_left_behind(project):
+    built(project)
+    project.loom("revise", "build", "-m", "Use tabs.")
+    assert "leaves tester's message behind" in project.loom("plan", "--var", "task=Other.").stdout
+    assert "can give it again: Use tabs." in project.loom("up", "--var", "task=Other.").stderr
+
+
+def test_an_applied_edit_is_named_before_an_apply_takes_it_out(project):
+    built(project)
+    edit(project, "review", "touch mine")
+    project.loom("apply")
+    assert "edit of mine is left behind" in edit(project, "build", "echo other > f.txt").stderr
+
+
+def test_the_agent_is_told_once_that_a_turn_was_undone(project):
+    claude(project, "true")
+    project.pipeline("stages: {build: {cli: claude, sandbox: false, prompt: Build.}}")
+    project.loom("up")
+    for arguments in (["-m", "Wrong."], ["--undo"], ["-m", "Right."], ["-m", "More."]):
+        project.loom("revise", "build", *arguments)
+    assert ["has undone" in call["prompt"] for call in project.calls()] == [False, False, True, False]
+
+
+def test_an_items_edit_is_found_and_undone_after_its_list_is_reordered(project):
+    pipeline = "stages: {each: {for_each: [%s], cli: fake, prompt: '{{ item }}'}}"
+    project.pipeline(pipeline % "x, z")
+    project.loom("up")
+    edit(project, "each[z]", "echo mine > z")
+    project.pipeline(pipeline % "z, x")
+    project.loom("up")
+    assert "+mine" in project.loom("diff", "each[z]", "--edits").stdout
+    project.loom("revise", "each[x]", "--undo", code=2)
+    project.loom("revise", "each[z]", "--undo")
+    assert project.json("diff")["files"] == []
+
+
+def test_an_edit_lands_although_another_run_and_a_message_came_while_it_was_made(project):
+    built(project)
+    waiting = "touch mine $OUT/began; until [ -e $OUT/go ]; do sleep 0.02; done"
+    editing = project.start("edit", "build", "--", "bash", "-c", waiting)
+    until((project.outside / "began").exists, "the edit")
+    project.loom("up", "--var", "task=Build it.")
+    project.loom("revise", "build", "-m", "[[sh:touch asked]]")
+    (project.outside / "go").touch()
+    assert editing.wait() == 0
+    assert project.json("diff", "build")["files"] == ["asked", "f.txt", "mine"]
+    project.loom("revise", "build", "--undo")
+    assert project.json("diff", "build")["files"] == ["asked", "f.txt"]
+
+
+def test_in_place_a_failed_message_can_be_withdrawn_and_a_failed_edit_mended_in_the_folder(folder):
+    folder.pipeline(CHAIN)
+    folder.loom("up", "--var", "task=Build it.")
+    folder.loom("revise", "build", "-m", "[[sh:false]]", code=1)
+    folder.new_calls()
+    folder.loom("revise", "build", "--undo")
+    edit(folder, "build", "echo broken > f.txt", code=1)
+    folder.write("f.txt", "mended\n")
+    folder.loom("up")
+    assert "build" not in folder.new_calls()
+
+
+TESTED = """
+    stages:
+      build: {cli: fake, prompt: "[[sh:touch built]]"}
+      checks: {needs: build, stages: {test: {run: "echo >> $OUT/tested; test ! -e bad"}}}
+      lint: {needs: build, run: test ! -e ugly, allow_failure: true}
+      unrelated: {needs: build, run: test ! -e ugly}
+      look: {needs: [checks, lint], approve: "Good?"}
+"""
+
+
+def test_scripts_before_an_approval_run_again_on_its_edits(project):
+    project.pipeline(TESTED)
+    project.loom("up", code=3)
+    assert "edit build, and it runs again" in edit(project, "checks.test", "touch bad", code=2).stderr
+    (Path(project.show("look")["folder"]) / "bad").touch()
+    project.loom("approve")
+    assert "after the edit, checks.test fails" in project.loom("up", code=1).stderr
+    assert "after the edit, lint fails" in edit(project, "look", "mv bad ugly", code=3).stderr
+    project.loom("approve")
+    project.loom("up")
+    assert (project.outside / "tested").read_text() == "\n" * 3
+
+
+@pytest.mark.parametrize("change", ["echo late > f.txt", "rm f.txt"])
+def test_a_yes_does_not_cover_what_is_changed_after_it(project, change):
+    folder = folder_to_try(project)
+    project.loom("approve")
+    subprocess.run(change, shell=True, cwd=folder, check=True)
+    assert "after the yes" in project.loom("up", code=3).stderr
+
+
+@pytest.mark.parametrize(("turn", "code"), [("echo better > f.txt", 3), ("test -e $OUT/go", 1)])
+def test_edits_in_an_approvals_folder_outlast_a_revision_before_it(project, turn, code):
+    (folder_to_try(project) / "mine").touch()
+    project.loom("revise", "build", "-m", f"[[sh:{turn}]]", code=code)
+    (project.outside / "go").touch()
+    project.loom("up", code=3)
+    assert "mine" in project.json("diff", "look")["files"]
+
+
+def test_an_edit_that_a_rejection_rests_on_is_not_undone(project):
+    folder_to_try(project)
+    edit(project, "build", "touch mine", code=3)
+    project.loom("reject", "-m", "More.")
+    project.loom("up", code=3)
+    assert "sent back since" in project.loom("revise", "build", "--undo", code=2).stderr

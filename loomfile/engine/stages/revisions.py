@@ -142,7 +142,9 @@ def note_left_behind(stage: StageRun, used: Sequence[JobRecord]) -> str:
         return ""
     held = {job.revision for job in used}
     store.mark(edits.LEFT_BEHIND, (job for job in made if job.revision in held), None)
-    held.update(job.revision for job in store.of_instance(stage.instance_id) if store.marked("applied", job))
+    state = stage.invocation.journal.state
+    if not (state.has_started and state.invocation.replaces):  # or else the next apply takes them out of the checkout
+        held.update(job.revision for job in store.of_instance(stage.instance_id) if store.marked("applied", job))
     left = [job for job in made if job.revision not in held and not store.marked(edits.LEFT_BEHIND, job)]
     for job in left:
         why = stage.cache.why_disallowed(job, stage.mode)
