@@ -27,7 +27,7 @@ def edit(target: Target, stage: str, argv: tuple[str, ...], **given: Any) -> int
 
     place = find_place(target, stage, say)
     if place.why_not_kept:
-        look = place.project.command("shell STAGE")
+        look = place.project.command(f"shell {place.state.items.argument(place.stage.name)}")
         raise UsageError(f"{stage} cannot be edited: {place.why_not_kept}", f"`{look}` lets you look at its files.")
 
     def decide(request: RevisionRequest, code: int) -> RevisionRequest | None:

@@ -5,7 +5,7 @@ A job never changes once written. What is learnt about it later is appended as a
     closed, passed, retired   its state; see `cache.states`
     left, head, refs          when it was last current; see `cache.file_rules`
     key                       its key by today's rules; see `cache.version_1`
-    kept                      a reply that was kept on changed files, which --restart redoes
+    kept                      a reply or, in place, a script that was kept on changed files, which --restart redoes
     left behind               an edit that is in no result; see `engine.edits`
     applied                   its changes reached the checkout or a branch
 

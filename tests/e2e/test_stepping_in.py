@@ -148,7 +148,7 @@ def test_shell_has_the_stages_surroundings_and_keeps_nothing(project):
     assert done.stdout.split() == ["changed", "installed", "copied", "fast", "port"]
     assert "Your changes to sub/new were dropped" in done.stderr
     assert project.loom("shell", "test", "--before", *look).stdout.split()[0] == "hello"
-    assert "has not succeeded" in edit(project, "test", "true", code=2).stderr
+    assert "has made no files" in edit(project, "test", "true", code=2).stderr
     assert project.read("local.cfg") == "copied\n" and project.git("status", "--short", "README.md") == ""
 
 
@@ -366,7 +366,7 @@ def test_plan_and_up_name_a_message_that_is_left_behind(project):
     built(project)
     project.loom("revise", "build", "-m", "Use tabs.")
     assert "leaves tester's message behind" in project.loom("plan", "--var", "task=Other.").stdout
-    assert "can give it again: Use tabs." in project.loom("up", "--var", "task=Other.").stderr
+    assert "can give it again: Use tabs." in project.loom("up", "build", "--var", "task=Other.").stderr
 
 
 def test_an_applied_edit_is_named_before_an_apply_takes_it_out(project):
