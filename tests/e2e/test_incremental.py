@@ -106,10 +106,10 @@ def _spell(stage, siblings, in_place, item, round_):
     told += "".join(f" {{{{ stages.{need.name}.text }}}}" for need in plain if need.items is None)
     script = f"n=$({{ echo {stage.salt} {item} {round_} {told}; cat {' '.join(read)} /dev/null 2>/dev/null || :; }}"
     script += " | cksum | cut -d' ' -f1); echo $((n % 3))"
-    if stage.writes:
-        script += f"; mkdir -p out; echo $((n % 4)) {'>' if in_place else '>>'} {own}"
-    if stage.fails:
-        script += "; test $((n % 5)) = 0"
+    write = f"; mkdir -p out; echo $((n % 4)) {'>' if in_place else '>>'} {own}" * stage.writes
+    fail = "; test $((n % 5)) = 0" * stage.fails
+    # A failed agent goes on from its files, which a forced run would not have.
+    script += fail + write if stage.kind == "agent" else write + fail
     keys["handoff"] = f"{{{{ text }}}} {'!' * stage.handoff}" if stage.handoff else None
     if stage.kind == "shell":
         keys["run"] = script
