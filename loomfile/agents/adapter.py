@@ -105,6 +105,7 @@ class Launch(NamedTuple):
     own_sandbox: bool = False  # the CLI starts a sandbox, which on macOS cannot be inside another
     git_excludes: tuple[str, ...] = ()  # what the CLI puts in the worktree, and the agent's `git add` must pass over
     notices: tuple[str, ...] = ()  # where the CLI falls short of what the stage asks
+    is_driver: bool = False  # it is loom's own code, which drives an agent that works elsewhere
 
 
 class Sandbox(NamedTuple):

@@ -245,7 +245,7 @@ def exec_request(stage: StageRun, job_id: str, command: Command, cwd: Path) -> E
     own = {"LOOM_RUN": job_id.partition("/")[0], "LOOM_INPUTS": str(handoffs.inputs_folder(stage))}
     env, services = {**stage.backend.variables(stage.env), **own}, stage.settings.services if command.real else {}
     guarded = stage.node.kind != "shell" if stage.settings.sandbox is None else stage.settings.sandbox
-    return ExecRequest(job_id, command, cwd, env, services, stage.withheld, guarded)
+    return ExecRequest(job_id, command, cwd, env, services, stage.withheld, guarded and not command.is_driver)
 
 
 async def _execute(stage: StageRun, intent: JobRecord, command: Command, executor: Executor, cwd: Path) -> JobRecord:

@@ -28,6 +28,7 @@ class Command(NamedTuple):
     has_mailbox: bool = False  # from the start, for a sandbox that is opened to it
     own_sandbox: bool = False  # it starts one
     git_excludes: Sequence[str] = ()  # files that stand in its worktree while it runs, for its git to ignore
+    is_driver: bool = False  # it is loom's own, needs no guard, and tells by its parent whether the keeper has died
 
 
 class Site(NamedTuple):

@@ -104,14 +104,14 @@ def test_dispatch_sends_its_words_as_they_are_and_is_never_reused(away):
 
     assert away.loom(*task, "--wait").stdout == "fixed\n"
     first, _repair = away.calls()
-    assert first["prompt"] == preview["prompt"] == prompt
+    assert first["prompt"] == preview["prompt"] and first["prompt"].startswith(f"{prompt}\n\nAfter your reply")
     assert first["argv"] == preview["command"][1:]
     assert first["cwd"].endswith("/sub")
     assert away.git("status", "--porcelain") == "?? sub/"
 
     (run,) = listed(away, "--all")
     away.loom("dispatch", "--replay", run, "--model", "large", "--verify", "true", "--wait", cwd=away.outside)
-    assert (away.calls()[2]["prompt"], away.calls()[2]["argv"][0]) == (prompt, "large")
+    assert away.calls()[2]["prompt"].startswith(prompt) and away.calls()[2]["argv"][0] == "large"
     away.loom("apply", "--run", run, cwd=away.outside)
     assert (away.root / "sub" / "{{.Id}}").exists()
 

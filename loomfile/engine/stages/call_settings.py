@@ -64,6 +64,7 @@ def as_command(launch: Launch) -> Command:
         None,
         launch.env,
         is_cli=True,
+        is_driver=launch.is_driver,
         own_sandbox=launch.own_sandbox,
         git_excludes=launch.git_excludes,
     )

@@ -61,7 +61,7 @@ class CursorCloud(Builtin):
             notes.append(f"Work in the repository's folder {folder}; relative paths below start there.")
         prompt = instructed(call._replace(system="\n\n".join(filter(None, [call.system, *notes]))))
         argv = (self.executable, *isolated_arguments(_BOOT), str(call.scratch / _REQUEST_FILE))
-        return Launch(argv, stdin=prompt, files={_REQUEST_FILE: json.dumps(request._asdict())})
+        return Launch(argv, stdin=prompt, files={_REQUEST_FILE: json.dumps(request._asdict())}, is_driver=True)
 
     def reader(self, earlier: Usage, schema: Schema | None = None) -> Reader:
         return _Reader()
