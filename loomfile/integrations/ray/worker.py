@@ -181,6 +181,8 @@ class Worker:
         return change, notices, [list(batch) for batch in bundles.in_batches(self.node.repo, made)]
 
     async def done(self, job_id: str) -> None:
-        """Removes the job's folder, which ends its claim on the worktree."""
+        """Ends the job's claim on the worktree, and removes its folder."""
+        if await self.executor.holds_files_of(job_id):
+            self.executor.workdir.claim(None)
         await trio.to_thread.run_sync(partial(remove, self.node.project.job(job_id)))
         self._running = None

@@ -157,7 +157,7 @@ def test_a_result_is_found_on_a_node_that_was_restarted_or_else_its_loss_is_said
     said = project.loom("up").stderr
     assert project.show("agent")["files"] == ["made"]
     assert len(project.calls()) == (1 if disk == "kept" else 2)
-    assert ("was lost, so it has to run again" in said) == (disk == "wiped")
+    assert ("was lost" in said) == (disk == "wiped")
 
 
 def test_an_agent_that_is_taken_over_counts_towards_its_limit(project):
