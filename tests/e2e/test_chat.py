@@ -9,6 +9,8 @@ from tests.e2e.project import until
 from tests.e2e.test_live_view import Terminal
 from tests.e2e.test_spending import install
 
+pytestmark = pytest.mark.slow
+
 # Headless it is the stand-in agent. At a terminal it runs each line in bash, where `say` adds to its transcript.
 CLAUDE = r"""#!/bin/bash
 if [ "$1" = --version ]; then echo "9.9.9 (Claude Code)"; exit; fi
@@ -121,7 +123,6 @@ def test_the_checkout_is_read_only_to_it(project):
     assert not (project.root / "stray").exists()
 
 
-@pytest.mark.slow
 def test_the_files_and_the_reply_outlast_a_killed_loom(project):
     built(project)
     terminal = chat(project, "echo mine > f.txt; say Chatted.; touch $OUT/said")

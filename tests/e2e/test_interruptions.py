@@ -10,6 +10,8 @@ import pytest
 from tests.e2e.project import until
 from tests.e2e.test_spending import install
 
+pytestmark = pytest.mark.slow
+
 # Speaks as Claude Code does. Its Nth call for a stage runs $OUT/N.sh, if that exists, and else succeeds.
 CLAUDE = r"""#!/bin/bash
 if [ "$1" = --version ]; then echo "9.9.9 (Claude Code)"; exit; fi
@@ -77,7 +79,6 @@ def test_a_retry_goes_on_from_it(project):
     assert_went_on(project, "server")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["ctrl-c", "down", "reboot", "rename"])
 def test_the_next_run_goes_on_from_a_call_that_was_stopped(project, how):
     claude(project, "say working; touch half; echo $PPID $$ > $OUT/pids; hang", "touch rest")
@@ -99,7 +100,6 @@ def test_the_next_run_goes_on_from_a_call_that_was_stopped(project, how):
     assert ("Your files have moved" in project.calls()[-1]["prompt"]) == (how == "rename")
 
 
-@pytest.mark.slow
 def test_a_call_that_finished_after_its_engine_died_is_kept_though_the_repository_is_renamed(project):
     claude(project, "touch $OUT/began; until [ -e $OUT/go ]; do sleep 0.02; done; touch whole")
     project.pipeline(BUILD.format(""))
@@ -180,7 +180,6 @@ def test_a_spent_budget_stops_a_running_call_and_counts_it(project):
     assert_went_on(project, "budget")
 
 
-@pytest.mark.slow
 def test_a_limit_is_waited_out_with_no_slot_and_no_clock_and_by_every_stage_on_that_cli(project):
     claude(project, '[ -e $OUT/met ] || { touch $OUT/met half; say working; limit 5; }; touch "${LOOM_STAGE}"')
     project.pipeline("""

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 INIT = {"type": "system", "subtype": "init", "session_id": "one"}
 
 
@@ -40,7 +42,6 @@ def test_a_reply_is_checked_although_the_cli_outlasts_the_timeout(project, cli):
     assert "had answered but stayed on" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_cli_that_has_answered_is_stopped_after_a_silence(project):
     stand_in(project, "claude", turn("the answer"), after="sleep 600")
     assert project.loom("up").stdout == "the answer\n"

@@ -9,6 +9,8 @@ from tests.e2e.loops import endings
 from tests.e2e.project import until
 from tests.e2e.test_spending import PRICED, install
 
+pytestmark = pytest.mark.slow
+
 LOOP = """
     stages:
       repair:

@@ -5,6 +5,8 @@ import pytest
 from tests.e2e.loops import crash, marks, prompts
 from tests.e2e.project import until
 
+pytestmark = pytest.mark.slow
+
 LAST = "  last: {needs: NEED, run: 'test -e $OUT/ok; cat README.md'}\n"
 NUMBERS = "".join(f"{number}\n" for number in range(1, 21))
 

@@ -5,6 +5,8 @@ import pytest
 from tests.e2e.loops import marks
 from tests.e2e.test_moved_checkout import NUMBERS, paid
 
+pytestmark = pytest.mark.slow
+
 COMMIT_ALL = "git add -A; git commit -qm work"
 
 

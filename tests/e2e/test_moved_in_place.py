@@ -5,6 +5,8 @@ import pytest
 from tests.e2e.loops import marks
 from tests.e2e.test_moved_checkout import fail_last, paid
 
+pytestmark = pytest.mark.slow
+
 LINT = """
   lint: {run: "echo lint >> $OUT/ran; grep -c TODO app || true"}
   fix: {needs: lint, prompt: "[[sh:echo done > ap?]]", verify: "echo verify >> $OUT/ran"}"""

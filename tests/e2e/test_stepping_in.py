@@ -13,6 +13,8 @@ from tests.e2e.project import until
 from tests.e2e.test_interruptions import claude, sessions
 from tests.e2e.test_live_view import Terminal
 
+pytestmark = pytest.mark.slow
+
 CHAIN = """
     vars: {task: {description: What to do}}
     defaults: {cli: fake}
@@ -281,7 +283,6 @@ def test_a_revision_travels_in_an_export(project):
     assert (second.loom("up").stdout, second.calls()) == ("mended\nmore\n", [])
 
 
-@pytest.mark.slow
 def test_a_live_engine_takes_up_an_edit_and_interrupts_a_running_item_for_a_message(project):
     project.pipeline("""
         stages:
@@ -312,7 +313,6 @@ def test_a_live_engine_takes_up_an_edit_and_interrupts_a_running_item_for_a_mess
     assert "+two" in project.loom("diff").stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "end", "expected"),
     [
@@ -341,7 +341,6 @@ def _is_alive(pid):
     return os.path.exists(f"/proc/{pid}/cwd")
 
 
-@pytest.mark.slow
 def test_a_message_outlasts_a_killed_loom(project):
     built(project)
     message = "[[sh:touch $OUT/began; until [ -e $OUT/go ]; do sleep 0.02; done; echo revised > f.txt]]"
