@@ -8,6 +8,7 @@ from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
 from loomfile.engine.edits import LEFT_BEHIND
 from loomfile.model.errors import LoomError, UsageError
+from loomfile.model.job import JobRecord
 from loomfile.model.names import path_of
 from loomfile.model.snapshot import some_of
 from loomfile.model.status import Status
@@ -108,12 +109,20 @@ def undo(target: Target, written: str) -> list[RevisionRequest]:
     if state.invocation.in_place and not any(one.id == last and one.message for one in pending):
         raise UsageError("in place, nothing is rolled back", "Put the files back yourself, under `loom edit`.")
     job = last_job(state, store, name)
+    if state.invocation.in_place and job and job.outcome.reason and _has_written(store, job):
+        problem = "in place, nothing is rolled back, and the turn that was cut off has changed files"
+        raise UsageError(problem, "Have the agent take them back with `loom revise -m`.")
     if job and made[last] and _REJECTIONS.findall(job.instance_id) != _REJECTIONS.findall(made[last]):
         problem = f"{state.items.shown(name)} has been sent back since its last revision, and that work rests on it"
         raise UsageError(problem, "Change the result with `loom edit` or `loom revise -m`.")
     request = RevisionRequest.new("undo", state.id, name, made[last], undoes=last)
     leave_request(project, request)
     return [request]
+
+
+def _has_written(store: JobStore, failed: JobRecord) -> bool:
+    reply = next((job for job in reversed(store.conversation(failed)) if not job.outcome.reason), None)
+    return failed.change.digest != (reply.change.digest if reply else "")
 
 
 def _revisions_in_use(state: RunState, store: JobStore, name: str) -> dict[str, str]:

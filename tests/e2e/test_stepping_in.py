@@ -469,3 +469,10 @@ def test_an_edit_that_a_rejection_rests_on_is_not_undone(project):
     project.loom("reject", "-m", "More.")
     project.loom("up", code=3)
     assert "sent back since" in project.loom("revise", "build", "--undo", code=2).stderr
+
+
+def test_in_place_a_message_whose_turn_has_written_is_not_withdrawn(folder):
+    folder.pipeline(CHAIN)
+    folder.loom("up", "--var", "task=Build it.")
+    folder.loom("revise", "build", "-m", "[[sh:echo broken > f.txt; false]]", code=1)
+    assert "has changed files" in folder.loom("revise", "build", "--undo", code=2).stderr
