@@ -16,6 +16,7 @@ from loomfile.ops.plan import plan_entries
 from loomfile.ops.preparation import prepare
 from loomfile.ops.resume import Options
 from loomfile.ops.target import Target
+from loomfile.spec.pipeline import Pipeline
 from loomfile.state.events import Event, Notice
 from loomfile.state.journal import RunState, find_run
 from loomfile.state.project import Project
@@ -70,9 +71,9 @@ def last_job(state: RunState, store: JobStore, name: str) -> JobRecord | None:
     return next((store.jobs.get(job.id, job) for job in begun), None)
 
 
-def plan_stages(target: Target, project: Project, say: Say) -> dict[str, StageRun]:
+def plan_stages(pipeline: Pipeline, project: Project, say: Say) -> dict[str, StageRun]:
     """Returns each stage as it would be if the last run went on now. `say` gets what they say from here on."""
-    prepared = prepare(target.load(), project, Options(revising=True), writer=False)
+    prepared = prepare(pipeline, project, Options(revising=True), writer=False)
     if prepared.decision.continues is None:
         raise UsageError(prepared.decision.notes[0], f"Run `{project.command('up')}` first.")
     is_planned, finder = False, _Finder()
@@ -97,7 +98,8 @@ def find_place(target: Target, written: str, say: Say, *, before: bool = False) 
             f"{state.items.shown(name)} is made of other stages",
             f"Name one of {some_of(list(map(state.items.shown, inner)), 10)}.",
         )
-    stage, job = plan_stages(target, project, say).get(name), last_job(state, JobStore(project.results), name)
+    stage = plan_stages(target.load(), project, say).get(name)
+    job = last_job(state, JobStore(project.results), name)
     if stage is None:
         raise UsageError(f"the pipeline no longer leads to {name}", f"Run `{project.command('up')}` first.")
     if before and state.invocation.in_place:

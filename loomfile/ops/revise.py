@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
+from loomfile.cache.states import JobState, state_of
 from loomfile.engine.clis import Cli
 from loomfile.engine.config import RunConfig
 from loomfile.engine.edits import LEFT_BEHIND
@@ -36,7 +37,7 @@ def revise(
     name, store = find_stage(state, written), JobStore(project.results)
     names = _agents_meant(pipeline, state, name, failed=failed)
     _check_choice(pipeline, project, state, path_of(names[0]), cli, model)
-    planned = {} if project.is_live() else plan_stages(target, project, lambda said: None)
+    planned = {} if project.is_live() else plan_stages(pipeline, project, lambda said: None)
     requests = []
     for one in names:
         job = last_job(state, store, one)
@@ -121,7 +122,7 @@ def undo(target: Target, written: str) -> list[RevisionRequest]:
 
 
 def _has_written(store: JobStore, failed: JobRecord) -> bool:
-    reply = next((job for job in reversed(store.conversation(failed)) if not job.outcome.reason), None)
+    reply = store.last_reply(failed)
     return failed.change.digest != (reply.change.digest if reply else "")
 
 
@@ -133,7 +134,7 @@ def _revisions_in_use(state: RunState, store: JobStore, name: str) -> dict[str, 
     return {
         job.revision.id: job.instance_id.removesuffix("/edits")
         for job in jobs
-        if job.revision and job.revision not in left and not store.marked("retired", job)
+        if job.revision and job.revision not in left and state_of(store, job) is not JobState.RETIRED
     }
 
 

@@ -64,6 +64,10 @@ class JobStore:
             replies.append(earlier)
         return replies[::-1]
 
+    def last_reply(self, job: JobRecord) -> JobRecord | None:
+        """Returns the last job of its conversation that did not fail, which may be itself."""
+        return next((one for one in reversed(self.conversation(job)) if not one.outcome.reason), None)
+
     def add(self, job: JobRecord) -> None:
         # A lost shell record costs a rerun; a lost reply costs money, and a lost answer someone's time.
         self._append({"work": job.to_json()}, sync=job.kind in ("agent", "approval", "edit"))

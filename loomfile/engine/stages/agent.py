@@ -222,8 +222,7 @@ class Conversation:
     def _reply_before(self, failed: JobRecord) -> JobRecord | None:
         """Returns the reply that a broken-off call followed, so that it is tried again from there."""
         stage = self.stage
-        replies = (job for job in reversed(stage.cache.store.conversation(failed)) if not job.outcome.reason)
-        earlier = next(replies, None) if failed.outcome.reason else None
+        earlier = stage.cache.store.last_reply(failed) if failed.outcome.reason else None
         if earlier is None or earlier.instance_id != failed.instance_id:
             return None
         self.round = failed.call.round - 1

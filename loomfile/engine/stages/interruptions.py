@@ -28,7 +28,7 @@ def last_interrupted(stage: StageRun, spec: JobSpec, after: JobRecord | None) ->
     before = cache.store.conversation(last)[::-1]
     if after and not _follows(stage, last, after):
         return []
-    reply = next((job for job in before if not job.outcome.reason), None)
+    reply = cache.store.last_reply(last)
     failed = [
         job for job in before[: before.index(reply) if reply else None] if job.outcome.reason not in WITHOUT_ITS_FILES
     ]
